@@ -1,0 +1,142 @@
+#include "checked.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace nb = nanobind;
+
+namespace bt {
+namespace {
+
+constexpr Index kMaxSize = Index(1) << 60;
+
+Index size_of(Number type) { return type == Number::float32 ? 4 : type == Number::bfloat16 || type == Number::float16 ? 2 : 1; }
+
+bool is_float(Number type) { return size_of(type) > 1; }
+
+template <class Size>
+std::string describe(const Size* shape, std::size_t rank) {
+    std::string text;
+    for (std::size_t dim = 0; dim < rank; ++dim) text += (dim ? ", " : "") + std::to_string(shape[dim]);
+    return "[" + text + "]";
+}
+
+Array array_of(const char* name, const Tensor& tensor, Number type, const Index* shape, int rank) {
+    if (int(tensor.ndim()) != rank || !std::equal(shape, shape + rank, tensor.shape_ptr())) {
+        throw std::invalid_argument(std::string("blocktensor kernel: ") + name + " has shape " +
+                                    describe(tensor.shape_ptr(), tensor.ndim()) + ", but the grid needs " + describe(shape, rank));
+    }
+    require(Index(tensor.itemsize()) == size_of(type), name, "has elements of the wrong size");
+    require(tensor.data() || tensor.size() == 0, name, "has no memory");
+    Array array;
+    array.data = static_cast<Byte*>(tensor.data());
+    array.type = type;
+    for (int dim = 0; dim < rank; ++dim) {
+        require(tensor.stride(dim) >= 0, name, "has a negative stride");
+        array.stride[dim] = (shape[dim] == 1 && dim == rank - 1 ? 1 : tensor.stride(dim)) * size_of(type);
+    }
+    return array;
+}
+
+void read_grid(const GridSpec& spec, Axis* grid, Index* blocks) {
+    for (const auto& [size, block, phase] : spec) {
+        require(0 <= size && size <= kMaxSize && 0 <= phase && phase < block && block <= kMaxSize, "grid", "has an axis out of range");
+        *blocks = size ? (size + phase - 1) / block + 1 : 0;
+        *grid++ = {size, block, phase, *blocks++};
+    }
+}
+
+void add_lookup(Element& element, const std::vector<float>& values) {
+    float step = element.max;
+    for (float value : values) {
+        if (value > 0) step = std::min(step, value);
+    }
+    element.lookup_step = step;
+    element.lookup_bias = -element.min / step;
+    element.has_lookup = element.bits == 4 && (element.max - element.min) / step < 64;
+    for (int code = 0; element.has_lookup && code < 16; ++code) element.lookup[code] = Byte((values[code] - element.min) / step);
+}
+
+}  // namespace
+
+void require(bool condition, const char* subject, const char* problem) {
+    if (!condition) throw std::invalid_argument(std::string("blocktensor kernel: ") + subject + " " + problem);
+}
+
+Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit, bool has_nan_code,
+                     const std::vector<float>& values) {
+    require(2 <= bits && bits <= 8 && values.size() == std::size_t(1) << bits, "element", "needs 2 to 8 bits and a value per code");
+    require(0 <= exponent_bits && exponent_bits <= std::min(5, bits - 2), "element", "has too many exponent bits");
+    require(kind == "int" || (-1 <= bias && bias <= 15), "element", "has an exponent bias out of range");
+    Element element{};
+    element.kind = kind == "int" ? Element::integer : kind == "float" ? Element::floating : Element::magnitude;
+    element.bits = bits, element.exponent_bits = exponent_bits, element.bias = bias, element.flip = flip;
+    element.unit = unit, element.has_nan_code = has_nan_code;
+    for (float value : values) {
+        if (std::isfinite(value)) element.min = std::min(element.min, value), element.max = std::max(element.max, value);
+    }
+    add_lookup(element, values);
+    return element;
+}
+
+Array dense_array(const char* name, const Tensor& tensor, const Index* shape, int rank) {
+    const nb::dlpack::dtype dtype = tensor.dtype();
+    const bool brain = dtype.code == std::uint8_t(nb::dlpack::dtype_code::Bfloat);
+    require(brain || dtype.code == std::uint8_t(nb::dlpack::dtype_code::Float), name, "is not a floating-point array");
+    return array_of(name, tensor, brain ? Number::bfloat16 : dtype.bits == 16 ? Number::float16 : Number::float32, shape, rank);
+}
+
+CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, const GridSpec& grid_in, const GridSpec& outer_in,
+                               Index start_in, const Tensor& codes_in, const Tensor& scale_in, const std::optional<Tensor>& zero_point_in,
+                               const std::optional<Tensor>& offset_in, const std::optional<Tensor>& outer_scale_in,
+                               const std::optional<Tensor>& outer_divisor_in) {
+    require(!grid_in.empty() && grid_in.size() <= kMaxRank && outer_in.size() == grid_in.size(), "grid", "has the wrong rank");
+    require(0 <= start_in && start_in < 8, "start", "is not from 0 to 7");
+    require(!zero_point_in || element_in.kind == Element::integer, "zero_point", "needs integer elements");
+    element = element_in, rank = int(grid_in.size()), start = start_in;
+    Index blocks[kMaxRank], outer_blocks[kMaxRank], bytes[kMaxRank];
+    read_grid(grid_in, grid, blocks);
+    read_grid(outer_in, outer_grid, outer_blocks);
+    rows = 1, columns = grid[rank - 1].size;
+    for (int dim = 0; dim < rank; ++dim) {
+        require(outer_grid[dim].size == grid[dim].size, "outer grid", "has another shape than the grid");
+        bytes[dim] = shape[dim] = grid[dim].size;
+        require(dim == rank - 1 || !__builtin_mul_overflow(rows, shape[dim], &rows), "grid", "has too many rows");
+    }
+    require(columns <= kMaxSize / 8, "grid", "has too long a row");
+    bytes[rank - 1] = ((start + columns) * element.bits + 7) / 8;
+
+    auto part = [&](const char* name, const std::optional<Tensor>& tensor, Number type, const Index* part_shape) {
+        if (!tensor) return Array{};
+        owners_.push_back(*tensor);
+        return array_of(name, *tensor, type, part_shape, rank);
+    };
+    codes = part("codes", codes_in, Number::uint8, bytes);
+    scale = part("scale", scale_in, scale_type, blocks);
+    zero_point = part("zero_point", zero_point_in, element.min < 0 ? Number::int8 : Number::uint8, blocks);
+    offset = part("offset", offset_in, scale_type, blocks);
+    outer_scale = part("outer_scale", outer_scale_in, Number::float32, outer_blocks);
+    outer_divisor = part("outer_divisor", outer_divisor_in, Number::float32, outer_blocks);
+
+    codes_end = codes.data;
+    if (codes_in.size() == 0) return;
+    require(codes.stride[rank - 1] == 1, "codes", "must have adjacent bytes along a row");
+    for (int dim = 0; dim < rank; ++dim) codes_end += (bytes[dim] - 1) * codes.stride[dim];
+    codes_end += 1;
+}
+
+void check_rule(const Operand& out, Rule rule, int carry) {
+    const Number scale = out.scale.type;
+    const bool fits = rule == Rule::power_of_two   ? scale == Number::e8m0
+                      : rule == Rule::two_level    ? scale == Number::e4m3
+                      : rule == Rule::max_exponent ? scale == Number::exponent
+                                                   : is_float(scale);
+    require(fits && (rule == Rule::max_exponent) == (out.element.kind == Element::magnitude), "rule", "does not fit the operand");
+    require((rule == Rule::asymmetric) == bool(out.zero_point.data) && (rule == Rule::offset) == bool(out.offset.data), "rule",
+            "does not fit the operand's parts");
+    require(0 <= carry && carry < 1 << 23, "carry", "is out of range");
+    require(out.outer_grid[out.rank - 1].blocks == 1, "outer grid", "must be one block along a row");
+}
+
+}  // namespace bt

@@ -1,0 +1,44 @@
+// Turns Python's buffers into the kernels' structs. Every size, stride and type is checked here, and nowhere later.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "kernels.h"
+
+namespace bt {
+
+using Tensor = nanobind::ndarray<nanobind::device::cpu>;
+using GridSpec = std::vector<std::tuple<Index, Index, Index>>;  // size, block and phase per dim
+
+// Raises ValueError unless `condition` holds.
+void require(bool condition, const char* subject, const char* problem);
+
+Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit, bool has_nan_code,
+                     const std::vector<float>& values);
+
+// A float32, bfloat16 or float16 array of exactly this shape.
+Array dense_array(const char* name, const Tensor& tensor, const Index* shape, int rank);
+
+// An Operand that keeps its buffers alive.
+struct CheckedOperand : Operand {
+    CheckedOperand(const Element& element, Number scale_type, const GridSpec& grid, const GridSpec& outer_grid, Index start,
+                   const Tensor& codes, const Tensor& scale, const std::optional<Tensor>& zero_point,
+                   const std::optional<Tensor>& offset, const std::optional<Tensor>& outer_scale,
+                   const std::optional<Tensor>& outer_divisor);
+
+    Index shape[kMaxRank];
+
+  private:
+    std::vector<Tensor> owners_;
+};
+
+// That `rule` can encode into `out`.
+void check_rule(const Operand& out, Rule rule, int carry);
+
+}  // namespace bt

@@ -1,0 +1,39 @@
+// Vector types of `kLanes` 32-bit lanes, with the compiler's own operators. Included inside an instruction set's
+// namespace, like everything in loops/.
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
+
+#define BT_INLINE inline __attribute__((always_inline))
+
+template <class T>
+BT_INLINE T load(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+BT_INLINE void store(void* to, T value) {
+    __builtin_memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+BT_INLINE T min(T a, T b) {
+    return a < b ? a : b;
+}
+
+template <class T>
+BT_INLINE T max(T a, T b) {
+    return a > b ? a : b;
+}
+
+BT_INLINE Floats splat(float value) { return value - Floats{}; }  // subtracting keeps the sign of zero
+BT_INLINE Ints splat(int value) { return value + Ints{}; }
+BT_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+BT_INLINE Ints truncate(Floats values) { return __builtin_convertvector(values, Ints); }
+BT_INLINE Floats abs(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }

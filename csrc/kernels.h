@@ -1,0 +1,108 @@
+// What the bindings hand to the kernels. Plain data only: this header is compiled once per instruction set, and an
+// inline function here could be linked in its AVX form for every caller.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace bt {
+
+using Index = std::int64_t;
+using Byte = std::uint8_t;
+
+constexpr int kMaxRank = 64;  // torch's own limit
+
+enum class Number { float32, bfloat16, float16, e8m0, e4m3, exponent, int8, uint8 };
+
+enum class Rule {
+    power_of_two,
+    two_level,
+    absmax,
+    symmetric,
+    asymmetric,
+    offset,
+    ggml_absmax,
+    ggml_signed,
+    max_exponent,
+};
+
+// Mirrors blocktensor._formats.Element.
+struct Element {
+    enum Kind { floating, magnitude, integer } kind;
+    int bits, exponent_bits, bias, flip;
+    float unit, min, max;
+    bool has_nan_code;  // E4M3
+
+    // For 4-bit codes whose values are small multiples of one step: value = (lookup[code] - lookup_bias) * lookup_step.
+    bool has_lookup;
+    Byte lookup[16];
+    float lookup_bias, lookup_step;
+};
+
+// Element i is in block (i + phase) / block.
+struct Axis {
+    Index size, block, phase, blocks;
+};
+
+struct Array {
+    Byte* data;  // null for a part that is absent
+    Number type;
+    Index stride[kMaxRank];  // in bytes
+};
+
+// Quantized data, seen as rows along its last dim. Codes are packed along that dim.
+struct Operand {
+    Element element;
+    int rank;
+    Index rows, columns;
+    Index start;  // places before the first code of each row
+    Axis grid[kMaxRank], outer_grid[kMaxRank];
+    Array codes, scale, zero_point, offset, outer_scale, outer_divisor;
+    const Byte* codes_end;  // everything from codes.data up to here may be read
+};
+
+// out[m, n] = alpha * sum over k of x[m, k] * weight[n, k], plus beta * bias[m, n].
+struct Product {
+    const Operand* weight;
+    bool transposed;  // the operand's rows are k, not n
+    Index m, n, k;
+    Array x, out, bias;
+    float alpha, beta;
+};
+
+using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void*);
+
+struct Pool {
+    ParallelFor parallel_for;  // torch's; null runs everything on the calling thread
+    int threads;
+};
+
+// Calls `task(context, i, worker)` for each i below `count`. `worker` is below `pool.threads`. Tasks must not throw.
+void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index, int), const void* context);
+
+// Memory aligned to a cache line, not initialized.
+class Scratch {
+  public:
+    explicit Scratch(Index bytes);
+    ~Scratch();
+    Scratch(const Scratch&) = delete;
+    Scratch& operator=(const Scratch&) = delete;
+
+    void* const data;
+};
+
+struct Kernels {
+    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int carry);
+    // Row i of `out` is row index[i] of the operand, or row i without an index.
+    void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);
+    void (*matmul)(const Pool&, const Product&);
+};
+
+namespace portable {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+
+}  // namespace bt

@@ -1,0 +1,150 @@
+// Dense values and scales between memory and float32.
+
+// Elements that a loop handles at a time, so that its buffers stay in the first-level cache.
+constexpr int kChunk = 1024;
+
+// A chunk, with room for whole vectors that run past its end.
+template <class T>
+struct alignas(64) Buffer {
+    T data[kChunk + 128];
+    BT_INLINE operator T*() { return data; }
+};
+
+constexpr float kNan = __builtin_nanf("");
+
+BT_INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+BT_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
+BT_INLINE bool is_finite(float value) { return value - value == 0; }
+
+// To nearest, ties to even, for magnitudes below 2^22.
+BT_INLINE Floats round_even(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; }
+
+// 2^(byte - 127), which is subnormal for 0.
+BT_INLINE Floats power_of_two(Ints byte) { return Floats(max(byte << 23, splat(1 << 22))); }
+
+template <Number Type>
+struct Tag {
+    static constexpr Number type = Type;
+    static constexpr int size = Type == Number::float32 ? 4 : Type == Number::bfloat16 || Type == Number::float16 ? 2 : 1;
+};
+
+template <class Body>
+BT_INLINE void with_type(Number type, Body body) {
+    switch (type) {
+        case Number::float32: return body(Tag<Number::float32>{});
+        case Number::bfloat16: return body(Tag<Number::bfloat16>{});
+        case Number::float16: return body(Tag<Number::float16>{});
+        case Number::e8m0: return body(Tag<Number::e8m0>{});
+        case Number::e4m3: return body(Tag<Number::e4m3>{});
+        case Number::exponent: return body(Tag<Number::exponent>{});
+        case Number::int8: return body(Tag<Number::int8>{});
+        case Number::uint8: return body(Tag<Number::uint8>{});
+    }
+}
+
+// Clamps a magnitude and rounds it to a small float type, by adding a number whose last place is the type's step.
+struct FloatRounder {
+    Floats largest;
+    Ints least_exponent;  // in place, as in a float32
+    int mantissa_bits;
+
+    BT_INLINE FloatRounder(float max, int bias, int mantissa)
+        : largest(splat(max)), least_exponent(splat((128 - bias) << 23)), mantissa_bits(mantissa) {}
+
+    BT_INLINE Ints operator()(Floats magnitude) const {
+        magnitude = min(magnitude, largest);
+        const Ints exponent = max(Ints(magnitude) & 0x7F800000, least_exponent);
+        const Ints magic = exponent + ((23 - mantissa_bits) << 23);
+        return Ints(magnitude + Floats(magic)) - magic + ((exponent - least_exponent) >> (23 - mantissa_bits));
+    }
+};
+
+BT_INLINE Floats from_e4m3(Ints byte) {
+    const Ints magnitude = byte & 0x7F;
+    const Floats value = magnitude < 8 ? to_floats(magnitude) * 0x1p-9f : Floats((magnitude << 20) + (120 << 23));
+    return Floats(Ints(magnitude == 0x7F ? splat(kNan) : value) | Ints(Words(byte & 0x80) << 24));
+}
+
+template <Number Type>
+BT_INLINE Floats load_vector(const Byte* from) {
+    if constexpr (Type == Number::float32) return load<Floats>(from);
+    else if constexpr (Type == Number::bfloat16) return Floats(Words(widen<std::uint16_t>(from)) << 16);
+    else if constexpr (Type == Number::float16) return load_halves(from);
+    else if constexpr (Type == Number::int8) return to_floats(widen<std::int8_t>(from));
+    else {
+        const Ints byte = widen<Byte>(from);
+        if constexpr (Type == Number::e8m0) return Floats(Ints(power_of_two(byte)) | ((byte == 255) & 1 << 22));
+        else if constexpr (Type == Number::e4m3) return from_e4m3(byte);
+        else if constexpr (Type == Number::exponent) return byte == 0 ? splat(0x1p-128f) : power_of_two(byte - 1);
+        else return to_floats(byte);
+    }
+}
+
+// Float types are rounded to nearest even. One-byte types take the byte's value, as a float.
+template <Number Type>
+BT_INLINE void store_vector(Byte* to, Floats values) {
+    if constexpr (Type == Number::float32) store(to, values);
+    else if constexpr (Type == Number::float16) store_halves(to, values);
+    else if constexpr (Type == Number::bfloat16) {
+        const Words bits = Words(values);
+        narrow<std::uint16_t>(to, values == values ? Ints((bits + 0x7FFF + (bits >> 16 & 1)) >> 16) : splat(0x7FC0));
+    } else narrow<Byte>(to, truncate(values) & 0xFF);
+}
+
+// Reads exactly `count` numbers, `stride` bytes apart. May write up to a whole vector past out[count - 1].
+inline void load_floats(Number type, const Byte* from, Index stride, Index count, float* out) {
+    with_type(type, [&](auto tag) {
+        if (stride == tag.size && count >= kLanes) {
+            for (Index i = 0; i + kLanes < count; i += kLanes) store(out + i, load_vector<decltype(tag)::type>(from + i * tag.size));
+            return store(out + count - kLanes, load_vector<decltype(tag)::type>(from + (count - kLanes) * tag.size));
+        }
+        for (Index i = 0; i < count; i += kLanes) {
+            Byte staged[sizeof(Floats)] = {};
+            for (Index j = 0; j < min<Index>(kLanes, count - i); ++j) {
+                __builtin_memcpy(staged + j * tag.size, from + (i + j) * stride, tag.size);
+            }
+            store(out + i, load_vector<decltype(tag)::type>(staged));
+        }
+    });
+}
+
+// Writes exactly `count` numbers. May read up to a whole vector past values[count - 1].
+inline void store_floats(Number type, Byte* to, Index stride, Index count, const float* values) {
+    with_type(type, [&](auto tag) {
+        Index i = 0;
+        if (stride == tag.size) {
+            for (; i + kLanes <= count; i += kLanes) store_vector<decltype(tag)::type>(to + i * tag.size, load<Floats>(values + i));
+        }
+        for (; i < count; i += kLanes) {
+            Byte staged[sizeof(Floats)];
+            store_vector<decltype(tag)::type>(staged, load<Floats>(values + i));
+            for (Index j = 0; j < min<Index>(kLanes, count - i); ++j) {
+                __builtin_memcpy(to + (i + j) * stride, staged + j * tag.size, tag.size);
+            }
+        }
+    });
+}
+
+// What `values` are after a trip through a float type.
+BT_INLINE Floats round_to(Number type, Floats values) {
+    with_type(type, [&](auto tag) {
+        Byte staged[sizeof(Floats)];
+        store_vector<decltype(tag)::type>(staged, values);
+        values = load_vector<decltype(tag)::type>(staged);
+    });
+    return values;
+}
+
+// Repeats each value over its block: out[i] = values[(i + phase) / block]. May write a few vectors too many.
+inline void spread(const float* values, Index block, Index phase, Index count, float* out) {
+    if (phase == 0 && (block == 16 || block == 32)) {
+        for (Index i = 0, shift = block == 16 ? 4 : 5; i < count; i += 16) {
+            for (int j = 0; j < 16; j += kLanes) store(out + i + j, splat(values[i >> shift]));
+        }
+        return;
+    }
+    for (Index i = 0, edge = block - phase; i < count; i = edge, edge += block) {
+        const Floats value = splat(*values++);
+        for (Index j = i; j < min(edge, count); j += kLanes) store(out + j, value);
+    }
+}

@@ -1,0 +1,186 @@
+// Quantizing tile by tile. A tile is some adjacent blocks of a band, and a band is the rows that share scales.
+
+class Band {
+  public:
+    BT_INLINE Band(const Operand& op, Index band) : op_(op) {
+        for (int dim = op.rank - 2; dim >= 0; --dim) {
+            const Axis& axis = op.grid[dim];
+            const Index begin = (dim ? band % axis.blocks : band) * axis.block - axis.phase;
+            if (dim) band /= axis.blocks;
+            first_[dim] = max<Index>(begin, 0);
+            size_[dim] = min(begin + axis.block, axis.size) - first_[dim];
+            rows *= size_[dim];
+        }
+    }
+
+    // The operand's row that is our i-th.
+    BT_INLINE Index row(Index i) const {
+        Index row = 0, unit = 1;
+        for (int dim = op_.rank - 2; dim >= 0; unit *= op_.grid[dim--].size) {
+            row += (first_[dim] + (i ? i % size_[dim] : 0)) * unit;
+            if (i) i /= size_[dim];
+        }
+        return row;
+    }
+
+    Index rows = 1;
+
+  private:
+    const Operand& op_;
+    Index first_[kMaxRank], size_[kMaxRank];
+};
+
+class TileQuantizer {
+  public:
+    static constexpr int kMaxBlocks = 128;
+
+    static Index blocks_per_tile(const Axis& axis) {
+        return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
+    }
+
+    TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder)
+        : values_(values), op_(out), encoder_(encoder), axis_(out.grid[out.rank - 1]), stride_(values.stride[out.rank - 1]) {}
+
+    void operator()(const Band& band, Index first_block, Index blocks) {
+        first_block_ = first_block, blocks_ = blocks;
+        begin_ = max<Index>(first_block * axis_.block - axis_.phase, 0);
+        end_ = min((first_block + blocks) * axis_.block - axis_.phase, axis_.size);
+        measure(band);
+        choose(band);
+        encode(band);
+    }
+
+  private:
+    // Calls body(row, first, count) for each chunk of the tile. The tile has several only if it is one block wide.
+    template <class Body>
+    BT_INLINE void for_each_chunk(const Band& band, Body body) {
+        for (Index r = 0; r < band.rows; ++r) {
+            const Row row(op_, band.row(r), &values_);
+            for (Index first = begin_; first < end_; first += kChunk) body(row, first, min<Index>(kChunk, end_ - first));
+        }
+    }
+
+    // A chunk as float32, readable in whole vectors from any element.
+    BT_INLINE const float* fetch(const Row& row, Index first, Index count) {
+        const Byte* const from = row.dense + first * stride_;
+        const bool in_whole_vectors = (axis_.block | axis_.phase | count) % kLanes == 0;
+        if (values_.type == Number::float32 && in_whole_vectors) return reinterpret_cast<const float*>(from);
+        if (from != staged_from_ || count != staged_count_) load_floats(values_.type, from, stride_, count, staged_);
+        staged_from_ = from, staged_count_ = count;
+        return staged_;
+    }
+
+    // As integers, floats of one sign order by magnitude, and NaN and Inf come out on top.
+    void measure(const Band& band) {
+        const bool elementwise = axis_.block == 1;
+        const Index slots = elementwise ? divide_up(blocks_, kLanes) : round_up(blocks_, kLanes);
+        for (Index i = 0; i < slots; ++i) high_[i] = low_[i] = Ints{};
+        Ints lane;
+        for (int i = 0; i < kLanes; ++i) lane[i] = i;
+        for_each_chunk(band, [&](const Row& row, Index first, Index count) {
+            const float* const x = fetch(row, first, count);
+            const Index width = elementwise ? kLanes : axis_.block;
+            Index edge = elementwise ? kLanes : (first_block_ + 1) * width - axis_.phase - first;
+            for (Index slot = 0, i = 0; i < count; ++slot, i = edge, edge += width) {
+                Ints high = high_[slot], low = low_[slot];
+                auto include = [&](Ints bits) { high = max(high, bits), low = max(low, bits ^ INT32_MIN); };
+                const Index stop = min(edge, count);
+                for (; i + kLanes <= stop; i += kLanes) include(load<Ints>(x + i));
+                if (i < stop) include(load<Ints>(x + i) & (lane < int(stop - i)));
+                high_[slot] = high, low_[slot] = low;
+            }
+        });
+    }
+
+    void choose(const Band& band) {
+        const Row row(op_, band.row(0), &values_);
+        float outer = row.outer_scale ? load<float>(row.outer_scale) : 1;
+        if (row.outer_divisor) outer /= load<float>(row.outer_divisor);
+        for (Index b = 0; b < blocks_; b += kLanes) {
+            const Floats high = Floats(axis_.block == 1 ? high_[b / kLanes] : max_of_each(high_ + b));
+            const Floats low = Floats(axis_.block == 1 ? low_[b / kLanes] : max_of_each(low_ + b));
+            Ints negative{};
+            if (encoder_.rule == Rule::ggml_signed) {
+                for (int i = 0; i < min<Index>(kLanes, blocks_ - b); ++i) {
+                    if (high[i] == low[i]) negative[i] = -first_is_negative(band, first_block_ + b + i, high[i]);
+                }
+            }
+            const Choice choice = encoder_.choose(high, low, negative, outer);
+            store(scales_ + b, choice.scale);
+            store(factors_ + b, choice.factor);
+            store(extras_ + b, choice.extra);
+        }
+        auto save = [&](const Array& part, Byte* to, const float* values) {
+            const Index stride = part.stride[op_.rank - 1];
+            if (to) store_floats(part.type, to + first_block_ * stride, stride, blocks_, values);
+        };
+        save(op_.scale, row.scale, scales_);
+        save(op_.zero_point, row.zero_point, extras_);
+        save(op_.offset, row.offset, extras_);
+    }
+
+    // The sign of the first value in a block that has this magnitude.
+    bool first_is_negative(const Band& band, Index block, float magnitude) const {
+        const Index begin = block * axis_.block - axis_.phase, end = min(begin + axis_.block, axis_.size);
+        for (Index r = 0; r < band.rows; ++r) {
+            const Row row(op_, band.row(r), &values_);
+            for (Index first = max<Index>(begin, 0); first < end; first += kLanes) {
+                float x[kLanes];
+                const Index count = min<Index>(kLanes, end - first);
+                load_floats(values_.type, row.dense + first * stride_, stride_, count, x);
+                for (Index i = 0; i < count; ++i) {
+                    if (x[i] == magnitude || x[i] == -magnitude) return __builtin_signbit(x[i]);
+                }
+            }
+        }
+        return false;
+    }
+
+    void encode(const Band& band) {
+        auto per_element = [&](const float* per_block, float* out) {
+            if (axis_.block == 1) return per_block;
+            const Index phase = blocks_ > 1 && first_block_ == 0 ? axis_.phase : 0;
+            spread(per_block, axis_.block, phase, min<Index>(end_ - begin_, kChunk), out);
+            return static_cast<const float*>(out);
+        };
+        const float* const factors = per_element(factors_, scales_);
+        const float* const extras = op_.zero_point.data || op_.offset.data ? per_element(extras_, spread_extras_) : nullptr;
+        for_each_chunk(band, [&](const Row& row, Index first, Index count) {
+            const Byte* const next = row.dense + (first + count) * stride_;
+            encoder_.encode(fetch(row, first, count), factors, extras, count, codes_, next, stride_);
+            pack_codes(codes_, count, op_.element.bits, row.codes, op_.start + first);
+        });
+    }
+
+    const Array& values_;
+    const Operand& op_;
+    const Encoder& encoder_;
+    const Axis axis_;
+    const Index stride_;
+    Index first_block_, blocks_, begin_, end_;  // the tile
+    Ints high_[kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks], low_[sizeof high_ / sizeof(Ints)];
+    Buffer<float> staged_, scales_, factors_, extras_, spread_extras_;
+    Buffer<Byte> codes_;
+    const Byte* staged_from_ = nullptr;
+    Index staged_count_ = 0;
+};
+
+void quantize(const Pool& pool, const Array& values, const Operand& out, Rule rule, int carry) {
+    const Encoder encoder{out.element, rule, carry, out.scale.type};
+    const Axis& axis = out.grid[out.rank - 1];
+    const Index per_tile = TileQuantizer::blocks_per_tile(axis);
+    Index bands = 1;
+    for (int dim = 0; dim < out.rank - 1; ++dim) bands *= out.grid[dim].blocks;
+    // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
+    const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
+    const Index per_piece = splits ? 32 * per_tile : axis.blocks, pieces = divide_up(axis.blocks, per_piece);
+    const Index per_task = max<Index>(kTaskElements / (out.rows / bands * divide_up(axis.size, pieces)), 1);
+    for_each_task(pool, divide_up(bands * pieces, per_task), [&](Index task, int) {
+        TileQuantizer quantize_tile(values, out, encoder);
+        for (Index i = task * per_task; i < min((task + 1) * per_task, bands * pieces); ++i) {
+            const Band band(out, i / pieces);
+            const Index begin = i % pieces * per_piece, end = min(begin + per_piece, axis.blocks);
+            for (Index block = begin; block < end; block += per_tile) quantize_tile(band, block, min(per_tile, end - block));
+        }
+    });
+}

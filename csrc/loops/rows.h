@@ -1,0 +1,53 @@
+// Finding a row of an operand, and handing work to threads.
+
+// The least number of elements worth a task of its own.
+constexpr Index kTaskElements = 1 << 15;
+
+template <class Body>
+void for_each_task(const Pool& pool, Index count, const Body& body) {
+    run_tasks(pool, count, [](const void* context, Index i, int worker) { (*static_cast<const Body*>(context))(i, worker); }, &body);
+}
+
+BT_INLINE Index block_of(const Axis& axis, Index i) {
+    return axis.blocks == 1 ? 0 : axis.block == 1 ? i : (i + axis.phase) / axis.block;
+}
+
+// Where a row starts in each part of an operand, and in a dense array of the same shape.
+struct Row {
+    Byte *codes, *scale, *zero_point, *offset, *outer_scale, *outer_divisor, *dense;
+
+    BT_INLINE Row(const Operand& op, Index row, const Array* array = nullptr)
+        : codes(op.codes.data), scale(op.scale.data), zero_point(op.zero_point.data), offset(op.offset.data),
+          outer_scale(op.outer_scale.data), outer_divisor(op.outer_divisor.data), dense(array ? array->data : nullptr) {
+        for (int dim = op.rank - 2; dim >= 0; --dim) {
+            const Index i = dim ? row % op.grid[dim].size : row, block = block_of(op.grid[dim], i);
+            if (dim) row /= op.grid[dim].size;
+            codes += i * op.codes.stride[dim];
+            scale += block * op.scale.stride[dim];
+            if (array) dense += i * array->stride[dim];
+            if (zero_point) zero_point += block * op.zero_point.stride[dim];
+            if (offset) offset += block * op.offset.stride[dim];
+            if (outer_scale) outer_scale += block_of(op.outer_grid[dim], i) * op.outer_scale.stride[dim];
+            if (outer_divisor) outer_divisor += block_of(op.outer_grid[dim], i) * op.outer_divisor.stride[dim];
+        }
+    }
+};
+
+// `count` values of a per-block part, from block `first` of a row.
+BT_INLINE void load_part(const Operand& op, const Array& part, const Byte* row, Index first, Index count, float* out) {
+    const Index stride = part.stride[op.rank - 1];
+    load_floats(part.type, row + first * stride, stride, count, out);
+}
+
+// (scale * outer scale) / outer divisor, for blocks that lie in one outer block.
+BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index first, Index count, float* out) {
+    load_part(op, op.scale, row.scale, first, count, out);
+    if (row.outer_scale) {
+        const float factor = load<float>(row.outer_scale + outer * op.outer_scale.stride[op.rank - 1]);
+        for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) * factor);
+    }
+    if (row.outer_divisor) {
+        const float divisor = load<float>(row.outer_divisor + outer * op.outer_divisor.stride[op.rank - 1]);
+        for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) / divisor);
+    }
+}

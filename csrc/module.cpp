@@ -1,0 +1,143 @@
+// The Python module: picks an instruction set, checks the arguments, and calls a kernel without the GIL.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#ifdef BT_X86
+#include <cpuid.h>
+#endif
+
+#include "checked.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace bt {
+namespace {
+
+// Narrowest first.
+std::vector<std::pair<std::string, const Kernels*>> available_sets() {
+    std::vector<std::pair<std::string, const Kernels*>> sets{{"portable", &portable::kernels}};
+#ifdef BT_X86
+    unsigned a, b, c, d;
+    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2::kernels);
+#endif
+    return sets;
+}
+
+class CheckedKernels {
+  public:
+    CheckedKernels(const std::string& name, std::uintptr_t parallel_for) : parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {
+        for (const auto& [known, kernels] : available_sets()) {
+            if (known == name) kernels_ = kernels;
+        }
+        require(kernels_, name.c_str(), "is no instruction set of this machine");
+    }
+
+    void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int carry, int threads) const {
+        const Array array = dense_array("values", values, out.shape, out.rank);
+        if (values.size() == 0) return;
+        check_rule(out, rule, carry);
+        require(array.stride[out.rank - 1] == Index(values.itemsize()), "values", "must be adjacent along a row");
+        nb::gil_scoped_release released;
+        kernels_->quantize(pool(threads), array, out, rule, carry);
+    }
+
+    void dequantize(const CheckedOperand& op, const Tensor& out, int threads) const {
+        const Array array = dense_array("out", out, op.shape, op.rank);
+        nb::gil_scoped_release released;
+        if (out.size()) kernels_->dequantize(pool(threads), op, nullptr, op.rows, array);
+    }
+
+    void gather(const CheckedOperand& op, const nb::ndarray<const Index, nb::ndim<1>, nb::c_contig, nb::device::cpu>& index,
+                const Tensor& out, int threads) const {
+        require(op.rank == 2, "the table", "is no matrix");
+        // A copy, so that no other thread can change an index after it is checked.
+        const std::vector<Index> rows(index.data(), index.data() + index.size());
+        for (Index row : rows) {
+            if (row < 0 || row >= op.rows) throw nb::index_error("blocktensor kernel: index out of range");
+        }
+        const Index shape[] = {Index(rows.size()), op.columns};
+        const Array array = dense_array("out", out, shape, 2);
+        nb::gil_scoped_release released;
+        if (out.size()) kernels_->dequantize(pool(threads), op, rows.data(), shape[0], array);
+    }
+
+    void matmul(const Tensor& x, const CheckedOperand& weight, bool transposed, const Tensor& out, const std::optional<Tensor>& bias,
+                float alpha, float beta, int threads) const {
+        require(weight.rank == 2 && x.ndim() == 2, "a product", "needs matrices");
+        Product p;
+        p.weight = &weight, p.transposed = transposed, p.alpha = alpha, p.beta = beta;
+        p.m = Index(x.shape(0)), p.n = weight.shape[transposed], p.k = weight.shape[!transposed];
+        const Index x_shape[] = {p.m, p.k}, out_shape[] = {p.m, p.n};
+        p.x = dense_array("x", x, x_shape, 2);
+        p.out = dense_array("out", out, out_shape, 2);
+        p.bias.data = nullptr;
+        if (bias && bias->ndim() == 1) {
+            p.bias = dense_array("bias", *bias, &p.n, 1);
+            p.bias.stride[1] = p.bias.stride[0], p.bias.stride[0] = 0;
+        } else if (bias) {
+            p.bias = dense_array("bias", *bias, out_shape, 2);
+        }
+        nb::gil_scoped_release released;
+        if (out.size()) kernels_->matmul(pool(threads), p);
+    }
+
+  private:
+    Pool pool(int threads) const { return {parallel_for_, std::max(threads, 1)}; }
+
+    ParallelFor parallel_for_;
+    const Kernels* kernels_ = nullptr;
+};
+
+}  // namespace
+}  // namespace bt
+
+NB_MODULE(_native, m) {
+    using namespace bt;
+    nb::set_leak_warnings(false);  // torch keeps tensors, and so operands, alive past the interpreter's end
+
+    nb::enum_<Number>(m, "Number")
+        .value("float32", Number::float32)
+        .value("bfloat16", Number::bfloat16)
+        .value("float16", Number::float16)
+        .value("e8m0", Number::e8m0)
+        .value("e4m3", Number::e4m3)
+        .value("exponent", Number::exponent);
+
+    nb::enum_<Rule>(m, "Rule")
+        .value("power_of_two", Rule::power_of_two)
+        .value("two_level", Rule::two_level)
+        .value("absmax", Rule::absmax)
+        .value("symmetric", Rule::symmetric)
+        .value("asymmetric", Rule::asymmetric)
+        .value("offset", Rule::offset)
+        .value("ggml_absmax", Rule::ggml_absmax)
+        .value("ggml_signed", Rule::ggml_signed)
+        .value("max_exponent", Rule::max_exponent);
+
+    nb::class_<Element>(m, "Element").def(nb::new_(&make_element));
+
+    using Part = const std::optional<Tensor>&;
+    nb::class_<CheckedOperand>(m, "Operand")
+        .def(nb::init<const Element&, Number, const GridSpec&, const GridSpec&, Index, const Tensor&, const Tensor&, Part, Part, Part, Part>(),
+             "element"_a, "scale_type"_a, "grid"_a, "outer_grid"_a, "start"_a, "codes"_a, "scale"_a, "zero_point"_a.none(),
+             "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none());
+
+    nb::class_<CheckedKernels>(m, "Kernels")
+        .def(nb::init<const std::string&, std::uintptr_t>())
+        .def("quantize", &CheckedKernels::quantize)
+        .def("dequantize", &CheckedKernels::dequantize)
+        .def("gather", &CheckedKernels::gather)
+        .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a, "beta"_a, "threads"_a);
+
+    m.def("instruction_sets", [] {
+        std::vector<std::string> names;
+        for (const auto& set : available_sets()) names.push_back(set.first);
+        return names;
+    });
+}

@@ -1,0 +1,36 @@
+// Threads and memory for the kernels, compiled for the baseline instruction set.
+#include <algorithm>
+#include <atomic>
+#include <new>
+
+#include "kernels.h"
+
+namespace bt {
+
+void run_tasks(const Pool& pool, Index count, void (*task)(const void*, Index, int), const void* context) {
+    const Index workers = pool.parallel_for ? std::min<Index>(pool.threads, count) : 1;
+    if (workers <= 1) {
+        for (Index i = 0; i < count; ++i) task(context, i, 0);
+        return;
+    }
+    // Workers claim shrinking runs of adjacent tasks: long runs stream well from memory, and short ones at the end
+    // keep a delayed thread from holding up the others.
+    std::atomic<Index> next{0};
+    auto work = [&](int worker) {
+        for (Index first = next.load(std::memory_order_relaxed); first < count;) {
+            const Index last = first + std::max<Index>((count - first) / (2 * workers), 1);
+            if (!next.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
+            for (; first < last; ++first) task(context, first, worker);
+        }
+    };
+    auto call = [](Index worker, Index, void* body) { (*static_cast<decltype(work)*>(body))(int(worker)); };
+    pool.parallel_for(0, workers, 1, call, &work);
+    work(0);  // nothing is left, unless the pool failed
+}
+
+constexpr std::align_val_t kCacheLine{64};
+
+Scratch::Scratch(Index bytes) : data(::operator new(std::size_t(bytes), kCacheLine)) {}
+Scratch::~Scratch() { ::operator delete(data, kCacheLine); }
+
+}  // namespace bt

@@ -1,0 +1,117 @@
+"""Grids for data that has moved: each is the coarsest regular grid that keeps every needed edge."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from .axis import Axis, Indices
+
+
+def fit(size: int, edges: Indices, block: int) -> Axis:
+    """The coarsest axis with these sorted edges. Where they leave a choice, it has the block size `block`."""
+    if len(edges) == 0:
+        return Axis(size, max(size, block))
+    first = int(edges[0])
+    block = max(first, size - first, block) if len(edges) == 1 else int(np.gcd.reduce(np.diff(edges)))
+    return Axis(size, block, -first % block)
+
+
+def with_edges(axis: Axis, edges: Indices) -> Axis:
+    """Refine `axis` until it has these edges too."""
+    if not np.any((edges + axis.phase) % axis.block):
+        return axis
+    return fit(axis.size, np.union1d(axis.edges(), edges), 1)
+
+
+def refines(fine: Axis, coarse: Axis) -> bool:
+    """Whether each block of `fine` lies inside one block of `coarse`."""
+    if coarse.blocks <= 1:
+        return True
+    return (fine.phase - coarse.phase + coarse.block) % fine.block == 0 and (
+        coarse.blocks == 2 or coarse.block % fine.block == 0
+    )
+
+
+def common(axes: Sequence[Axis]) -> Axis:
+    """The common refinement of axes of one size."""
+    result = axes[0]
+    for axis in axes[1:]:
+        if not refines(result, axis):
+            result = axis if refines(axis, result) else with_edges(result, axis.edges())
+    return result
+
+
+def take(axis: Axis, index: Indices) -> Axis:
+    """The axis of the elements at `index`, in that order."""
+    if axis.block == 1:
+        return Axis(len(index), 1)
+    if len(index) and np.all(np.diff(index) == 1):
+        return axis.cut(int(index[0]), len(index))[0]
+    return fit(len(index), np.flatnonzero(np.diff(axis.block_of(index))) + 1, axis.block)
+
+
+def merge(outer: Axis, inner: Axis) -> Axis:
+    """The axis of two adjacent dims flattened into one. Neither may be empty."""
+    size = outer.size * inner.size
+    if outer.size == 1:
+        return inner
+    if inner.blocks == 1:
+        outer = outer.tight()
+        return Axis(size, outer.block * inner.size, outer.phase * inner.size)
+    return Axis(size, math.gcd(inner.size, inner.block - inner.phase, inner.block if inner.blocks > 2 else 0))
+
+
+def split(axis: Axis, start: int, dims: Sequence[tuple[int, int]]) -> list[Axis]:
+    """The axes of several dims that walk along one: element `(i, j, ...)` is at `start + i * step_i + j * step_j ...`.
+
+    `dims` holds a (size, step) for each.
+    """
+    axes = []
+    for place, (size, step) in enumerate(dims):
+        others = [dim for other, dim in enumerate(dims) if other != place]
+        # Longer steps move by whole cells, so only the position inside a cell matters. Shorter ones reach across it.
+        cell = math.gcd(axis.block, *(s for _, s in others if s > step))
+        reach = sum((n - 1) * s for n, s in others if s <= step)
+        origin = (start + axis.phase) % cell
+        if axis.block == 1:
+            axes.append(Axis(size, 1))
+        elif axis.blocks == 1 and (others or step > 1):
+            axes.append(Axis.whole(size))
+        elif cell % step == 0 and origin % step + reach < step:
+            axes.append(Axis(size, cell // step, origin // step))
+        elif origin + reach + (size - 1) * step < cell:
+            axes.append(Axis.whole(size))
+        elif reach == 0 and step < cell:
+            axes.append(take(Axis(origin + size * step, cell), origin + step * np.arange(size)))
+        else:
+            axes.append(Axis(size, 1))
+    return axes
+
+
+def continues(left: Axis, right: Axis) -> bool:
+    """Whether `right` starts where the pattern of `left` stops."""
+    return left.block == right.block and (left.phase + left.size) % left.block == right.phase
+
+
+def join(axes: Sequence[Axis], healed: Sequence[bool]) -> Axis:
+    """The axis of pieces laid end to end. None may be empty, unless it is the only one.
+
+    `healed` says, for each seam, whether it runs through a block whose halves have the same scales.
+    """
+    size = sum(axis.size for axis in axes)
+    seams = zip(axes, axes[1:], healed, strict=False)
+    if all(continues(left, right) and (right.phase == 0 or whole) for left, right, whole in seams):
+        return axes[0]._replace(size=size)
+    edges, start = [axes[0].edges()], axes[0].size
+    for axis, whole in zip(axes[1:], healed, strict=True):
+        edges += [np.array([] if whole else [start], dtype=np.int64), axis.edges() + start]
+        start += axis.size
+    return fit(size, np.concatenate(edges), 1)
+
+
+def pad(axis: Axis, before: int, after: int, extends: tuple[bool, bool]) -> Axis:
+    """The axis with new elements at its ends. At an end that `extends`, they fill up the last block."""
+    padded = Axis(before + axis.size + after, axis.block, (axis.phase - before) % axis.block)
+    seams = [seam for seam, shared in zip((before, before + axis.size), extends, strict=True) if not shared]
+    return with_edges(padded, np.array([seam for seam in seams if 0 < seam < padded.size], dtype=np.int64))

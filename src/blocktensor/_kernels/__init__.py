@@ -1,0 +1,80 @@
+"""Quantize, dequantize, multiply and gather packed data. Each kernel fills an output that it is given."""
+
+import torch
+from torch import Tensor
+
+from .._formats import rule_for
+from .._grid import whole_grid
+from .bits import raw
+from .blocks import block_amax
+from .codec import outer_is_nested
+from .packed import Layout, Packed
+from .rules import outer_scale
+from .select import backend, backend_for, backend_info
+
+__all__ = [
+    "Layout",
+    "Packed",
+    "backend",
+    "backend_info",
+    "dequantize",
+    "encode",
+    "gather",
+    "matmul",
+    "quantize",
+    "set_outer_scale",
+    "zeros",
+]
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return tensor.numel() > 0 and not tensor.is_meta
+
+
+def set_outer_scale(out: Packed, amax: Tensor) -> None:
+    """Choose the outer scales for these largest magnitudes: one per outer block, or one for all."""
+    out.parts["outer_scale"].copy_(outer_scale(amax, out.layout.format))
+    if out.layout.has_divisor:
+        out.parts["outer_divisor"].fill_(1)
+
+
+def encode(values: Tensor, out: Packed, rule: str) -> None:
+    """Round `values` into `out` with fresh block scales, under the outer scale that `out` already has."""
+    if _has_values(values):
+        backend_for(values).quantize(values, out, rule)
+
+
+def quantize(values: Tensor, out: Packed, rule: str) -> None:
+    """Round `values` into `out` with fresh scales."""
+    if out.layout.has_outer and _has_values(values):
+        set_outer_scale(out, block_amax(values, out.layout.outer_grid if outer_is_nested(out) else whole_grid(values.shape)))
+    encode(values, out, rule)
+
+
+def zeros(layout: Layout, device: torch.device) -> Packed:
+    """What quantizing zeros gives."""
+    one = Packed.empty(layout.regrid(lambda grid: whole_grid([1] * len(grid)))._replace(start=0), device)
+    quantize(torch.zeros(one.layout.shape, device=device), one, rule_for(layout.format, layout.scale_dtype))
+    out = Packed.empty(layout, device)
+    row = [size if dim == layout.dim else 1 for dim, size in enumerate(layout.shape)]
+    out.codes.copy_(Packed.from_codes(layout, one.unpack().expand(row), {}).codes)
+    for name, part in out.parts.items():
+        raw(part).copy_(raw(one.parts[name]))
+    return out
+
+
+def dequantize(packed: Packed, out: Tensor) -> None:
+    if _has_values(out):
+        backend_for(out).dequantize(packed, out)
+
+
+def matmul(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1) -> None:
+    """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`. As in torch, a bias under `beta=0` is not read."""
+    if _has_values(out):
+        backend_for(out).matmul(x, weight, out, bias if beta else None, alpha, beta)
+
+
+def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
+    """Decode the rows of a matrix that a 1-D `index` names."""
+    if _has_values(out):
+        backend_for(out).gather(packed, index, out)

@@ -1,0 +1,55 @@
+"""Going between one value per element and one per block, in plain torch."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._grid import Grid
+from .._grid.axis import Indices
+from .bits import raw
+
+
+def spread(part: Tensor, grid: Grid) -> Tensor:
+    """Per-block values as a tensor that broadcasts to the elements."""
+    data = raw(part)
+    for dim, axis in enumerate(grid):
+        if axis.block > 1 and axis.blocks > 1:
+            data = data.index_select(dim, (torch.arange(axis.size, device=part.device) + axis.phase) // axis.block)
+    return data.view(part.dtype)
+
+
+def reduce_blocks(values: Tensor, grid: Grid, reduction: Callable[..., Tensor], neutral: float = 0) -> Tensor:
+    """Reduce each block of a tensor that has elements. Places outside the tensor count as `neutral`."""
+    for dim in reversed(range(len(grid))):
+        axis = grid[dim].tight()
+        if axis.block > 1:
+            tail = axis.blocks * axis.block - axis.phase - axis.size
+            if axis.phase or tail:
+                values = F.pad(values, (0, 0) * (len(grid) - 1 - dim) + (axis.phase, tail), value=neutral)
+            values = reduction(values.unflatten(dim, (axis.blocks, axis.block)), dim + 1)
+    return values
+
+
+def block_amax(values: Tensor, grid: Grid) -> Tensor:
+    """The largest magnitude in each block as float32, or NaN, without a temporary of the input's size if one block."""
+    if all(axis.blocks == 1 for axis in grid):
+        low, high = torch.aminmax(values)
+        return torch.maximum(-low, high).abs().float().reshape([1] * len(grid))
+    return reduce_blocks(values.abs(), grid, torch.amax).float()
+
+
+def resample(part: Tensor, old: Grid, new: Grid) -> Tensor:
+    """The values of a part on a grid that refines its own."""
+    data = raw(part)
+    for dim, (source, target) in enumerate(zip(old, new, strict=True)):
+        if source.blocks != target.blocks:
+            data = data.index_select(dim, torch.from_numpy(source.block_of(target.starts())).to(part.device))
+    return data.view(part.dtype)
+
+
+def take_into(out: Tensor, part: Tensor, dim: int, index: Indices) -> None:
+    """Fill `out` with the entries of a part at `index` along one dim."""
+    positions = torch.from_numpy(index).to(part.device).view([-1 if d == dim else 1 for d in range(part.ndim)])
+    torch.gather(raw(part), dim, positions.expand(out.shape), out=raw(out))

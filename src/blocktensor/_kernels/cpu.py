@@ -1,0 +1,139 @@
+"""The cpu backend: hands buffers to the C++ extension, which runs on torch's threads."""
+
+import math
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from .. import _native, _torch
+from .._formats import E8M0, Element
+from . import reference
+from .bits import raw
+from .packed import Packed
+from .rules import MX_RULES, exponent_carry
+
+ISA_VARIABLE = "BLOCKTENSOR_ISA"
+_DENSE = (torch.float32, torch.bfloat16, torch.float16)
+_SCALE_KINDS = {
+    torch.float32: _native.Number.float32,
+    torch.bfloat16: _native.Number.bfloat16,
+    torch.float16: _native.Number.float16,
+    E8M0: _native.Number.e8m0,
+    torch.float8_e4m3fn: _native.Number.e4m3,
+    torch.uint8: _native.Number.exponent,
+}
+_PARTS = ("scale", "zero_point", "offset", "outer_scale", "outer_divisor")
+
+
+def instruction_sets() -> list[str]:
+    """The sets that this build has and this processor runs, narrowest first."""
+    return _native.instruction_sets()
+
+
+@cache
+def default_instruction_set() -> str:
+    available = instruction_sets()
+    chosen = os.environ.get(ISA_VARIABLE) or available[-1]
+    if chosen not in available:
+        raise ValueError(f"{ISA_VARIABLE} is {chosen!r}, but this machine has {', '.join(available)}; use one of those")
+    return chosen
+
+
+@cache
+def _element(element: Element) -> _native.Element:
+    fields = (element.kind, element.bits, element.exponent_bits, element.bias, element.flip, element.unit)
+    return _native.Element(*fields, element.nonfinite == "nan", element.values)
+
+
+def _operand(packed: Packed) -> _native.Operand:
+    """The extension's checked view of `packed`, with the packed dim last."""
+    # The handle holds addresses, and torch can move a tensor's memory (`share_memory_`).
+    addresses = [packed.codes.data_ptr(), *map(Tensor.data_ptr, packed.parts.values())]
+    handle = packed.handle
+    if handle is None or handle[0] != addresses:
+        rows = packed.permute(packed.layout.packed_last())
+        layout = rows.layout
+        operand = _native.Operand(
+            _element(layout.format._element),
+            _SCALE_KINDS[layout.scale_dtype],
+            layout.grid,
+            layout.outer_grid,
+            layout.start,
+            to_dlpack(rows.codes),
+            *(to_dlpack(raw(rows.parts[name])) if name in rows.parts else None for name in _PARTS),
+        )
+        handle = packed.handle = (addresses, operand)
+    return handle[1]
+
+
+def _readable(tensor: Tensor) -> Any:
+    """A dense input in a type that the extension reads."""
+    return to_dlpack(tensor.resolve_neg() if tensor.dtype in _DENSE else tensor.float())
+
+
+def _is_writable(out: Tensor) -> bool:
+    return out.dtype in _DENSE and not out.is_neg()
+
+
+def _staging(out: Tensor) -> Tensor:
+    """`out` if the extension can write it, or else a buffer to copy from."""
+    return out if _is_writable(out) else out.new_empty(out.shape, dtype=out.dtype if out.dtype in _DENSE else torch.float32)
+
+
+class Backend:
+    """The kernels for one instruction set."""
+
+    def __init__(self, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self._kernels = _native.Kernels(instruction_set, _torch.parallel_for_address())
+
+    def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
+        layout = out.layout
+        order = layout.packed_last()
+        # The extension takes one outer scale per row, and ties of a signed scale are broken in logical order.
+        several_dims = math.prod(min(axis.block, axis.size) for axis in layout.grid) > layout.grid[layout.dim].block
+        if layout.outer_grid[layout.dim].blocks > 1 or (rule == "ggml_signed" and several_dims and order != sorted(order)):
+            return reference.quantize(values, out, rule)
+        values = values.permute(order)
+        if values.stride(-1) != 1:
+            values = values.contiguous()
+        carry = exponent_carry(rule, layout.format._element) if rule in MX_RULES else 0
+        native_rule = _native.Rule.power_of_two if rule in MX_RULES else _native.Rule[rule]
+        self._kernels.quantize(_readable(values), _operand(out), native_rule, carry, torch.get_num_threads())
+
+    def dequantize(self, packed: Packed, out: Tensor) -> None:
+        if packed.layout.dim != out.ndim - 1:
+            out = out.movedim(packed.layout.dim, -1)
+        target = _staging(out)
+        self._kernels.dequantize(_operand(packed), to_dlpack(target), torch.get_num_threads())
+        if target is not out:
+            out.copy_(target)
+
+    def matmul(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
+        if x.dtype not in _DENSE:
+            return reference.matmul(x, weight, out, bias, alpha, beta)
+        target = _staging(out)
+        self._kernels.matmul(
+            _readable(x),
+            _operand(weight),
+            weight.layout.dim == 0,
+            to_dlpack(target),
+            None if bias is None else _readable(bias),
+            alpha,
+            beta,
+            torch.get_num_threads(),
+        )
+        if target is not out:
+            out.copy_(target)
+
+    def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
+        if packed.layout.dim == 0:
+            return reference.gather(packed, index, out)
+        target = _staging(out)
+        self._kernels.gather(_operand(packed), to_dlpack(index.long().contiguous()), to_dlpack(target), torch.get_num_threads())
+        if target is not out:
+            out.copy_(target)

@@ -1,0 +1,47 @@
+"""The reference backend: plain torch on any device. It defines the results of every other backend."""
+
+import torch
+from torch import Tensor
+
+from .bits import raw
+from .codec import decode
+from .packed import Packed
+from .rules import RULES, Blocks
+
+# Values that a product decodes at a time.
+_PANEL = 1 << 20
+
+
+def quantize(values: Tensor, out: Packed, rule: str) -> None:
+    codes, parts = RULES[rule](Blocks(values.float(), out))
+    out.store(codes)
+    for name, part in parts.items():
+        raw(out.parts[name]).copy_(raw(part))
+
+
+def dequantize(packed: Packed, out: Tensor) -> None:
+    out.copy_(decode(packed, packed.unpack()))
+
+
+def matmul(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
+    rows, depth = weight.layout.shape
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    step = max(_PANEL // max(depth, 1), 1)
+    for start in range(0, rows, step):
+        panel = weight.narrow(0, start, min(step, rows - start))
+        result = torch.mm(x, decode(panel, panel.unpack()).to(x.dtype).t()) * alpha
+        if bias is not None:
+            result += bias[..., start : start + step].to(x.dtype) * beta
+        out[:, start : start + step] = result
+
+
+def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
+    layout = packed.layout
+    if layout.dim == 0:
+        packed = packed.repack(1)
+    parts = {}
+    for name, part in packed.parts.items():
+        axis = layout.grid_of(name)[0]
+        parts[name] = raw(part).index_select(0, (index + axis.phase) // axis.block).view(part.dtype)
+    rows = packed.layout.regrid(lambda grid: [grid[0]._replace(size=len(index), block=1, phase=0), grid[1]])
+    dequantize(Packed(rows, packed.codes.index_select(0, index), parts), out)

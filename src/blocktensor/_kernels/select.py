@@ -1,0 +1,103 @@
+"""Which backend runs."""
+
+import importlib
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from . import reference
+from .packed import Packed
+
+
+class Backend(Protocol):
+    """The kernel interface. Callers have checked the arguments, and no output is empty."""
+
+    def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
+        """Fill the codes and per-block parts of `out`. Its outer scale is an input."""
+
+    def dequantize(self, packed: Packed, out: Tensor) -> None: ...
+
+    def matmul(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
+        """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`, with a bias of shape [N] or [M, N]."""
+
+    def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
+        """`out[i] = packed[index[i]]` for a matrix."""
+
+
+class BackendInfo(NamedTuple):
+    """What runs on CPU tensors: `cpu` with its instruction set, or `reference`."""
+
+    name: str
+    instruction_set: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.instruction_set})" if self.instruction_set else self.name
+
+
+_chosen: ContextVar[Backend | None] = ContextVar("blocktensor_backend", default=None)
+
+
+@cache
+def _extension_error() -> str | None:
+    try:
+        importlib.import_module("blocktensor._native")
+    except ImportError as error:
+        return str(error)
+    return None
+
+
+@cache
+def _cpu(instruction_set: str | None = None) -> Backend:
+    from . import cpu
+
+    return cpu.Backend(instruction_set or cpu.default_instruction_set())
+
+
+@cache
+def _default() -> Backend:
+    if _extension_error() is None:
+        return _cpu()
+    warnings.warn(
+        f"blocktensor's C++ kernels are not installed ({_extension_error()}), so the much slower reference backend "
+        "runs. Install GCC or Clang and then reinstall blocktensor.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return reference
+
+
+def backend_for(tensor: Tensor) -> Backend:
+    return (_chosen.get() or _default()) if tensor.is_cpu else reference
+
+
+def backend_info() -> BackendInfo:
+    """Name the kernels that run on CPU tensors, here and now."""
+    instruction_set = getattr(_chosen.get() or _default(), "instruction_set", None)
+    return BackendInfo("cpu", instruction_set) if instruction_set else BackendInfo("reference")
+
+
+@contextmanager
+def use(chosen: Backend) -> Iterator[None]:
+    token = _chosen.set(chosen)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Use the `reference` or the `cpu` backend for CPU tensors, in this thread, inside a `with` block."""
+    if name not in ("reference", "cpu"):
+        raise ValueError(f"backend: unknown backend {name!r}; use 'reference' or 'cpu'")
+    if name == "cpu" and _extension_error() is not None:
+        raise ValueError(
+            f"backend: 'cpu' is not installed ({_extension_error()}); install GCC or Clang and reinstall blocktensor"
+        )
+    with use(reference if name == "reference" else _cpu()):
+        yield

@@ -1,0 +1,126 @@
+"""Every private name of torch that the package uses. tests/test_torch_internals.py pins what they do."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+T = TypeVar("T", bound=Tensor)
+_C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+__all__ = ["OpOverload"]
+
+# Context managers that stop a subclass's `__torch_function__`, and all `__torch_dispatch__`, from being called.
+without_torch_function = _C.DisableTorchFunctionSubclass
+without_dispatch = _C._DisableTorchDispatch
+
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+
+@cache
+def parallel_for_address() -> int:
+    """The address of torch's C function `torch_parallel_for`, or 0 if this build lacks it."""
+    for path in sorted((Path(torch.__file__).parent / "lib").glob("*torch_cpu.*")):
+        with suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(str(path)).torch_parallel_for, ctypes.c_void_p).value or 0
+    with suppress(OSError, AttributeError):  # distributions that keep libtorch elsewhere
+        return ctypes.cast(ctypes.CDLL(_C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
+    return 0
+
+
+def make_wrapper(
+    cls: type[T], size: Sequence[int], stride: Sequence[int], offset: int, extent: int, dtype: torch.dtype, device: torch.device
+) -> T:
+    """A tensor that has a shape, strides and a storage of `extent` elements, but no memory."""
+    return Tensor._make_wrapper_subclass(
+        cls, size, stride, offset, dtype=dtype, device=device, storage_size=extent * dtype.itemsize
+    )
+
+
+def retype(cls: type[T], tensor: Tensor) -> T:
+    return Tensor._make_subclass(cls, tensor)
+
+
+def set_data(tensor: Tensor, source: Tensor) -> None:
+    """`tensor.data = source`, past any override."""
+    with without_torch_function():
+        _C.TensorBase.data.__set__(tensor, source)
+
+
+def get_data(tensor: Tensor) -> Tensor:
+    with without_torch_function():
+        return _C.TensorBase.data.__get__(tensor)
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_param", False)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass intercepts this tensor's ops, so that its memory cannot be read directly."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def in_dispatch_mode() -> bool:
+    """Whether something, such as a tracer, is recording torch's ops."""
+    return _C._len_torch_dispatch_stack() > 0
+
+
+def in_plain_eager_mode() -> bool:
+    """Whether a call may skip the dispatcher without a mode, a transform or a tracer missing it."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._is_tracing()
+    )
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines `op` only by calling other ops."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(op.name(), _COMPOSITE) and not has_kernel(op.name(), _C.DispatchKey.CPU)
+
+
+def decomposition(op: OpOverload) -> Callable[..., Any]:
+    """The C++ definition of a composite op."""
+    return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def has_internal_overlap(tensor: Tensor) -> bool:
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+class Argument(NamedTuple):
+    name: str
+    default: Any
+    is_written: bool
+    is_out: bool
+    is_keyword: bool
+    type: str
+
+
+@cache
+def arguments(op: OpOverload) -> tuple[Argument, ...]:
+    return tuple(
+        Argument(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out, a.kwarg_only, str(a.type))
+        for a in op._schema.arguments
+    )
+
+
+def op_name(op: OpOverload) -> str:
+    return op._opname
+
+
+def return_count(op: OpOverload) -> int:
+    return len(op._schema.returns)
