@@ -1,0 +1,147 @@
+"""`quantize` and `dequantize`. Gradients pass straight through both."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _kernels, _torch
+from .._formats import Format, check_rule, get_format
+from .._grid import make_grid
+from .._kernels import Layout, Packed
+from .core import LOGICAL_DTYPES, BlockTensor
+from .declare import Op, Result, library
+from .outputs import DEQUANTIZE, check_no_gradient, default_grid, mark_written, prepare, run_for_caller
+from .writes import write
+
+
+def check_dtype(op: str, name: str, dtype: Any, way_out: str = "use one of those") -> None:
+    if dtype not in LOGICAL_DTYPES:
+        raise TypeError(f"{op}: {name} is {dtype}, not float32, bfloat16, float16 or float64; {way_out}")
+
+
+def layout_for(op: str, fmt: Format, shape: Sequence[int], block_size: int | Sequence[int] | None) -> Layout:
+    if block_size is None:
+        return Layout.of(fmt, default_grid(op, fmt, shape))
+    return Layout.of(fmt, make_grid(op, tuple(map(int, shape)) or (1,), block_size))
+
+
+def _quantize_meta(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype) -> Result:
+    return Result(layout.shape[: values.ndim], dtype, layout)
+
+
+def _quantize_kernel(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, out: Packed) -> None:
+    _kernels.quantize(values if values.ndim else values[None], out, rule)
+
+
+_QUANTIZE = Op("quantize", _quantize_meta, _quantize_kernel)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, layout: Layout, rule: str) -> Tensor:
+        return _QUANTIZE(_readable(values), layout, rule, values.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
+def _readable(values: Tensor) -> Tensor:
+    values = values.detach()
+    return DEQUANTIZE(values, torch.float32) if isinstance(values, BlockTensor) else values
+
+
+def quantize(
+    tensor: Tensor,
+    format: str | Format,
+    *,
+    block_size: int | Sequence[int] | None = None,
+    scale_rule: str | None = None,
+    out: BlockTensor | None = None,
+) -> BlockTensor:
+    """Round a floating-point tensor to a block format.
+
+    Args:
+        tensor: of any shape. The result has its shape, dtype and device.
+        format: a name from `formats()`, or a `Format`.
+        block_size: elements that share a scale, per dim. A short tuple counts from the last dim, and -1 is a whole
+            dim. The default is the format's.
+        scale_rule: how scales are chosen, such as "rceil" for an MX format. The default is the format's published rule.
+        out: a tensor of the same format to write into, on the grid that it has.
+    """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"quantize: got a {type(tensor).__name__}; pass a torch.Tensor")
+    check_dtype("quantize", "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
+    fmt = get_format("quantize", format)
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo stops at a dispatcher op, and leaves what is behind it to the tracer that knows subclasses.
+        blocks = [block_size] if isinstance(block_size, int) else block_size
+        record = (fmt.name, fmt.element, fmt.block_size, fmt.scale_dtype, fmt.scale_rule)
+        if out is None:
+            return torch.ops.blocktensor.quantize(tensor, *record, blocks, scale_rule)
+        torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, out)
+        return out
+    return _quantize(tensor, fmt, block_size, scale_rule, out)
+
+
+def _quantize(tensor: Tensor, fmt: Format, block_size: Any, rule: str | None, out: BlockTensor | None = None) -> BlockTensor:
+    is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
+    if is_foreign or tensor.layout != torch.strided or tensor.is_nested:
+        kind = type(tensor).__name__ if is_foreign else "sparse or nested tensor"
+        raise TypeError(f"quantize: cannot read a {kind}; convert it to a plain dense tensor first")
+    layout = layout_for("quantize", fmt, tensor.shape, block_size)
+    if out is None:
+        return _StraightThrough.apply(tensor, layout, check_rule("quantize", fmt, fmt.scale_dtype, rule))
+
+    if not isinstance(out, BlockTensor) or out.format != fmt:
+        found = out.format.name if isinstance(out, BlockTensor) else f"a {type(out).__name__}"
+        raise TypeError(f"quantize: out is {found}; pass a BlockTensor of format {fmt.name}")
+    blocks = tuple(axis.block for axis in layout.grid[: tensor.ndim])
+    if block_size is not None and out.shape == tensor.shape and blocks != out.block_size:
+        raise ValueError(f"quantize: block_size is {blocks} but out has {out.block_size}; drop block_size to use out's")
+    check_rule("quantize", fmt, out._layout.scale_dtype, rule)
+    check_no_gradient("quantize", [tensor, out])
+    prepare("quantize", out, Result(tensor.shape, tensor.dtype, layout), tensor.device, casts=True)
+    write("quantize", out, _readable(tensor), rule=rule)
+    mark_written(out)
+    return out
+
+
+def _quantize_from_record(tensor: Tensor, *args: Any) -> BlockTensor:
+    return _quantize(tensor, Format(*args[:5]), *args[5:])
+
+
+def _quantize_into(*args: Any) -> None:
+    _quantize_from_record(*args)
+
+
+_ARGUMENTS = (
+    "Tensor values, str name, str element, int[]? format_block_size, ScalarType scale_dtype, str format_rule, "
+    "int[]? block_size, str? rule"
+)
+library.define(f"quantize({_ARGUMENTS}) -> Tensor")
+library.define(f"quantize_into({_ARGUMENTS}, Tensor(a!) target) -> ()")
+library.impl("quantize", _quantize_from_record, "CompositeImplicitAutograd")
+library.impl("quantize_into", _quantize_into, "CompositeImplicitAutograd")
+
+
+def dequantize(tensor: BlockTensor, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
+    if out is not None and (isinstance(out, BlockTensor) or not isinstance(out, Tensor)):
+        raise TypeError(f"dequantize: out is a {type(out).__name__}; pass a dense tensor")
+    if dtype is None:
+        dtype = tensor.dtype if out is None else out.dtype
+    check_dtype("dequantize", "the result's dtype", dtype)
+    if out is None:
+        return torch.ops.blocktensor.dequantize.default(tensor, dtype)
+    if out.dtype != dtype:
+        raise TypeError(f"dequantize: dtype is {dtype} but out has {out.dtype}; drop dtype to use out's")
+    if torch.compiler.is_dynamo_compiling():
+        return out.resize_(tensor.shape).copy_(torch.ops.blocktensor.dequantize.default(tensor, dtype))
+    return run_for_caller(DEQUANTIZE, (tensor, dtype), out)
+
+
+# Only BlockTensor's dispatch implements this op. It is there to be seen by autograd and by dynamo.
+library.define("dequantize(Tensor tensor, ScalarType dtype) -> Tensor")
+torch.library.register_autograd("blocktensor::dequantize", lambda ctx, gradient: (gradient, None), lib=library)

@@ -1,0 +1,296 @@
+"""The tensor class. Its ops live in `blocktensor._ops`."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._formats import Format, dtype_name
+from .._grid.strided import Geometry, row_major_strides
+from .._kernels import Layout, Packed
+from .derive import view_layout, view_packed
+
+LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+serials = itertools.count()
+
+
+class Holder:
+    """The data behind a tensor and all its views, as a storage is for dense tensors.
+
+    A write may replace `packed` with one on another grid. Every write raises `epoch`, which tells the views to derive
+    themselves again.
+    """
+
+    __slots__ = ("epoch", "packed", "serial")
+
+    def __init__(self, packed: Packed) -> None:
+        self.packed, self.epoch, self.serial = packed, 0, next(serials)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .pickling import reduce_holder
+
+        return reduce_holder(self)
+
+
+def _inner(name: str) -> Any:
+    """A part of the holder as an attribute, which is how torch.compile reaches it."""
+    return property(lambda self: self._holder.packed.parts[name])
+
+
+class BlockTensor(Tensor):
+    """A block-quantized tensor. Make one with `quantize` or `from_parts`, and use it as any other tensor.
+
+    Its size, strides and offset are those that a dense tensor would have, and address the holder's elements in
+    row-major order.
+    """
+
+    _holder: Holder
+    _known_geometry: Geometry | None = None
+    _derived: tuple[int, Packed] | None = None  # with the holder's epoch
+
+    # Set by the ops layer.
+    _call_function: ClassVar[Callable[..., Any]]
+    _call_op: ClassVar[Callable[..., Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "BlockTensor":
+        raise TypeError("BlockTensor: there is no constructor; use blocktensor.quantize or blocktensor.from_parts")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            with torch._C.DisableTorchFunctionSubclass():  # dynamo knows it only by this name
+                return func(*args, **(kwargs or {}))
+        with _torch.without_torch_function():
+            return BlockTensor._call_function(func, types, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with _torch.without_torch_function():
+            return BlockTensor._call_op(func, types, args, kwargs or {})
+
+    @property
+    def _geometry(self) -> Geometry:
+        """Where this tensor lies in the holder. A 0-d tensor counts as one element of a vector."""
+        if self._known_geometry is None:
+            with _torch.without_torch_function():
+                size, stride = tuple(map(int, self.size())), tuple(map(int, self.stride()))
+                self._known_geometry = Geometry(size or (1,), stride or (1,), int(self.storage_offset()))
+        return self._known_geometry
+
+    @property
+    def _layout(self) -> Layout:
+        return view_layout(self._holder.packed.layout, self._geometry)
+
+    @property
+    def _packed(self) -> Packed:
+        """The values as kernels read them. It may be a copy, so writes go to the holder."""
+        holder, derived = self._holder, self._derived
+        if derived is None or derived[0] != holder.epoch:
+            derived = self._derived = (holder.epoch, view_packed(holder.packed, self._geometry))
+        return derived[1]
+
+    def _rebind(self, source: "BlockTensor") -> None:
+        """Become another alias of `source`."""
+        _torch.set_data(self, source)
+        self._holder, self._known_geometry, self._derived = source._holder, None, None
+
+    def _part(self, name: str) -> Tensor | None:
+        part = self._packed.parts.get(name)
+        return part if part is None or self.ndim else part[0]
+
+    @property
+    def format(self) -> Format:
+        return self._holder.packed.layout.format
+
+    @property
+    def block_size(self) -> tuple[int, ...]:
+        """Per dim, how many elements share a scale."""
+        return tuple(axis.block for axis in self._layout.grid[: self.ndim])
+
+    @property
+    def phase(self) -> tuple[int, ...]:
+        """Per dim, how much of the first block lies before the tensor: `i` is in block `(i + phase) // block_size`."""
+        return tuple(axis.phase for axis in self._layout.grid[: self.ndim])
+
+    @property
+    def outer_block_size(self) -> tuple[int, ...] | None:
+        """As `block_size`, for the outer scale."""
+        return tuple(axis.block for axis in self._layout.outer_grid[: self.ndim]) if self._layout.has_outer else None
+
+    @property
+    def outer_phase(self) -> tuple[int, ...] | None:
+        """As `phase`, for the outer scale."""
+        return tuple(axis.phase for axis in self._layout.outer_grid[: self.ndim]) if self._layout.has_outer else None
+
+    @property
+    def codes(self) -> Tensor:
+        """The codes as uint8, packed along the last dim. A copy unless they already lie that way. Treat as read-only."""
+        packed = self._packed
+        plain = packed.layout._replace(dim=len(packed.layout.grid) - 1, start=0)
+        if packed.layout != plain or (packed is not self._holder.packed and plain.shape[-1] * plain.format.bits % 8):
+            packed = packed.clone(plain)
+        return packed.codes if self.ndim else packed.codes[0]
+
+    @property
+    def scale(self) -> Tensor:
+        """One scale per block."""
+        scale = self._packed.parts["scale"]
+        return scale if self.ndim else scale[0]
+
+    @property
+    def zero_point(self) -> Tensor | None:
+        return self._part("zero_point")
+
+    @property
+    def offset(self) -> Tensor | None:
+        return self._part("offset")
+
+    @property
+    def outer_scale(self) -> Tensor | None:
+        return self._part("outer_scale")
+
+    @property
+    def outer_divisor(self) -> Tensor | None:
+        return self._part("outer_divisor")
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The size of a compact copy: codes, scales and all other parts."""
+        return self._layout.nbytes
+
+    def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+        """The dense values, decoded in float32 and rounded once to `dtype`: by default `out`'s, or else this tensor's."""
+        from .convert import dequantize
+
+        return dequantize(self, dtype, out)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return _torch.get_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, BlockTensor):
+            raise TypeError(
+                f"data: a quantized tensor cannot become a {type(value).__name__} in place; "
+                "use copy_ to round the values into it, or replace the parameter"
+            )
+        self._rebind(value)
+
+    def data_ptr(self) -> int:
+        """An address inside the packed codes, good for telling tensors apart."""
+        codes = self._holder.packed.codes
+        return codes.data_ptr() and codes.data_ptr() + self._geometry.offset * self.format.bits // 8
+
+    def tolist(self) -> Any:
+        return self.detach().dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A dense copy: unlike a dense tensor's array, it shares no memory."""
+        return self.dequantize().numpy(force=force)
+
+    def share_memory_(self) -> "BlockTensor":
+        for tensor in (self._holder.packed.codes, *self._holder.packed.parts.values()):
+            tensor.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._holder.packed.codes.is_shared()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("__dlpack__: a quantized tensor has no dense memory to share; call dequantize() first")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        fields = [self.format.name, f"shape={tuple(self.shape)}", f"dtype={dtype_name(self.dtype)}"]
+        fields += [f"block_size={self.block_size}"] + [f"phase={self.phase}"] * any(self.phase)
+        fields += [f"nbytes={self.nbytes}"] + [f"device='{self.device}'"] * (not self.is_cpu)
+        return f"BlockTensor({', '.join(fields + ['requires_grad=True'] * self.requires_grad)})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 and spec else repr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        from .pickling import reduce_tensor
+
+        return reduce_tensor(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BlockTensor":
+        from .pickling import deep_copy
+
+        return deep_copy(self, memo)
+
+    # What torch.compile needs.
+
+    _codes = property(lambda self: self._holder.packed.codes)
+    _scale, _zero_point, _offset = _inner("scale"), _inner("zero_point"), _inner("offset")
+    _outer_scale, _outer_divisor = _inner("outer_scale"), _inner("outer_divisor")
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        packed = self._holder.packed
+        return ["_codes", *(f"_{name}" for name in packed.parts)], (packed.layout, self._geometry, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "BlockTensor":
+        layout, geometry, dtype = context
+        packed = Packed(layout, inner["_codes"], {name: inner[f"_{name}"] for name in layout.part_dtypes})
+        # A grid is made of plain integers, so sizes that dynamo has made symbolic are pinned again.
+        rank = len(size)
+        return attach(Holder(packed), geometry.size[:rank], geometry.stride[:rank], geometry.offset, dtype)
+
+    def _stable_hash_for_caching(self) -> str:
+        """Compiled graphs hold layouts as constants, so the cache on disk must tell them apart."""
+        packed = self._holder.packed
+        strides = [tensor.stride() for tensor in (packed.codes, *packed.parts.values())]
+        key = (packed.layout.record(), self._geometry, self.ndim, strides, self.dtype, self.device, self.requires_grad)
+        return hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def attach(holder: Holder, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype) -> BlockTensor:
+    """A tensor over `holder` that autograd does not know as a view."""
+    extent = 1
+    for axis in holder.packed.layout.grid:
+        extent *= axis.size
+    tensor = _torch.make_wrapper(BlockTensor, size, stride, offset, extent, dtype, holder.packed.codes.device)
+    tensor._holder = holder
+    return tensor
+
+
+def wrap(packed: Packed, dtype: torch.dtype, order: Sequence[int] | None = None, scalar: bool = False) -> BlockTensor:
+    """A new tensor that owns `packed`. `order` lists its dims from the longest stride to the shortest."""
+    if scalar:
+        return attach(Holder(packed), (), (), 0, dtype)
+    shape = packed.layout.shape
+    order = list(order or range(len(shape)))
+    strides = row_major_strides([shape[dim] for dim in order])
+    return attach(Holder(packed.permute(order)), shape, [strides[order.index(dim)] for dim in range(len(shape))], 0, dtype)
+
+
+def relabel(tensor: BlockTensor, dtype: torch.dtype) -> BlockTensor:
+    """An alias with another logical dtype, outside autograd."""
+    return attach(tensor._holder, tensor.shape, tensor.stride(), tensor._geometry.offset, dtype)
+
+
+def stride_order(tensor: Tensor) -> list[int]:
+    """The dims from the longest stride to the shortest: the memory order that torch gives a result like `tensor`."""
+    strides = tensor.stride()
+    if tensor.is_contiguous():
+        return list(range(tensor.ndim))
+    moving = [dim for dim in range(tensor.ndim) if strides[dim]]
+    ordered = iter(sorted(moving, key=lambda dim: -strides[dim]))
+    return [next(ordered) if dim in moving else dim for dim in range(tensor.ndim)]
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether kernels must not touch this tensor's memory, because a graph is being recorded."""
+    inner = tensor._holder.packed.codes if isinstance(tensor, BlockTensor) else tensor
+    return isinstance(inner, _torch.TRACING_TYPES) or _torch.in_dispatch_mode()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether a decision may depend on this tensor's values."""
+    return not (tensor.is_meta or is_traced(tensor))

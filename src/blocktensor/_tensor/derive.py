@@ -1,0 +1,85 @@
+"""The packed data of a strided view, from that of its base."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from .._grid import counts
+from .._grid.strided import Geometry, Placement, place, row_major_strides, source_blocks, view_grid
+from .._kernels import Layout, Packed
+from .._kernels.bits import group_size, raw
+
+
+@lru_cache(maxsize=4096)
+def view_layout(base: Layout, view: Geometry) -> Layout:
+    """The layout of `view_packed`'s result, from integers alone."""
+    if view == Geometry.row_major(base.shape):
+        return base
+    layout = base.regrid(lambda grid: view_grid(grid, view))._replace(dim=len(view.size) - 1, start=0)
+    if 0 in view.size:
+        return layout
+    placement = place(base.shape, view)
+    if placement.is_box:
+        if base.dim in placement.run_of:
+            return layout._replace(dim=placement.run_of.index(base.dim), start=base.cut(placement.box()).start)
+    elif (dim := _streamed_dim(base, view)) is not None:
+        return layout._replace(dim=dim, start=view.offset % group_size(base.format.bits))
+    return layout
+
+
+def _streamed_dim(base: Layout, view: Geometry) -> int | None:
+    """The view's packed dim, if the base's codes are one unbroken bit stream in which the view's rows start alike."""
+    group = group_size(base.format.bits)
+    if base.dim != len(base.grid) - 1 or base.start or base.shape[-1] % group:
+        return None
+    strides = {dim: stride for dim, stride in enumerate(view.stride) if view.size[dim] > 1}
+    for dim in strides:
+        if strides[dim] == 1 and all(stride % group == 0 for other, stride in strides.items() if other != dim):
+            return dim
+    return None
+
+
+def view_packed(base: Packed, view: Geometry) -> Packed:
+    """Shares memory with the base where strides can describe the result, and copies otherwise."""
+    if view == Geometry.row_major(base.layout.shape):
+        return base
+    layout = view_layout(base.layout, view)
+    if 0 in view.size:
+        return Packed.empty(layout, base.device)
+    placement = place(base.layout.shape, view)
+    if placement.is_box:
+        return _box(base, placement, layout)
+    parts = {name: _sample(base, name, view, placement, layout) for name in base.parts}
+    if _streamed_dim(base.layout, view) is not None:
+        bits, stream = layout.format.bits, base.codes.contiguous()
+        strides = [1 if dim == layout.dim else stride * bits // 8 for dim, stride in enumerate(view.stride)]
+        offset = stream.storage_offset() + (view.offset - layout.start) * bits // 8
+        return Packed(layout, stream.as_strided(layout.codes_shape, strides, offset), parts)
+    slab = math.prod(base.layout.shape[1:])
+    first = view.offset // slab
+    codes = base.narrow(0, first, view.last // slab - first + 1).unpack().contiguous()
+    codes = codes.as_strided(view.size, view.stride, codes.storage_offset() + view.offset - first * slab)
+    return Packed.from_codes(layout, codes, parts)
+
+
+def _box(base: Packed, placement: Placement, layout: Layout) -> Packed:
+    def arrange(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensor.as_strided(shape, [0 if dim is None else tensor.stride(dim) for dim in placement.run_of])
+
+    box = base.cut(placement.box())
+    parts = {name: arrange(part, counts(layout.grid_of(name))) for name, part in box.parts.items()}
+    if base.layout.dim in placement.run_of:
+        return Packed(layout, arrange(box.codes, layout.codes_shape), parts)
+    return Packed.from_codes(layout, arrange(box.unpack(), layout.shape), parts)
+
+
+def _sample(base: Packed, name: str, view: Geometry, placement: Placement, layout: Layout) -> Tensor:
+    part, grid = base.parts[name], layout.grid_of(name)
+    is_reshape = view == Geometry.row_major(view.size) and math.prod(view.size) == math.prod(base.layout.shape)
+    if is_reshape and math.prod(counts(grid)) == part.numel():
+        return raw(part).reshape(counts(grid)).view(part.dtype)
+    blocks = source_blocks(base.layout.grid_of(name), placement, grid)
+    return raw(part)[tuple(torch.from_numpy(index).to(part.device) for index in blocks)].view(part.dtype)

@@ -1,0 +1,111 @@
+"""Building a tensor from bytes that are already quantized."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._formats import Format, get_format
+from .._grid import counts, make_grid
+from .._kernels import Layout, Packed
+from .convert import check_dtype, layout_for
+from .core import BlockTensor, wrap
+
+
+def from_parts(
+    codes: Tensor,
+    scale: Tensor,
+    format: str | Format,
+    *,
+    shape: Sequence[int],
+    dtype: torch.dtype = torch.float32,
+    block_size: int | Sequence[int] | None = None,
+    phase: int | Sequence[int] = (),
+    zero_point: Tensor | None = None,
+    offset: Tensor | None = None,
+    outer_scale: Tensor | float | None = None,
+    outer_divisor: Tensor | float | None = None,
+    outer_block_size: int | Sequence[int] | None = None,
+    outer_phase: int | Sequence[int] | None = None,
+) -> BlockTensor:
+    """Wrap existing codes and scales, with no rounding. The result shares their memory where it can.
+
+    `codes` has any one-byte dtype and is packed along the last dim, as docs/formats.md specifies. `scale`,
+    `zero_point` and `offset` have one entry per block; one-byte scales may come as uint8. Any part may also be flat.
+    The outer scale defaults to 1, and to one block for the whole tensor.
+    """
+    op, fmt = "from_parts", get_format("from_parts", format)
+    check_dtype(op, "dtype", dtype)
+    sizes = _check_shape(op, shape)
+    stored_shape = sizes or (1,)
+    for name, part in (("codes", codes), ("scale", scale)):
+        _check_plain(op, name, part)
+    if scale.dtype == torch.uint8 and fmt.scale_dtype.itemsize == 1:
+        scale = scale.view(fmt.scale_dtype)
+    blocks = [axis.block for axis in layout_for(op, fmt, sizes, block_size).grid]
+    layout = Layout.of(fmt, make_grid(op, stored_shape, blocks, phase))._replace(scale_dtype=scale.dtype)
+
+    given = {"scale": scale, "zero_point": zero_point, "offset": offset, "outer_scale": outer_scale, "outer_divisor": outer_divisor}
+    if layout.has_outer:
+        outer_grid = make_grid(op, stored_shape, outer_block_size, outer_phase or (), prefix="outer_")
+        layout = layout._replace(outer_grid=outer_grid, has_divisor=outer_divisor is not None)
+        for name, value in (("outer_scale", 1.0 if outer_scale is None else outer_scale), ("outer_divisor", outer_divisor)):
+            if isinstance(value, Tensor) and value.ndim == 0:
+                given[name] = value.expand(counts(outer_grid)).to(codes.device, copy=True).contiguous()
+            elif isinstance(value, (int, float)):
+                given[name] = torch.full(counts(outer_grid), value, dtype=torch.float32, device=codes.device)
+    parts = {name: _check_plain(op, name, part) for name, part in given.items() if part is not None}
+    if codes.element_size() == 1 and codes.dtype != torch.bool:
+        codes = codes.view(torch.uint8)
+    return wrap(check_parts(op, layout, codes, parts), dtype, scalar=not sizes)
+
+
+def _check_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"{op}: shape is {shape!r}; pass a tuple of integers") from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"{op}: shape is {sizes}; sizes cannot be negative")
+    return sizes
+
+
+def _check_plain(op: str, name: str, part: object) -> Tensor:
+    if not isinstance(part, Tensor) or part.layout != torch.strided or (
+        _torch.is_wrapper(part) and not isinstance(part, _torch.TRACING_TYPES)
+    ):
+        raise TypeError(f"{op}: {name} is a {type(part).__name__}; pass a plain dense torch.Tensor")
+    return part
+
+
+def check_parts(op: str, layout: Layout, codes: Tensor, parts: dict[str, Tensor]) -> Packed:
+    """Check tensors from outside against a layout."""
+    fmt, dtypes = layout.format, layout.part_dtypes
+    if layout.scale_dtype not in fmt._scale_dtypes:
+        known = ", ".join(map(str, fmt._scale_dtypes))
+        raise TypeError(f"{op}: scale has dtype {layout.scale_dtype}, but {fmt.name} takes {known}; convert it")
+    for name in parts.keys() ^ dtypes.keys():
+        raise ValueError(f"{op}: {fmt.name} " + (f"has no {name}; drop it" if name in parts else f"needs {name}; pass it"))
+
+    def fit(name: str, part: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        if _check_plain(op, name, part).dtype != dtype:
+            raise TypeError(f"{op}: {name} has dtype {part.dtype}, but {fmt.name} takes {dtype}; convert it")
+        if part.device != codes.device:
+            raise ValueError(f"{op}: {name} is on {part.device} but codes is on {codes.device}; move one of them")
+        same_but_for_ones = [size for size in part.shape if size != 1] == [size for size in shape if size != 1]
+        if not (same_but_for_ones or (part.ndim == 1 and part.numel() == math.prod(shape))):
+            raise ValueError(
+                f"{op}: {name} has shape {tuple(part.shape)}, but {fmt.name} of shape {layout.shape} with block size "
+                f"{tuple(axis.block for axis in layout.grid_of(name))} needs {shape}; check shape, block_size and phase"
+            )
+        part = part.detach().reshape(shape)
+        has_gaps = name == "codes" and shape[layout.dim] > 1 and part.stride(layout.dim) != 1
+        if has_gaps or _torch.has_internal_overlap(part):
+            return part.movedim(layout.dim, -1).contiguous().movedim(-1, layout.dim)
+        return part
+
+    checked = {name: fit(name, parts[name], dtype, counts(layout.grid_of(name))) for name, dtype in dtypes.items()}
+    return Packed(layout, fit("codes", codes, torch.uint8, layout.codes_shape), checked)

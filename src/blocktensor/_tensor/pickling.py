@@ -1,0 +1,93 @@
+"""pickle, `torch.save` and `deepcopy`. As with dense tensors, a view keeps its whole base, and aliases stay aliases.
+
+Pickles name `load_holder` and `load_tensor` in this module, so neither may move or drop a version.
+"""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._formats import dtype_name, dtype_named
+from .._grid import make_grid, whole_grid
+from .._grid.strided import Geometry
+from .._kernels import Layout
+from .._kernels.bits import group_size
+from .convert import check_dtype
+from .core import BlockTensor, Holder, attach
+from .parts import check_parts
+
+VERSION = 1
+_OP = "loading a BlockTensor"
+_OWN_ATTRIBUTES = ("_holder", "_known_geometry", "_derived")
+
+
+def reduce_holder(holder: Holder) -> tuple[Any, ...]:
+    packed = holder.packed
+    return load_holder, (VERSION, packed.layout.record(), packed.codes, dict(packed.parts))
+
+
+def reduce_tensor(tensor: BlockTensor) -> tuple[Any, ...]:
+    view = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    attributes = {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+    return load_tensor, (VERSION, tensor._holder, view, dtype_name(tensor.dtype), tensor.requires_grad, attributes)
+
+
+def _check_version(version: object) -> None:
+    if version != VERSION:
+        raise ValueError(f"{_OP}: it was stored in version {version!r} but this release reads {VERSION}; upgrade blocktensor")
+
+
+def load_holder(version: int, *fields: Any) -> Holder:
+    _check_version(version)
+    record, codes, parts = fields
+    try:
+        layout = Layout.from_record(record)
+        for grid in (layout.grid, layout.outer_grid):
+            if make_grid(_OP, layout.shape, [axis.block for axis in grid], [axis.phase for axis in grid]) != grid:
+                raise ValueError("its grids differ in shape")
+        numbers = (*layout.shape, layout.dim, layout.start)
+        if not all(type(number) is int and number >= 0 for number in numbers) or type(layout.has_divisor) is not bool:
+            raise ValueError("a size is no natural number")
+        if layout.dim >= len(layout.grid) or layout.start >= group_size(layout.format.bits):
+            raise ValueError("its packing is out of range")
+        if not layout.has_outer and (layout.has_divisor or layout.outer_grid != whole_grid(layout.shape)):
+            raise ValueError("it has an outer grid but no outer scale")
+        parts = dict(parts)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{_OP}: the layout is damaged ({error}); save the tensor again") from None
+    return Holder(check_parts(_OP, layout, codes, parts))
+
+
+def load_tensor(version: int, *fields: Any) -> BlockTensor:
+    _check_version(version)
+    holder, (size, stride, offset), dtype, requires_grad, attributes = fields
+    check_dtype(_OP, "dtype", dtype_named(dtype))
+    is_sound = (
+        isinstance(holder, Holder)
+        and len(size) == len(stride)
+        and all(type(number) is int and number >= 0 for number in (*size, *stride, offset))
+        and (0 in size or Geometry(size, stride, offset).last < math.prod(holder.packed.layout.shape))
+        and not any(hasattr(BlockTensor, name) or name in _OWN_ATTRIBUTES for name in attributes)
+    )
+    if not is_sound:
+        raise ValueError(f"{_OP}: its view {(size, stride, offset)} or its attributes are damaged; save the tensor again")
+    tensor = attach(holder, size, stride, offset, dtype_named(dtype))
+    vars(tensor).update(attributes)
+    return tensor.requires_grad_(bool(requires_grad))
+
+
+def deep_copy(tensor: BlockTensor, memo: dict[int, Any]) -> BlockTensor:
+    if not tensor.is_leaf:
+        raise RuntimeError("deepcopy: only tensors that are leaves of the autograd graph can be copied; detach() first")
+    load, fields = reduce_tensor(tensor)
+    duplicate = memo[id(tensor)] = load(*copy.deepcopy(fields, memo))
+    if tensor.grad is not None and not _torch.is_parameter(tensor):
+        duplicate.grad = copy.deepcopy(tensor.grad, memo)
+    return duplicate
+
+
+torch.serialization.add_safe_globals([load_holder, load_tensor])
