@@ -1,0 +1,12 @@
+"""A block-quantized tensor that behaves like a tensor."""
+
+from importlib.metadata import version as _version
+
+from ._errors import GridWarning
+from ._formats import Format, formats, register_format
+from ._kernels import backend, backend_info
+from ._models import quantize_model
+from ._ops import define_op
+from ._tensor import BlockTensor, from_parts, quantize
+
+__version__ = _version("blocktensor")

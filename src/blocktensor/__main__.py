@@ -1,0 +1,5 @@
+import sys
+
+from blocktensor_cli import main
+
+sys.exit(main())

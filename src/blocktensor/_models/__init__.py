@@ -1,0 +1,5 @@
+"""Whole models."""
+
+from .quantizer import quantize_model
+
+__all__ = ["quantize_model"]

@@ -1,0 +1,80 @@
+"""Loading a causal language model with transformers, and timing greedy generation."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+
+
+class Timing(NamedTuple):
+    tokens: int
+    first_token_seconds: float
+    tokens_per_second: float | None  # after the first token, which also pays for the prompt
+
+
+def load_pretrained(name: str, dtype: str = "auto") -> tuple[Any, Any]:
+    """The model and tokenizer in a folder, or under a name on the Hugging Face hub."""
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise ValueError(f"the folder {name!r} has no config.json; pass the folder of a transformers model")
+    if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise ValueError(f"{name!r} is not a folder; pass a model's folder, or a hub name such as 'owner/model'")
+    source = str(path) if path.is_dir() else name
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # transformers and its back ends have many types
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise ValueError(f"cannot load the model {name!r} ({cause}); check the name or the folder, and the network") from error
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"the model {name!r} lacks {len(missing)} weights, such as {missing[0]}; use a complete checkpoint")
+    return model.eval(), tokenizer
+
+
+def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
+    """Token ids of shape [1, n], through the chat template if there is one."""
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    else:
+        encoded = tokenizer(prompt, return_tensors="pt")
+    if encoded["input_ids"].numel() == 0:
+        raise ValueError(f"the prompt {prompt!r} has no tokens; give some text, and check that the model has a tokenizer")
+    return encoded["input_ids"]
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, emit: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.emit = emit
+        self.times: list[float] = []  # of the prompt, and then of each token
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.emit(text)
+
+
+def generate(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int, emit: Callable[[str], None], **options: Any) -> Timing:
+    """Decode greedily, and pass the text to `emit` as it comes. Stops at the end of the model's context."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or ids.shape[1] + max_new_tokens
+    if ids.shape[1] >= context:
+        raise ValueError(f"the prompt has {ids.shape[1]} tokens but the model's context is {context}; shorten it")
+    streamer = _Streamer(tokenizer, emit)
+    with torch.inference_mode():
+        model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(max_new_tokens, context - ids.shape[1]),
+            do_sample=False,
+            num_beams=1,
+            streamer=streamer,
+            **options,
+        )
+    start, first, *rest = streamer.times
+    return Timing(1 + len(rest), first - start, len(rest) / (rest[-1] - first) if rest else None)

@@ -1,0 +1,45 @@
+"""What quantizing did to a model."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class WeightSummary(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    format: str | None  # None if skipped
+    bytes_before: int
+    bytes_after: int
+    error: float | None  # relative L2; None if skipped or on the meta device
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A row per weight, and the size of all the model's parameters. Prints as a table."""
+
+    weights: tuple[WeightSummary, ...]
+    bytes_before: int
+    bytes_after: int
+
+    def __str__(self) -> str:
+        rows = [("weight", "shape", "format", "before", "after", "error")]
+        for weight in self.weights:
+            sizes = map(format_size, (weight.bytes_before, weight.bytes_after))
+            error = "" if weight.error is None else f"{weight.error:.2%}"
+            rows.append((weight.name, "x".join(map(str, weight.shape)), weight.format or "skipped", *sizes, error))  # type: ignore[arg-type]
+        rows.append(("all parameters", "", "", format_size(self.bytes_before), format_size(self.bytes_after), ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, "<<<>>>", widths, strict=True)).rstrip()
+            for row in rows
+        )
+
+    __repr__ = __str__
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.95 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.{0 if unit == 'B' else 1}f} {unit}"

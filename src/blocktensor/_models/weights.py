@@ -1,0 +1,72 @@
+"""Which parameters of a model are matrices to quantize, and which of their dims a product contracts."""
+
+import re
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+
+@dataclass
+class Weight:
+    """One parameter, with every place that holds it."""
+
+    is_transposed: bool  # stored [..., in, out]
+    names: list[str] = field(default_factory=list)
+    slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return getattr(*self.slots[0])
+
+    def matches(self, pattern: str) -> bool:
+        return any(matches(name, pattern) for name in self.names)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a shell-style pattern matches the dotted name, or a run of its components."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def find_weights(model: nn.Module) -> list[Weight]:
+    places = [
+        (f"{path}.{name}" if path else name, module, name, parameter)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    weights: dict[int, Weight] = {}
+    for full_name, module, name, parameter in places:
+        if id(parameter) not in weights and (transposed := _orientation(full_name, module, name, parameter)) is not None:
+            weights[id(parameter)] = Weight(transposed)
+    for full_name, module, name, parameter in places:
+        if weight := weights.get(id(parameter)):
+            weight.names.append(full_name)
+            weight.slots.append((module, name))
+    return list(weights.values())
+
+
+def _orientation(full_name: str, module: nn.Module, name: str, parameter: nn.Parameter) -> bool | None:
+    """Whether the parameter is stored [in, out], or None if it is not a weight to quantize."""
+    if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or parameter.element_size() == 1:
+        return None
+    if name == "weight" and parameter.ndim == 2:
+        # An embedding with max_norm rewrites its rows whenever it reads them.
+        if isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None):
+            return False
+        if any(kind.__name__ == "Conv1D" for kind in type(module).__mro__):
+            return True
+    has_experts = hasattr(module, "num_experts") or re.search("expert|moe", f"{full_name} {type(module).__name__}", re.I)
+    if parameter.ndim == 3 and has_experts and "bias" not in name and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
+        return _experts_are_transposed(module)
+    return None
+
+
+def _experts_are_transposed(module: nn.Module) -> bool:
+    declared = getattr(module, "is_transposed", None)
+    if isinstance(declared, bool):
+        return declared
+    gate_up, down = getattr(module, "gate_up_proj", None), getattr(module, "down_proj", None)
+    if not (isinstance(gate_up, nn.Parameter) and isinstance(down, nn.Parameter)):
+        return False
+    # [E, H, 2I] with [E, I, H], as opposed to [E, 2I, H] with [E, H, I].
+    return gate_up.shape[1:] == (down.shape[-1], 2 * down.shape[-2])

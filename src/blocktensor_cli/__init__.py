@@ -1,0 +1,58 @@
+"""The `blocktensor` command.
+
+It is a package of its own because importing `blocktensor` imports torch, which `--help` should not wait for. A command
+imports what it needs when it runs.
+"""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from . import generate
+from .terminal import report
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        report(f"{self.prog}: {message} (see {self.prog} --help)")
+        sys.exit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="blocktensor", description="Quantize language models to block formats, and run them.")
+    parser.add_argument("--version", action="version", version=f"blocktensor {version('blocktensor')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for command in (generate,):
+        command.add_parser(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    prefix = f"blocktensor {args.command}"
+
+    def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+        report(f"{prefix}: warning: {message}")
+
+    logging.disable(logging.WARNING)  # the notices that libraries log as they load
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            args.run(args)
+    except KeyboardInterrupt:
+        report(f"{prefix}: interrupted")
+        return 130
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, TypeError, OSError, IndexError, MemoryError) as error:
+        report(f"{prefix}: {str(error) or type(error).__name__}")
+        return 1
+    finally:
+        logging.disable(logging.NOTSET)
+    return 0
