@@ -87,6 +87,26 @@ Array dense_array(const char* name, const Tensor& tensor, const Index* shape, in
     return array_of(name, tensor, brain ? Number::bfloat16 : dtype.bits == 16 ? Number::float16 : Number::float32, shape, rank);
 }
 
+Index row_count(const Tensor& tensor) {
+    Index rows = 1;
+    for (std::size_t dim = 0; dim + 1 < tensor.ndim(); ++dim) rows *= Index(tensor.shape(dim));
+    return rows;
+}
+
+Array dense_rows(const char* name, const Tensor& tensor, Index rows, Index columns) {
+    const int last = int(tensor.ndim()) - 1;
+    require(0 <= last && last < kMaxRank && row_count(tensor) == rows && Index(tensor.shape(last)) == columns, name, "does not fit the product");
+    Array array = dense_array(name, tensor, tensor.shape_ptr(), last + 1);
+    Index row_stride = 0, inner = 1;
+    for (int dim = last - 1; dim >= 0 && tensor.size(); inner *= Index(tensor.shape(dim--))) {
+        if (tensor.shape(dim) == 1) continue;
+        if (inner == 1) row_stride = array.stride[dim];
+        require(array.stride[dim] == row_stride * inner, name, "has unevenly spaced rows");
+    }
+    array.stride[1] = array.stride[last], array.stride[0] = row_stride;
+    return array;
+}
+
 CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, const GridSpec& grid_in, const GridSpec& outer_in,
                                Index start_in, const Tensor& codes_in, const Tensor& scale_in, const std::optional<Tensor>& zero_point_in,
                                const std::optional<Tensor>& offset_in, const std::optional<Tensor>& outer_scale_in,

@@ -25,6 +25,12 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
 // A float32, bfloat16 or float16 array of exactly this shape.
 Array dense_array(const char* name, const Tensor& tensor, const Index* shape, int rank);
 
+// The product of all sizes but the last.
+Index row_count(const Tensor& tensor);
+
+// As dense_array, for a matrix whose rows may be spread over any number of dims, evenly spaced.
+Array dense_rows(const char* name, const Tensor& tensor, Index rows, Index columns);
+
 // An Operand that keeps its buffers alive.
 struct CheckedOperand : Operand {
     CheckedOperand(const Element& element, Number scale_type, const GridSpec& grid, const GridSpec& outer_grid, Index start,

@@ -92,6 +92,7 @@ class Scratch {
 };
 
 struct Kernels {
+    float (*amax)(const Pool&, const Array& values, Index count);
     void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int carry);
     // Row i of `out` is row index[i] of the operand, or row i without an index.
     void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);

@@ -38,6 +38,14 @@ class CheckedKernels {
         require(kernels_, name.c_str(), "is no instruction set of this machine");
     }
 
+    float amax(const Tensor& values, int threads) const {
+        const Index count = Index(values.size());
+        const Array array = dense_array("values", values, &count, 1);
+        require(array.stride[0] == Index(values.itemsize()), "values", "must be adjacent");
+        nb::gil_scoped_release released;
+        return kernels_->amax(pool(threads), array, count);
+    }
+
     void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int carry, int threads) const {
         const Array array = dense_array("values", values, out.shape, out.rank);
         if (values.size() == 0) return;
@@ -69,19 +77,18 @@ class CheckedKernels {
 
     void matmul(const Tensor& x, const CheckedOperand& weight, bool transposed, const Tensor& out, const std::optional<Tensor>& bias,
                 float alpha, float beta, int threads) const {
-        require(weight.rank == 2 && x.ndim() == 2, "a product", "needs matrices");
+        require(weight.rank == 2, "the weight", "is no matrix");
         Product p;
         p.weight = &weight, p.transposed = transposed, p.alpha = alpha, p.beta = beta;
-        p.m = Index(x.shape(0)), p.n = weight.shape[transposed], p.k = weight.shape[!transposed];
-        const Index x_shape[] = {p.m, p.k}, out_shape[] = {p.m, p.n};
-        p.x = dense_array("x", x, x_shape, 2);
-        p.out = dense_array("out", out, out_shape, 2);
+        p.m = row_count(x), p.n = weight.shape[transposed], p.k = weight.shape[!transposed];
+        p.x = dense_rows("x", x, p.m, p.k);
+        p.out = dense_rows("out", out, p.m, p.n);
         p.bias.data = nullptr;
         if (bias && bias->ndim() == 1) {
             p.bias = dense_array("bias", *bias, &p.n, 1);
             p.bias.stride[1] = p.bias.stride[0], p.bias.stride[0] = 0;
         } else if (bias) {
-            p.bias = dense_array("bias", *bias, out_shape, 2);
+            p.bias = dense_rows("bias", *bias, p.m, p.n);
         }
         nb::gil_scoped_release released;
         if (out.size()) kernels_->matmul(pool(threads), p);
@@ -130,6 +137,7 @@ NB_MODULE(_native, m) {
 
     nb::class_<CheckedKernels>(m, "Kernels")
         .def(nb::init<const std::string&, std::uintptr_t>())
+        .def("amax", &CheckedKernels::amax)
         .def("quantize", &CheckedKernels::quantize)
         .def("dequantize", &CheckedKernels::dequantize)
         .def("gather", &CheckedKernels::gather)

@@ -50,6 +50,8 @@ BT_INLINE void halves_to_floats(Halves h, Floats* out) {
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(h), 1));
 }
 
+BT_INLINE Halves low_bytes_times_16(Halves pairs) { return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(16), __m256i(pairs))); }
+
 // A byte shuffle fetches the two bytes that hold each code, and a product shifts it up: one decoder for every width.
 struct Unpacker {
     static constexpr int kReach = 16;
@@ -68,8 +70,13 @@ struct Unpacker {
     }
 };
 
-// Products of bytes, for loops/dot_lookup.h.
-#define BT_BYTE_PRODUCTS
+// Integer products, for loops/dot_integer.h.
+#define BT_INTEGER_PRODUCTS
+
+// Per 32-bit lane, the sum of two products of a signed byte with a 16-bit integer.
+BT_INLINE Ints dot_shorts(const Byte* bytes, const std::int16_t* shorts) {
+    return Ints(_mm256_madd_epi16(_mm256_cvtepi8_epi16(load<__m128i>(bytes)), load<__m256i>(shorts)));
+}
 
 BT_INLINE Ints repeat_table(const Byte* table) { return Ints(_mm256_broadcastsi128_si256(load<__m128i>(table))); }
 BT_INLINE Ints look_up(Ints table, Ints nibbles) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(nibbles))); }
@@ -93,6 +100,6 @@ BT_INLINE Floats repeat_each(const float* from) {
 
 }  // namespace
 
-const Kernels kernels = {quantize, dequantize, matmul};
+const Kernels kernels = {amax, quantize, dequantize, matmul};
 
 }  // namespace bt::avx2

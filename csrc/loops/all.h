@@ -10,12 +10,14 @@
 #include "quantize.h"
 #include "epilogue.h"
 #include "dot_float.h"
-#include "dot_lookup.h"
+#include "dot_integer.h"
 #include "gemv.h"
+#include "gemv_transposed.h"
 #include "gemm.h"
 // clang-format on
 
 void matmul(const Pool& pool, const Product& product) {
-    if (product.transposed || product.m > kMaxGemvBatch || product.k == 0) gemm(pool, product);
+    if (product.m > (product.transposed ? kMaxTransposedBatch : kMaxGemvBatch) || product.k == 0) gemm(pool, product);
+    else if (product.transposed) gemv_transposed(pool, product);
     else gemv(pool, product);
 }

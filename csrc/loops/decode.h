@@ -49,6 +49,7 @@ class Decoder {
 
     // Up to kChunk values of a row. May write a few vectors past out[count - 1].
     void operator()(const Row& row, Index first, Index count, float* out) const {
+        if (stream(row, first, count, [out](Index i, Floats values) { store(out + i, values); })) return;
         const Axis& outer = op_.outer_grid[op_.rank - 1];
         while (count > 0) {
             const Index block = block_of(outer, first);
@@ -57,6 +58,27 @@ class Decoder {
             else decode<false>(row, block, first, run, out);
             first += run, count -= run, out += run;
         }
+    }
+
+    // The usual case in one pass: `use(i, vector)` gets each vector of values, straight from registers. Returns false,
+    // having done nothing, unless each pair of vectors lies in one block and needs only its scale.
+    template <class Use>
+    BT_INLINE bool stream(const Row& row, Index first, Index count, Use use) const {
+        const Axis& axis = op_.grid[op_.rank - 1];
+        const bool is_single = axis.blocks == 1, is_power_of_two = (axis.block & (axis.block - 1)) == 0;
+        if (count % kPair || !(is_single || (is_power_of_two && (axis.block | (first + axis.phase)) % kPair == 0))) return false;
+        if (row.zero_point || row.offset || op_.element.kind == Element::magnitude || op_.outer_grid[op_.rank - 1].blocks > 1) return false;
+        const int shift = is_single ? 62 : __builtin_ctzll(axis.block);
+        const Index position = is_single ? 0 : first + axis.phase, block = position >> shift, phase = position - (block << shift);
+        Buffer<float> scales;
+        load_scales(op_, row, 0, block, ((phase + count - 1) >> shift) + 1, scales);
+        auto scaled = [&, use](Index i, Floats low, Floats high) {
+            const Floats scale = splat(scales[(phase + i) >> shift]);
+            use(i, low * scale);
+            use(i + kLanes, high * scale);
+        };
+        op_.element.has_nan_code ? read_pairs<true>(row, first, count, scaled) : read_pairs<false>(row, first, count, scaled);
+        return true;
     }
 
   private:
@@ -98,17 +120,24 @@ class Decoder {
 
     template <bool HasNanCode, class Use>
     BT_INLINE void read_codes(const Row& row, Index first, Index count, Use use) const {
+        read_pairs<HasNanCode>(row, first, count, [use](Index i, Floats low, Floats high) { use(i, low), use(i + kLanes, high); });
+    }
+
+    template <bool HasNanCode, class Use>
+    BT_INLINE void read_pairs(const Row& row, Index first, Index count, Use use) const {
         const Index position = (op_.start + first) * op_.element.bits, step = kPair * op_.element.bits / 8;
         const CodeReader reader = readers_[position % 8];
-        auto read = [&](const Byte* from, Index i) {
+        auto read = [&](const Byte* from, Index i) __attribute__((always_inline)) {
             Floats pair[2];
             reader.values<HasNanCode>(from, pair);
-            use(i, pair[0]);
-            use(i + kLanes, pair[1]);
+            use(i, pair[0], pair[1]);
         };
         const Byte *codes = row.codes + position / 8, *end = op_.codes_end;
         Index i = 0;
-        for (; i < count && end - codes >= Unpacker::kReach; i += kPair, codes += step) read(codes, i);
+        for (; i < count && end - codes >= Unpacker::kReach; i += kPair, codes += step) {
+            prefetch_ahead(codes);
+            read(codes, i);
+        }
         for (; i < count; i += kPair, codes += step) {
             Byte staged[Unpacker::kReach] = {};
             __builtin_memcpy(staged, codes, std::size_t(end - codes));

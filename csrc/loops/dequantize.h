@@ -1,6 +1,7 @@
 // Whole rows to a dense array.
 
-void dequantize(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
+template <Number Type>
+void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
     const Decoder decode(op);
     const Index chunks = divide_up(op.columns, kChunk), stride = out.stride[op.rank - 1];
     const Index per_task = kTaskElements / min<Index>(op.columns, kChunk);
@@ -8,13 +9,25 @@ void dequantize(const Pool& pool, const Operand& op, const Index* index, Index r
         Buffer<float> values;
         for (Index i = task * per_task, end = min(i + per_task, rows * chunks); i < end;) {
             const Index r = i / chunks;
-            const Row row(op, index ? index[r] : r, &out);
-            Byte* const to = index ? out.data + r * out.stride[0] : row.dense;
+            const Row row(op, index ? index[r] : r, index ? nullptr : &out);
+            Byte* const start = index ? out.data + r * out.stride[0] : row.dense;
             for (Index first = i % chunks * kChunk; first < op.columns && i < end; first += kChunk, ++i) {
                 const Index count = min<Index>(kChunk, op.columns - first);
+                Byte* const to = start + first * stride;
+                auto write = [to](Index at, Floats vector) {
+                    prefetch_ahead(to + at * Tag<Type>::size);
+                    store_vector<Type>(to + at * Tag<Type>::size, vector);
+                };
+                if (stride == Tag<Type>::size && decode.stream(row, first, count, write)) continue;
                 decode(row, first, count, values);
-                store_floats(out.type, to + first * stride, stride, count, values);
+                store_floats(Type, to, stride, count, values);
             }
         }
     });
+}
+
+void dequantize(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
+    if (out.type == Number::float32) dequantize_as<Number::float32>(pool, op, index, rows, out);
+    else if (out.type == Number::bfloat16) dequantize_as<Number::bfloat16>(pool, op, index, rows, out);
+    else dequantize_as<Number::float16>(pool, op, index, rows, out);
 }

@@ -6,13 +6,8 @@
 // Elements per turn of a dot loop.
 constexpr int kStep = kLanes > 8 ? 8 * kLanes : 64;
 
-// How far ahead codes are fetched, in bytes.
-constexpr int kPrefetch = 2048;
-
 // A scale that can take a weight to Inf overflows when multiplied by this, and sends its row to the exact path.
 constexpr float kOverflowProbe = 0x1p16f;
-
-BT_INLINE void prefetch_codes(const Byte* codes) { __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(codes) + kPrefetch)); }
 
 // Some cells of one weight row.
 struct Span {
@@ -47,10 +42,10 @@ class FloatDot {
         const CodeReader reader = reader_;
         const Byte* codes = span.codes;
         const float* x = x_.data + m * x_.width + span.first;
-        const Index width = x_.width, pair_bytes = kPair * bits_ / 8;
+        const Index width = x_.width, pair_bytes = Kind == Codes::int8 ? kPair : kPair * bits_ / 8;
         Floats totals[Rows] = {};
         for (Index c = 0; c < span.count / Cell; c += 32 / Cell, x += 32) {
-            prefetch_codes(codes);
+            prefetch_ahead(codes);
             Floats w[32 / kLanes];
             for (int v = 0; v < 32 / kLanes; v += 2, codes += pair_bytes) read(reader, codes, w + v);
             for (int cell = 0; cell < 32 / Cell; ++cell) {
@@ -83,4 +78,53 @@ class FloatDot {
     Activations x_;
     int bits_;
     float unit_;
+};
+
+// E4M3 in cells of 32. Moved into place, the fields of a code are a float32 of 2^-120 times its value, subnormals
+// included, which takes half the time of a conversion through float16.
+class E4m3Dot {
+  public:
+    static constexpr int kCell = 32;
+
+    explicit E4m3Dot(const Activations& x) : width_(x.width), memory_(x.rows * x.width * Index(sizeof(float))) {
+        float* const out = static_cast<float*>(memory_.data);
+        for (Index i = 0; i < x.rows * x.width; i += 4 * kLanes) {
+            for (int lane = 0; lane < kLanes; ++lane) {
+                for (int byte = 0; byte < 4; ++byte) out[i + byte * kLanes + lane] = x.data[i + 4 * lane + byte] * 0x1p96f;
+            }
+        }
+    }
+
+    template <int Rows>
+    BT_INLINE void add(const Span& span, Index m, float* sums) const {
+        Buffer<float> scales;
+        for (Index c = 0; c < span.count / kCell; c += kLanes) store(scales + c, load<Floats>(span.scales + c) * 0x1p24f);
+        const Byte* codes = span.codes;
+        const Index width = width_;
+        const float* x = static_cast<const float*>(memory_.data) + m * width + span.first;
+        Floats totals[Rows][2] = {};
+        Bytes highest{};
+        for (Index c = 0; c < span.count / kCell; c += 2) {
+            prefetch_ahead(codes);
+            for (int i = 0; i < 2 * kCell; i += sizeof(Bytes), codes += sizeof(Bytes), x += sizeof(Bytes)) {
+                const Halves pairs = load<Halves>(codes);
+                highest = max(highest, Bytes(pairs) | 0x80);
+                const Words even = Words(low_bytes_times_16(pairs)), odd = Words(Shorts(pairs) >> 4);
+                const Words fields[] = {even << 16, odd << 16, even, odd};
+                for (int r = 0; r < Rows; ++r) {
+                    Floats sum = Floats(fields[0] & 0x87F00000) * load<Floats>(x + r * width);
+                    for (int v = 1; v < 4; ++v) sum = fma(Floats(fields[v] & 0x87F00000), load<Floats>(x + r * width + v * kLanes), sum);
+                    totals[r][i / kCell] = fma(sum, splat(scales[c + i / kCell]), totals[r][i / kCell]);
+                }
+            }
+        }
+        // The exact path takes over if there was a NaN code, or if this thread reads subnormals as zero.
+        static const volatile float subnormal = 0x1p-130f;
+        totals[0][0] += subnormal == 0 ? splat(kNan) : Floats(Ints(highest == 0xFF) != 0);
+        for (int r = 0; r < Rows; ++r) sums[r] += sum_lanes(totals[r][0] + totals[r][1]);
+    }
+
+  private:
+    Index width_;
+    Scratch memory_;  // the activations times 2^96, in the order of `fields`
 };

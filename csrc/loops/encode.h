@@ -113,7 +113,6 @@ struct Encoder {
 
 // Packs `count` codes into a row from place `first`, and leaves all other bits. May read a few vectors too many.
 inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Index first) {
-    if (bits == 8) return void(__builtin_memcpy(row + first, codes, std::size_t(count)));
     auto put = [&](Index i) {
         const Index position = (first + i) * bits;
         const unsigned mask = ((1u << bits) - 1) << position % 8, code = unsigned(codes[i]) << position % 8;
@@ -125,14 +124,16 @@ inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Inde
     for (; i < count && (first + i) * bits % 8; ++i) put(i);
     Byte* to = row + (first + i) * bits / 8;
     constexpr int kCodes = sizeof(Longs);
-    if (bits == 4) {
+    if (bits == 8) {
+        for (; i + kCodes <= count; i += kCodes, to += kCodes) store(to, load<Longs>(codes + i));
+    } else if (bits == 4) {
         for (; i + kCodes <= count; i += kCodes, to += kCodes / 2) {
             const Words pairs = load<Words>(codes + i), bytes = (pairs | pairs >> 4) & 0x00FF00FF;
             narrow<std::uint16_t>(to, Ints((bytes | bytes >> 8) & 0xFFFF));
         }
     }
     // Each store is 8 bytes wide, so the last codes of the row are left to `put`.
-    for (; i + kCodes + 64 / bits <= count; i += kCodes) {
+    for (; bits < 8 && i + kCodes + 64 / bits <= count; i += kCodes) {
         Longs v = load<Longs>(codes + i);
         v = (v & 0x00FF00FF00FF00FF) | (v & 0xFF00FF00FF00FF00) >> (8 - bits);
         v = (v & 0x0000FFFF0000FFFF) | (v & 0xFFFF0000FFFF0000) >> (16 - 2 * bits);

@@ -34,15 +34,17 @@ class Gemv {
     template <int Cell, bool HasZeroPoint>
     void choose_dot() const {
         const Element& e = op_.element;
-#ifdef BT_BYTE_PRODUCTS
-        if (e.has_lookup && p_.x.type != Number::float32) {
-            const SplitActivations split(x_, Cell, p_.x.type);
-            if (split.is_accurate) return run_fused(LookupDot<Cell, HasZeroPoint>(e, split));
+        const bool is_int8 = e.flip == 0x80 && e.bias == 128;
+#ifdef BT_INTEGER_PRODUCTS
+        if (p_.x.type != Number::float32 && (e.has_lookup || (is_int8 && !HasZeroPoint))) {
+            const IntegerActivations x(x_, Cell, p_.x.type);
+            if (x.is_accurate) return is_int8 ? run_fused(ByteDot<Cell>(e, x)) : run_fused(LookupDot<Cell, HasZeroPoint>(e, x));
         }
 #endif
-        if (e.flip == 0x80 && e.bias == 128) run_fused(FloatDot<Codes::int8, Cell, HasZeroPoint>(e, x_));
+        if (is_int8) run_fused(FloatDot<Codes::int8, Cell, HasZeroPoint>(e, x_));
         else if (e.kind == Element::integer) run_fused(FloatDot<Codes::integers, Cell, HasZeroPoint>(e, x_));
-        else if (e.has_nan_code) run_fused(FloatDot<Codes::floats_with_nan, Cell, false>(e, x_));
+        else if (e.has_nan_code && Cell == 32) run_fused(E4m3Dot(x_));
+        else if (e.has_nan_code) run_fused(FloatDot<Codes::floats_with_nan, 16, false>(e, x_));
         else run_fused(FloatDot<Codes::floats, Cell, false>(e, x_));
     }
 

@@ -16,6 +16,9 @@ BT_INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 BT_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 BT_INLINE bool is_finite(float value) { return value - value == 0; }
 
+// Fetches what a stream will reach soon. The address need not be valid.
+BT_INLINE void prefetch_ahead(const Byte* at) { __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + 2048)); }
+
 // To nearest, ties to even, for magnitudes below 2^22.
 BT_INLINE Floats round_even(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; }
 

@@ -184,3 +184,30 @@ void quantize(const Pool& pool, const Array& values, const Operand& out, Rule ru
         }
     });
 }
+
+// The largest magnitude among adjacent values, or NaN.
+float amax(const Pool& pool, const Array& values, Index count) {
+    struct alignas(64) Slot {
+        Ints bits;
+    };
+    const Scratch memory(pool.threads * Index(sizeof(Slot)));
+    Slot* const slots = static_cast<Slot*>(memory.data);
+    for (int worker = 0; worker < pool.threads; ++worker) slots[worker].bits = Ints{};
+    for_each_task(pool, divide_up(count, kTaskElements), [&](Index task, int worker) {
+        with_type(values.type, [&](auto tag) {
+            const Byte* from = values.data + task * kTaskElements * tag.size;
+            Index left = min(kTaskElements, count - task * kTaskElements);
+            Ints best = slots[worker].bits;
+            for (; left >= kLanes; left -= kLanes, from += kLanes * tag.size) {
+                prefetch_ahead(from);
+                best = max(best, Ints(abs(load_vector<decltype(tag)::type>(from))));
+            }
+            float tail[kLanes] = {};
+            load_floats(values.type, from, tag.size, left, tail);
+            slots[worker].bits = max(best, Ints(abs(load<Floats>(tail))));
+        });
+    });
+    int best = 0;
+    for (int i = 0; i < pool.threads * kLanes; ++i) best = max(best, slots[i / kLanes].bits[i % kLanes]);
+    return load<float>(&best);
+}

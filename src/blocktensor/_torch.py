@@ -24,6 +24,8 @@ __all__ = ["OpOverload"]
 without_torch_function = _C.DisableTorchFunctionSubclass
 without_dispatch = _C._DisableTorchDispatch
 
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._formats import rule_for
-from .._grid import whole_grid
+from .._grid import Grid, whole_grid
 from .bits import raw
-from .blocks import block_amax
+from .blocks import reduce_blocks
 from .codec import outer_is_nested
 from .packed import Layout, Packed
 from .rules import outer_scale
@@ -17,6 +17,7 @@ __all__ = [
     "Packed",
     "backend",
     "backend_info",
+    "block_amax",
     "dequantize",
     "encode",
     "gather",
@@ -29,6 +30,13 @@ __all__ = [
 
 def _has_values(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.is_meta
+
+
+def block_amax(values: Tensor, grid: Grid) -> Tensor:
+    """The largest magnitude in each block as float32, or NaN."""
+    if all(axis.blocks == 1 for axis in grid):
+        return backend_for(values).amax(values).reshape([1] * len(grid))
+    return reduce_blocks(values.abs(), grid, torch.amax).float()
 
 
 def set_outer_scale(out: Packed, amax: Tensor) -> None:

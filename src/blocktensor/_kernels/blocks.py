@@ -32,14 +32,6 @@ def reduce_blocks(values: Tensor, grid: Grid, reduction: Callable[..., Tensor], 
     return values
 
 
-def block_amax(values: Tensor, grid: Grid) -> Tensor:
-    """The largest magnitude in each block as float32, or NaN, without a temporary of the input's size if one block."""
-    if all(axis.blocks == 1 for axis in grid):
-        low, high = torch.aminmax(values)
-        return torch.maximum(-low, high).abs().float().reshape([1] * len(grid))
-    return reduce_blocks(values.abs(), grid, torch.amax).float()
-
-
 def resample(part: Tensor, old: Grid, new: Grid) -> Tensor:
     """The values of a part on a grid that refines its own."""
     data = raw(part)

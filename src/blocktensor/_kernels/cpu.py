@@ -91,6 +91,11 @@ class Backend:
         self.instruction_set = instruction_set
         self._kernels = _native.Kernels(instruction_set, _torch.parallel_for_address())
 
+    def amax(self, values: Tensor) -> Tensor:
+        if not values.is_contiguous():
+            return reference.amax(values)
+        return values.new_full((), self._kernels.amax(_readable(values.view(-1)), torch.get_num_threads()), dtype=torch.float32)
+
     def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
         layout = out.layout
         order = layout.packed_last()

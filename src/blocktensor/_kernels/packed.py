@@ -11,6 +11,7 @@ from torch import Tensor
 from .._formats import Format, dtype_name, dtype_named
 from .._grid import Axis, Grid, counts, whole_grid
 from . import bits
+from .memory import prefer_huge_pages
 
 OUTER_PARTS = ("outer_scale", "outer_divisor")
 Box = Sequence[tuple[int, int]]  # a start and a size per dim
@@ -121,7 +122,7 @@ class Packed:
         """Uninitialized data, except that bits which belong to no code are zero."""
         order = layout.packed_last()
         shape = layout.codes_shape
-        codes = torch.empty_permuted(shape, order, dtype=torch.uint8, device=device)
+        codes = prefer_huge_pages(torch.empty_permuted(shape, order, dtype=torch.uint8, device=device))
         if layout.start:
             codes.narrow(layout.dim, 0, bits.byte_count(layout.start, layout.format.bits)).zero_()
         if (layout.start + layout.shape[layout.dim]) * layout.format.bits % 8:

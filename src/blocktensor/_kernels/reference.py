@@ -12,6 +12,10 @@ from .rules import RULES, Blocks
 _PANEL = 1 << 20
 
 
+def amax(values: Tensor) -> Tensor:
+    return torch.maximum(-values.amin(), values.amax()).abs().float()
+
+
 def quantize(values: Tensor, out: Packed, rule: str) -> None:
     codes, parts = RULES[rule](Blocks(values.float(), out))
     out.store(codes)
@@ -29,10 +33,10 @@ def matmul(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: f
     step = max(_PANEL // max(depth, 1), 1)
     for start in range(0, rows, step):
         panel = weight.narrow(0, start, min(step, rows - start))
-        result = torch.mm(x, decode(panel, panel.unpack()).to(x.dtype).t()) * alpha
+        result = torch.matmul(x, decode(panel, panel.unpack()).to(x.dtype).t()) * alpha
         if bias is not None:
             result += bias[..., start : start + step].to(x.dtype) * beta
-        out[:, start : start + step] = result
+        out[..., start : start + step] = result
 
 
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:

@@ -17,13 +17,19 @@ from .packed import Packed
 class Backend(Protocol):
     """The kernel interface. Callers have checked the arguments, and no output is empty."""
 
+    def amax(self, values: Tensor) -> Tensor:
+        """The largest magnitude, or NaN, as a float32 scalar."""
+
     def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
         """Fill the codes and per-block parts of `out`. Its outer scale is an input."""
 
     def dequantize(self, packed: Packed, out: Tensor) -> None: ...
 
     def matmul(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
-        """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`, with a bias of shape [N] or [M, N]."""
+        """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`, with a bias of shape [N] or [M, N].
+
+        M may stand for any number of dims if `x` and `out` are contiguous.
+        """
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         """`out[i] = packed[index[i]]` for a matrix."""

@@ -90,22 +90,20 @@ def short_linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """`F.linear` without the dispatcher, for the usual case in inference. Anything else gets NotImplemented."""
     if type(input) not in _PLAIN or type(weight) is not BlockTensor or not (bias is None or type(bias) in _PLAIN):
         return NotImplemented
-    if torch.is_autocast_enabled("cpu") or not (input.is_cpu and _torch.in_plain_eager_mode()):
+    if _torch.is_any_autocast_enabled() or not _torch.in_plain_eager_mode() or input.is_nested:
         return NotImplemented
     if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
         return NotImplemented
-    if input.is_nested or input.layout != torch.strided or weight.ndim != 2 or not weight.is_cpu:
+    shape, dtype, size, codes = [*input.shape], input.dtype, weight._geometry.size, weight._holder.packed.codes
+    if len(size) != 2 or not shape or shape[-1] != size[1] or dtype != weight.dtype or input.layout != torch.strided:
         return NotImplemented
-    shape, dtype, (columns, depth) = input.shape, input.dtype, weight._geometry.size
-    if not shape or shape[-1] != depth or not depth or not columns or dtype != weight.dtype:
+    if not (input.is_cpu and codes.is_cpu and type(codes) is Tensor):
         return NotImplemented
-    if bias is not None and not (bias.shape == (columns,) and bias.dtype == dtype and bias.is_cpu):
+    if bias is not None and not (bias.shape == size[:1] and bias.dtype == dtype and bias.is_cpu):
         return NotImplemented
-    packed = weight._packed
-    if type(packed.codes) is not Tensor:
-        return NotImplemented
-    out = input.new_empty((*shape[:-1], columns))
-    _kernels.matmul(input.reshape(-1, depth), packed, out.view(-1, columns), bias)
+    shape[-1] = size[0]
+    out = torch.empty(*shape, dtype=dtype, device=codes.device)
+    _kernels.matmul(input.contiguous(), weight._packed, out, bias)
     return out
 
 

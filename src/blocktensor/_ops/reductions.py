@@ -2,15 +2,15 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _kernels, _torch
+from .._formats import E8M0
 from .._kernels.packed import Box
 from .._tensor import BlockTensor
 from .._tensor.core import has_values
@@ -139,6 +139,27 @@ _REDUCTIONS: dict[OpOverload, Reduction] = {
 _NORMS = {aten.linalg_vector_norm.default: "ord", aten.norm.Scalar: "p", aten.norm.ScalarOpt_dim: "p"}
 
 
+def _summarize(reduction: Reduction, read: PieceReader, dtype: torch.dtype, task: Task, box: Box) -> Any:
+    return reduction.summarize(read(box).to(dtype), box, task)
+
+
+def _product_dim(tensor: BlockTensor, dims: list[int], dtype: torch.dtype) -> int | None:
+    """The dim of a matrix to sum by a product with ones, which decodes in registers but skips the logical rounding."""
+    layout = tensor._layout
+    is_exact = tensor.dtype == torch.float32 or (tensor.dtype == torch.bfloat16 and layout.scale_dtype in (E8M0, torch.uint8))
+    dim = layout.dim if layout.dim in dims else dims[0]
+    fits = tensor.ndim == 2 and dtype in (tensor.dtype, torch.float32) and tensor.shape[dim] <= PIECE
+    return dim if is_exact and fits else None
+
+
+def _sum_by_product(tensor: BlockTensor, dim: int, task: Task, box: Box) -> Tensor:
+    matrix = tensor._packed.cut(box).permute([1 - dim, dim])
+    rows, depth = matrix.layout.shape
+    sums = torch.empty(1, rows, dtype=torch.float32, device=tensor.device)
+    _kernels.matmul(torch.ones(1, depth, dtype=torch.bfloat16, device=tensor.device), matrix, sums)
+    return _sum(sums.T if dim else sums, task.dims)
+
+
 @handles("in pieces", *_REDUCTIONS, *_NORMS)
 def _reduce(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) -> Any:
     options = bind(func, (tensor, *args), kwargs)
@@ -147,20 +168,25 @@ def _reduce(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) ->
     if tensor.numel() <= PIECE or not has_values(tensor) or not dtype.is_floating_point or reduces_nothing:
         return NotImplemented
     # torch checks the arguments on a stand-in, and tells the results' dtypes.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        sample = func(torch.zeros([1] * tensor.ndim, dtype=tensor.dtype, device=tensor.device), *args, **kwargs)
+    stand_in = torch.zeros([1] * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
+    sample = func(stand_in, *args, **({**kwargs, "correction": 0} if "correction" in options else kwargs))
     dims = sorted(dim % tensor.ndim for dim in ([dims] if isinstance(dims, int) else dims or range(tensor.ndim)))
     order = options.get(_NORMS.get(func, ""))
     reduction = _REDUCTIONS.get(func) or _norm(2 if order is None else order)
 
     task, read = Task(tensor.shape, dims, options), PieceReader(tensor)
+    summarize = partial(_summarize, reduction, read, dtype, task)
+    pieces = spans(unit_grid(tensor.shape), tensor._layout.packed_last())
+    if reduction.summarize is _SUM.summarize and (summed := _product_dim(tensor, dims, dtype)) is not None:
+        summarize = partial(_sum_by_product, tensor, summed, task)
+        rows = tensor.shape[1 - summed]
+        pieces = [[(start, min(PIECE, rows - start)) for start in range(0, rows, PIECE)]]
+        pieces.insert(summed, [(0, tensor.shape[summed])])
     shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
     results = [each.new_empty(shape) for each in (sample if isinstance(sample, tuple) else (sample,))]
-    pieces = spans(unit_grid(tensor.shape), tensor._layout.packed_last())
     for kept in itertools.product(*([(0, 1)] if dim in dims else along for dim, along in enumerate(pieces))):
         boxes = itertools.product(*(along if dim in dims else [kept[dim]] for dim, along in enumerate(pieces)))
-        summary = reduce(reduction.merge, (reduction.summarize(read(box).to(dtype), box, task) for box in boxes))
+        summary = reduce(reduction.merge, map(summarize, boxes))
         finished = reduction.finish(summary, task)
         for result, values in zip(results, finished if isinstance(finished, tuple) else (finished,), strict=True):
             window(result, kept).copy_(values)

@@ -17,7 +17,7 @@ from .._grid.refine import with_edges
 from .._grid.strided import Geometry, place
 from .._kernels import Layout, Packed
 from .._kernels.bits import raw
-from .._kernels.blocks import block_amax, reduce_blocks, resample, spread
+from .._kernels.blocks import reduce_blocks, resample, spread
 from .._kernels.codec import decode, encode_under, outer_is_nested
 from .._kernels.packed import OUTER_PARTS
 from .._kernels.widen import common_types, widen
@@ -154,7 +154,7 @@ def _choose_outer_scales(region: _Region, fresh: Packed, values: Tensor, mask: T
     if not outer_is_nested(fresh):
         _kernels.set_outer_scale(fresh, values.abs().amax())
         return mask.new_zeros(())
-    grid, amax = layout.outer_grid, block_amax(values, layout.outer_grid)
+    grid, amax = layout.outer_grid, _kernels.block_amax(values, layout.outer_grid)
     old = {name: part.clone() for name, part in fresh.parts.items() if name in OUTER_PARTS}
     shared = reduce_blocks((~mask).to(torch.uint8), grid, torch.amax).bool()
     for dim, (axis, span) in enumerate(zip(region.base.layout.outer_grid, region.box, strict=True)):

@@ -17,7 +17,6 @@ from .._grid import Grid, counts, whole_grid
 from .._grid.strided import Geometry, place
 from .._kernels import Layout, Packed
 from .._kernels.bits import raw
-from .._kernels.blocks import block_amax
 from .._kernels.packed import Box
 from . import blend
 from .core import BlockTensor, Holder, attach, is_traced
@@ -71,7 +70,7 @@ def write_computed(op: str, target: BlockTensor, compute: Callable[[Box], Tensor
     if layout.has_outer:
         # The old outer scale stays in place until the end, because `compute` may read the target.
         staged = Packed(layout, blocks.codes, {n: p if n == "scale" else p.clone() for n, p in blocks.parts.items()})
-        maxima = [block_amax(piece, whole_grid(piece.shape)) for piece in map(compute, pieces)]
+        maxima = [_kernels.block_amax(piece, whole_grid(piece.shape)) for piece in map(compute, pieces)]
         _kernels.set_outer_scale(staged, torch.stack(maxima).amax(0))
     for box in pieces:
         _kernels.encode(compute(box), staged.cut(box), rule_for(layout.format, layout.scale_dtype))

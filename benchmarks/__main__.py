@@ -1,0 +1,56 @@
+"""Prints one Markdown table. A ratio is blocktensor's cost over the peer's, so lower is better."""
+
+import argparse
+import logging
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+import blocktensor as bt
+
+from . import algebra, generation, kernels
+from .harness import HEADER
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        *(kernels.batch_one, kernels.batch_256, kernels.quantize, kernels.dequantize, generation.generation),
+        *(algebra.views, algebra.joins, algebra.reductions, algebra.memory),
+    )
+}
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.machine()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument(
+        "--ggml-peer",
+        type=Path,
+        default=Path(__file__).parents[2] / "shared/tools/ggml_peer.py",
+        help="the module that drives llama.cpp's kernels; without it, or without llama-cpp-python, ggml is not run",
+    )
+    options = parser.parse_args()
+    if unknown := [name for name in options.parts if name not in PARTS]:
+        parser.error(f"unknown part {unknown[0]!r}; use any of {', '.join(PARTS)}")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+
+    print(f"{processor()}, {options.threads} threads, torch {torch.__version__}, kernels: {bt.backend_info()}\n")
+    print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+    for name in options.parts or PARTS:
+        for row in PARTS[name](options):
+            print(f"| {' | '.join(row.cells())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

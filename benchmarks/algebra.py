@@ -1,0 +1,69 @@
+"""Views, joins, reductions and their memory, on one large mxfp4 tensor."""
+
+import multiprocessing
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import blocktensor as bt
+
+from .harness import Row, race, weight
+
+
+def views(options) -> Iterator[Row]:
+    q = bt.quantize(weight(), "mxfp4")
+    calls = {"q[:, 720:1440]": lambda: q[:, 720:1440], "q[100:9000]": lambda: q[100:9000], "q.t()": q.t}
+    for work, time in zip(calls, race(*calls.values()), strict=True):
+        yield Row(work, "mxfp4", time * 1000, "limit", 30, 1, "µs")
+
+
+def joins(options) -> Iterator[Row]:
+    q = bt.quantize(weight(), "mxfp4")
+    for dim in (0, 1):
+        pieces = q.chunk(2, dim)
+        codes, scales = [p.codes for p in pieces], [p.scale.view(torch.uint8) for p in pieces]
+        ours, theirs = race(lambda: torch.cat(pieces, dim), lambda: (torch.cat(codes, dim), torch.cat(scales, dim)))  # noqa: B023
+        yield Row(f"aligned cat, dim {dim}", "mxfp4", ours, "cat of the bytes", theirs, 1.5)
+    dense = q.dequantize(torch.bfloat16)
+    for work, end, start in (("a cut block healed", 1365, 1365), ("blocks of 8", 720, 728), ("blocks of 1", 1365, 1366)):
+        ours, theirs = race(*(lambda t=t: torch.cat([t[:, :end], t[:, start:]], 1) for t in (q, dense)))  # noqa: B023
+        yield Row(f"unaligned cat, {work}", "mxfp4", ours, "cat of bfloat16", theirs, 1)
+
+
+def reductions(options) -> Iterator[Row]:
+    q = bt.quantize(weight(), "mxfp4")
+    dense = q.dequantize()
+    for dim in (None, 0, 1):
+        ours, theirs = race(*(lambda t=t: t.sum(dim) for t in (q, dense)))  # noqa: B023
+        yield Row("sum" if dim is None else f"sum, dim {dim}", "mxfp4", ours, "torch float32", theirs, 1)
+
+
+_MEASURED = {
+    "sum": lambda q, outs: q.sum(),
+    "var": lambda q, outs: q.var(),
+    "addcdiv, dense out": lambda q, outs: torch.addcdiv(q, q, q, out=outs[0]),
+    "addcdiv, quantized out": lambda q, outs: torch.addcdiv(q, q, q, out=outs[1]),
+}
+
+
+def _status(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def _extra_megabytes(work: str) -> float:
+    dense = weight()
+    q = bt.quantize(dense, "mxfp4")
+    outs = (dense, q.clone())
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS")
+    _MEASURED[work](q, outs)
+    return (_status("VmHWM") - before) / 1e6
+
+
+def memory(options) -> Iterator[Row]:
+    """The rise of the peak resident size, each in a new process. Needs Linux."""
+    for work in _MEASURED:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            yield Row(f"extra memory of {work}", "mxfp4", pool.apply(_extra_megabytes, (work,)), "limit", 32, 1, "MB")

@@ -1,0 +1,66 @@
+"""Timing contenders side by side, and the rows of the table."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+ROWS, COLUMNS = 14336, 4096
+# Each contender cycles through this many bytes of weights, so that none are still in the last-level cache.
+WORKING_SET = 600_000_000
+ROUNDS = 9
+
+
+class Row(NamedTuple):
+    """`ours` and `theirs` are costs, so lower is better. The target is the highest ratio allowed."""
+
+    work: str
+    format: str
+    ours: float
+    peer: str
+    theirs: float | None
+    target: float | None
+    unit: str = "ms"
+
+    def cells(self) -> list[str]:
+        ours = f"{self.ours:.3g} {self.unit}" if self.ours < 1000 else f"{self.ours:.0f} {self.unit}"
+        if self.theirs is None:
+            return [self.work, self.format, ours, f"{self.peer}: not run", "", "", ""]
+        ratio = self.ours / self.theirs
+        verdict = ["", ""] if self.target is None else [f"{self.target:.2f}", "met" if ratio <= self.target else "MISSED"]
+        theirs = f"{self.theirs:.3g}" if self.theirs < 1000 else f"{self.theirs:.0f}"
+        return [self.work, self.format, ours, f"{self.peer} {theirs} {self.unit}", f"{ratio:.2f}", *verdict]
+
+
+HEADER = ["Work", "Format", "blocktensor", "Peer", "Ratio", "At most", "Result"]
+
+
+def weight(seed: int = 0) -> torch.Tensor:
+    return torch.randn(ROWS, COLUMNS, generator=torch.Generator().manual_seed(seed)).mul_(0.02)
+
+
+def copies(nbytes: int) -> range:
+    return range(-(-WORKING_SET // nbytes))
+
+
+def in_turn(calls: Iterable[Callable[[], object]]) -> Callable[[], object]:
+    cycle = itertools.cycle(list(calls))
+    return lambda: next(cycle)()
+
+
+def race(*contenders: Callable[[], object], seconds: float = 0.15, rounds: int = ROUNDS) -> list[float]:
+    """The median milliseconds per call of each. They take turns, so that a noisy moment hits all alike."""
+    samples: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds):
+        for contender, times in zip(contenders, samples, strict=True):
+            time.sleep(0.02)  # lets the last contender's threads stop spinning
+            contender()
+            calls, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds or not calls:
+                contender()
+                calls += 1
+            times.append(elapsed / calls * 1000)
+    return [statistics.median(times) for times in samples]
