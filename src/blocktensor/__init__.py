@@ -8,5 +8,22 @@ from ._kernels import backend, backend_info
 from ._models import quantize_model
 from ._ops import define_op
 from ._tensor import BlockTensor, from_parts, quantize
+from ._tensor.torchao import from_torchao, to_torchao
 
 __version__ = _version("blocktensor")
+
+__all__ = [
+    "BlockTensor",
+    "Format",
+    "GridWarning",
+    "backend",
+    "backend_info",
+    "define_op",
+    "formats",
+    "from_parts",
+    "from_torchao",
+    "quantize",
+    "quantize_model",
+    "register_format",
+    "to_torchao",
+]

@@ -1,0 +1,73 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import blocktensor as bt
+from blocktensor._kernels import reference, select
+
+from .helpers import FORMATS
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+def pytest_sessionstart(session):
+    if (error := select._extension_error()) is not None:
+        pytest.exit(f"the C++ kernels are not built ({error}); install GCC or Clang and reinstall", returncode=1)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_generate_tests(metafunc):
+    from blocktensor._kernels import cpu
+
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", ["reference", *cpu.instruction_sets()], indirect=True)
+    if "instruction_set" in metafunc.fixturenames:
+        metafunc.parametrize("instruction_set", cpu.instruction_sets(), indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def backend(request):
+    """Runs the test on the reference and on each instruction set."""
+    with select.use(reference if request.param == "reference" else select._cpu(request.param)):
+        yield request.param
+
+
+@pytest.fixture
+def instruction_set(request):
+    with select.use(select._cpu(request.param)):
+        assert bt.backend_info() == ("cpu", request.param)
+        yield request.param
+
+
+@pytest.fixture(params=FORMATS)
+def fmt(request):
+    return request.param
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"needs {name} from the Hugging Face hub, which cannot be reached ({type(error).__name__})")
+    return name

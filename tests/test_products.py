@@ -1,0 +1,174 @@
+import logging
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import blocktensor as bt
+
+from .helpers import ALL_FORMATS, DTYPES, dense, rebuilt, relative_error, varied
+
+
+@pytest.fixture(autouse=True)
+def _no_dense_fallback(caplog):
+    with caplog.at_level(logging.DEBUG, "blocktensor"):
+        yield
+    assert not caplog.get_records("call")
+
+
+def assert_accurate(x, weight):
+    """`F.linear` against the float64 product, under the bounds that the docs promise."""
+    exact = x.double() @ weight.dequantize(torch.float32).double().T
+    bound = 2e-6 if x.dtype == torch.float32 else 1.5 * relative_error(F.linear(x, weight.dequantize()), exact)
+    result = F.linear(x, weight)
+    assert result.dtype == x.dtype
+    assert relative_error(result, exact) <= bound
+
+
+@pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_accuracy_with_partial_blocks(backend, record, dtype):
+    q = bt.quantize(varied(140, 330, dtype=dtype), record)
+    for weight in (q, q[:, :256], q[3:, 16:-9], q[:, 6:], q[:, 37:], q.t(), q[7:, 5:].t(), q[:, 3:].clone()):
+        for batch in (1, 7, 35):
+            assert_accurate(torch.randn(batch, weight.shape[1]).to(dtype), weight)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "mxfp8", "q8_0", "int4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_accuracy_of_long_sums_and_large_batches(instruction_set, name, dtype):
+    q = bt.quantize((torch.rand(48, 40_000) + 0.5).to(dtype), name)
+    for batch in (1, 4, 20):
+        x = torch.rand(batch, 40_000).to(dtype)
+        assert_accurate(x, q)
+        assert_accurate(x, bt.quantize(q.dequantize().t(), name).t())
+    assert_accurate(torch.randn(401, 300).to(dtype), bt.quantize(varied(205, 300, dtype=dtype), name))
+
+
+@pytest.mark.parametrize("block_size", [(32, 32), (32, 1), (1, 8), (1, 48), (5, 7), (-1, -1)])
+def test_any_grid(backend, fmt, block_size):
+    q = bt.quantize(varied(70, 200, dtype=torch.bfloat16), fmt, block_size=block_size)[2:, 18:]
+    assert_accurate(torch.randn(3, 182).bfloat16(), q)
+    assert_accurate(torch.randn(3, 182), q.float())
+
+
+def test_outer_scales_that_change_along_either_dim(backend):
+    pieces = [bt.quantize(varied(48, 48) * 10**i, "nvfp4") for i in range(3)]
+    for dim in (0, 1):
+        q = torch.cat(pieces, dim)
+        for batch in (1, 20):
+            assert_accurate(torch.randn(batch, q.shape[1]), q)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "q4_0", "q8_0", "mxfp8"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_outlier_does_not_drown_its_neighbours(backend, name, dtype):
+    weight, x = torch.randn(64, 128), torch.randn(1, 128) / 8
+    weight[:, ::16], x[:, ::16] = 0, 30_000
+    assert_accurate(x.to(dtype), bt.quantize(weight.to(dtype), name))
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "q8_0"])
+@pytest.mark.parametrize("exponent", [-100, -40, 60])
+def test_very_small_and_very_large_activations(backend, name, exponent):
+    assert_accurate(torch.randn(2, 128).bfloat16() * 2.0**exponent, bt.quantize(torch.randn(64, 128).bfloat16(), name))
+
+
+@pytest.mark.parametrize("flush", [False, True])
+def test_subnormal_e4m3_codes_count(instruction_set, flush):
+    q = rebuilt(bt.quantize(torch.ones(8, 64), "mxfp8"), codes=torch.randint(8, (8, 64), dtype=torch.uint8))
+    torch.set_flush_denormal(flush)
+    try:
+        assert_accurate(torch.randn(1, 64), q)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("batch", [3, 20])
+def test_nan_and_inf_reach_the_output(backend, fmt, dtype, batch):
+    weight, x = torch.randn(12, 100), torch.randn(batch, 100)
+    weight[3, 40], weight[5, 99], weight[7, 3] = (math.nan, math.inf, 0) if fmt != "nvfp4" else (0, 0, 0)
+    q = bt.quantize(weight.to(dtype), fmt, block_size=32)
+    if q.format.element == "e4m3":
+        q.codes[9, 0] = 0x7F
+    for bad in (0, math.inf, math.nan):
+        x[1, 3] = bad
+        expected = (x.to(dtype).float()[:, None] * q.dequantize(torch.float32)).sum(-1)
+        result = F.linear(x.to(dtype), q).float()
+        assert torch.equal(result.isnan(), expected.isnan())
+        assert torch.equal(result.isinf() * result.nan_to_num().sign(), expected.isinf() * expected.nan_to_num().sign())
+
+
+CALLS = {
+    "linear": (F.linear, (2, 3, 40), (9, 40), (9,)),
+    "linear of a vector": (F.linear, (40,), (9, 40)),
+    "linear, empty batch": (F.linear, (0, 40), (9, 40), (9,)),
+    "mm": (torch.mm, (5, 40), (40, 9)),
+    "mm, nothing to contract": (torch.mm, (5, 0), (0, 9)),
+    "addmm": (lambda c, a, b: torch.addmm(c, a, b, alpha=0.5, beta=-2), (5, 9), (5, 40), (40, 9)),
+    "addmm, column": (lambda c, a, b: torch.addmm(c, a, b, beta=3), (20, 1), (20, 40), (40, 9)),
+    "addmm, scalar": (torch.addmm, (), (5, 40), (40, 9)),
+    "mv": (torch.mv, (5, 40), (40,)),
+    "addmv": (lambda c, a, b: torch.addmv(c, a, b, alpha=2, beta=3), (5,), (5, 40), (40,)),
+    "dot": (torch.dot, (40,), (40,)),
+    "bmm": (torch.bmm, (3, 5, 40), (3, 40, 9)),
+    "bmm, large": (torch.bmm, (2, 5, 130), (2, 130, 140)),
+    "baddbmm": (lambda c, a, b: torch.baddbmm(c, a, b, alpha=2, beta=0.5), (5, 9), (3, 5, 40), (3, 40, 9)),
+    "matmul, broadcast": (torch.matmul, (2, 1, 5, 64), (3, 64, 32)),
+    "matmul, folded": (torch.matmul, (2, 5, 40), (40, 9)),
+    "matmul, on the left": (torch.matmul, (5, 40), (2, 40, 9)),
+    "einsum": (lambda a, b: torch.einsum("bik,bjk->bij", a, b), (3, 5, 40), (3, 9, 40)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("which", [(-1,), (-2,), (-1, -2), (0, -1)])
+def test_every_form_of_product(backend, call, which):
+    function, *shapes = CALLS[call]
+    operands = [torch.randn(shape) for shape in shapes]
+    if call.startswith("linear") and len(shapes) == 3:
+        which = [*which, 1]
+    for index in {index % len(shapes) for index in which}:
+        operands[index] = bt.quantize(operands[index], "q4_0")
+    result = function(*operands)
+    assert type(result) is torch.Tensor
+    torch.testing.assert_close(result, function(*map(dense, operands)), atol=3e-5, rtol=1e-5)
+
+
+def test_beta_zero_ignores_the_bias(backend):
+    q, x = bt.quantize(torch.randn(40, 9), "mxfp4"), torch.randn(5, 40)
+    assert torch.equal(torch.addmm(torch.full((9,), math.nan), x, q, beta=0), x @ q)
+
+
+def test_float64(backend):
+    q, x = bt.quantize(torch.randn(9, 40), "nvfp4").double(), torch.randn(5, 40, dtype=torch.float64)
+    torch.testing.assert_close(F.linear(x, q), F.linear(x, q.dequantize()))
+
+
+def test_grouped_mm_reads_only_the_routed_experts(backend, monkeypatch):
+    experts, x = bt.quantize(torch.randn(4, 24, 64), "mxfp4"), torch.randn(7, 64)
+    ends = torch.tensor([2, 2, 7, 7], dtype=torch.int32)
+    expected, read = torch._grouped_mm(x, experts.dequantize().mT, ends), []
+    matmul = bt._kernels.matmul
+    monkeypatch.setattr(bt._kernels, "matmul", lambda x, w, *rest: (read.append(w.codes.data_ptr()), matmul(x, w, *rest)))
+    monkeypatch.delattr(bt._kernels, "dequantize")
+    torch.testing.assert_close(torch._grouped_mm(x, experts.mT, ends), expected)
+    assert read == [experts.codes[0].data_ptr(), experts.codes[2].data_ptr()]
+    with pytest.raises(ValueError, match="must rise"):
+        torch._grouped_mm(x, experts.mT, ends.flip(0))
+
+
+def test_bad_operands():
+    q = bt.quantize(torch.randn(9, 40), "mxfp4")
+    with pytest.raises(RuntimeError, match=r"mm: shapes \(2, 41\) and \(40, 9\)"):
+        F.linear(torch.randn(2, 41), q)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        F.linear(torch.randn(2, 40).bfloat16(), q)
+    with pytest.raises(RuntimeError, match="must broadcast"):
+        F.linear(torch.randn(2, 40), q, torch.randn(8))
+    for index in (9, -1):
+        with pytest.raises(IndexError, match=f"embedding: index {index} is out of range"):
+            F.embedding(torch.tensor([index]), q)

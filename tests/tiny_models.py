@@ -1,0 +1,34 @@
+"""Small transformers models with random weights."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SIZES = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+LLAMA = SIZES | {"intermediate_size": 176, "num_key_value_heads": 2, "head_dim": 16, "eos_token_id": None}
+CONFIGS = {
+    "llama": lambda: tf.LlamaConfig(**LLAMA, tie_word_embeddings=True),
+    "gpt2": lambda: tf.GPT2Config(**SIZES, n_positions=64, bos_token_id=None, eos_token_id=None),
+    "gpt_oss": lambda: tf.GptOssConfig(**LLAMA, num_local_experts=4, num_experts_per_tok=2),
+    "qwen3_moe": lambda: tf.Qwen3MoeConfig(**LLAMA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=96),
+}
+
+
+def tiny_model(kind, **options):
+    torch.manual_seed(0)
+    return tf.AutoModelForCausalLM.from_config(CONFIGS[kind](), **options).eval()
+
+
+def greedy(model, tokens=12):
+    ids = torch.tensor([[5, 17, 99, 3, 42]])
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)[0].tolist()
+
+
+def save_tiny_model(folder, kind="llama", chat_template=None):
+    """With a tokenizer that has one token per byte."""
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template).save_pretrained(folder)
+    tiny_model(kind).save_pretrained(folder)
+    return str(folder)
