@@ -27,7 +27,11 @@ def joins(options) -> Iterator[Row]:
         ours, theirs = race(lambda: torch.cat(pieces, dim), lambda: (torch.cat(codes, dim), torch.cat(scales, dim)))  # noqa: B023
         yield Row(f"aligned cat, dim {dim}", "mxfp4", ours, "cat of the bytes", theirs, 1.5)
     dense = q.dequantize(torch.bfloat16)
-    for work, end, start in (("a cut block healed", 1365, 1365), ("blocks of 8", 720, 728), ("blocks of 1", 1365, 1366)):
+    for work, end, start in (
+        ("a cut block healed", 1365, 1365),
+        ("blocks of 8", 720, 728),
+        ("blocks of 1", 1365, 1366),
+    ):
         ours, theirs = race(*(lambda t=t: torch.cat([t[:, :end], t[:, start:]], 1) for t in (q, dense)))  # noqa: B023
         yield Row(f"unaligned cat, {work}", "mxfp4", ours, "cat of bfloat16", theirs, 1)
 

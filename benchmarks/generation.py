@@ -22,7 +22,10 @@ def generation(options) -> Iterator[Row]:
     for model, name in zip(models[1:], FORMATS, strict=True):
         bt.quantize_model(model, name)
     rounds = [
-        [generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS).tokens_per_second for model in models]
+        [
+            generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS).tokens_per_second
+            for model in models
+        ]
         for _ in range(5)
     ]
     theirs, *times = (1000 / statistics.median(rates) for rates in zip(*rounds, strict=True))

@@ -30,7 +30,9 @@ class Row(NamedTuple):
         if self.theirs is None:
             return [self.work, self.format, ours, f"{self.peer}: not run", "", "", ""]
         ratio = self.ours / self.theirs
-        verdict = ["", ""] if self.target is None else [f"{self.target:.2f}", "met" if ratio <= self.target else "MISSED"]
+        verdict = (
+            ["", ""] if self.target is None else [f"{self.target:.2f}", "met" if ratio <= self.target else "MISSED"]
+        )
         theirs = f"{self.theirs:.3g}" if self.theirs < 1000 else f"{self.theirs:.0f}"
         return [self.work, self.format, ours, f"{self.peer} {theirs} {self.unit}", f"{ratio:.2f}", *verdict]
 

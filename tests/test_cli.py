@@ -23,7 +23,9 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["generate", "--help"]])
 def test_help_and_version_do_not_import_torch(arguments):
-    result = subprocess.run([COMMAND, *arguments], env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True)
+    result = subprocess.run(
+        [COMMAND, *arguments], env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True
+    )
     assert result.returncode == 0
     assert "blocktensor_cli" in result.stderr
     assert "torch" not in result.stderr

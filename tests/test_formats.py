@@ -59,7 +59,11 @@ def test_any_shape(backend, fmt, shape):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
 def test_any_dtype_and_strides(backend, fmt, dtype):
-    for x in (varied(70, 9, dtype=dtype).t(), varied(9, 140, dtype=dtype)[:, ::2], varied(1, 70, dtype=dtype).expand(9, 70)):
+    for x in (
+        varied(70, 9, dtype=dtype).t(),
+        varied(9, 140, dtype=dtype)[:, ::2],
+        varied(1, 70, dtype=dtype).expand(9, 70),
+    ):
         q = bt.quantize(x, fmt)
         assert_same_parts(q, bt.quantize(x.float().contiguous(), fmt))
         assert_same_bits(q.dequantize(), q.dequantize(torch.float32).to(dtype))

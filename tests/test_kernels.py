@@ -53,7 +53,14 @@ def test_encoding_of_ties_and_extremes(instruction_set, record):
     pairs = torch.stack([values[-1].expand_as(edges), edges], 1)
     noise = random_bits((40, 100), torch.float32)
     sizes = varied(280, 70) * torch.exp2(torch.arange(-155.0, 125))[:, None]
-    for x in (pairs, pairs * 2.0**-126, noise, noise.nan_to_num(), sizes, torch.zeros(2, 40) * torch.tensor([[1], [-1]])):
+    for x in (
+        pairs,
+        pairs * 2.0**-126,
+        noise,
+        noise.nan_to_num(),
+        sizes,
+        torch.zeros(2, 40) * torch.tensor([[1], [-1]]),
+    ):
         for rule in ["floor", "ceil", "rceil", "even"] if record.scale_dtype == torch.float8_e8m0fnu else [None]:
             expected = on_reference(lambda: bt.quantize(x, record, scale_rule=rule))  # noqa: B023
             assert_same_parts(bt.quantize(x, record, scale_rule=rule), expected)
@@ -71,7 +78,9 @@ def layouts(draw):
 def test_any_grid_and_phase(instruction_set, record, layout, dtype):
     shape, block_size, starts = layout
     torch.manual_seed(0)
-    base = bt.quantize(varied(*(size + start for size, start in zip(shape, starts, strict=True))), record, block_size=block_size)
+    base = bt.quantize(
+        varied(*(size + start for size, start in zip(shape, starts, strict=True))), record, block_size=block_size
+    )
     phased, x = base[tuple(slice(start, None) for start in starts)], varied(*shape, dtype=dtype)
     q = bt.quantize(x, record, out=phased.clone())
     assert_same_parts(q, on_reference(lambda: bt.quantize(x, record, out=phased.clone())))

@@ -21,7 +21,11 @@ def quantized_with_twin(model, name):
 
 
 def formats_of(model):
-    return {name: p.format.name for name, p in model.named_parameters(remove_duplicate=False) if isinstance(p, bt.BlockTensor)}
+    return {
+        name: p.format.name
+        for name, p in model.named_parameters(remove_duplicate=False)
+        if isinstance(p, bt.BlockTensor)
+    }
 
 
 def test_greedy_tokens_equal_the_dequantized_model(fmt):
@@ -78,7 +82,9 @@ def test_experts_that_do_not_declare_their_orientation():
 
 
 def test_what_is_left_alone():
-    model = nn.Sequential(nn.Conv1d(8, 8, 3), nn.LayerNorm(8), nn.Embedding(8, 8, max_norm=1), nn.LazyLinear(3), nn.Linear(8, 8))
+    model = nn.Sequential(
+        nn.Conv1d(8, 8, 3), nn.LayerNorm(8), nn.Embedding(8, 8, max_norm=1), nn.LazyLinear(3), nn.Linear(8, 8)
+    )
     bt.quantize_model(model, "int8")
     assert formats_of(model) == {"4.weight": "int8"}
     assert isinstance(model[4].weight, nn.Parameter)

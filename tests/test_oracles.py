@@ -51,14 +51,19 @@ def test_mx_equals_gfloat(name):
     for block, codes, scale, values in zip(x.double().numpy(), unpacked(q), raw(q.scale), q.dequantize(), strict=True):
         wanted = gfloat.compute_scale_amax(info.etype.emax, block)
         assert [int(scale), *codes] == list(gfloat.encode_block(info, wanted, block / wanted))
-        assert np.array_equal(values.numpy(), gfloat.quantize_block(info, block, gfloat.compute_scale_amax).astype(np.float32))
+        assert np.array_equal(
+            values.numpy(), gfloat.quantize_block(info, block, gfloat.compute_scale_amax).astype(np.float32)
+        )
 
 
 @pytest.mark.parametrize("rule", ["floor", "ceil", "rceil", "even"])
 @pytest.mark.parametrize("name", MX_FLOATS)
 def test_mx_rules_equal_torchao(name, rule):
     x = samples()
-    q, theirs = bt.quantize(x, name, scale_rule=rule), MXTensor.to_mx(x, MX_FLOATS[name], 32, ScaleCalculationMode(rule))
+    q, theirs = (
+        bt.quantize(x, name, scale_rule=rule),
+        MXTensor.to_mx(x, MX_FLOATS[name], 32, ScaleCalculationMode(rule)),
+    )
     assert torch.equal(raw(q.scale), raw(theirs.scale))
     assert np.array_equal(unpacked(q) if q.format.bits == 6 else q.codes, raw(theirs.qdata))
     assert_same_bits(q, theirs.dequantize(torch.float32))
@@ -77,7 +82,10 @@ def test_where_torchao_is_wrong():
 def test_nvfp4_equals_torchao():
     x = samples()
     x[2, :16], x[3, :16] = 0, x[3, :16] * 1e-7
-    q, theirs = bt.quantize(x, "nvfp4"), NVFP4Tensor.to_nvfp4(x, per_tensor_scale=per_tensor_amax_to_scale(x.abs().max()))
+    q, theirs = (
+        bt.quantize(x, "nvfp4"),
+        NVFP4Tensor.to_nvfp4(x, per_tensor_scale=per_tensor_amax_to_scale(x.abs().max())),
+    )
     assert torch.equal(q.codes, raw(theirs.qdata))
     assert torch.equal(raw(q.scale), raw(theirs.scale))
     assert q.outer_scale.item() == theirs.per_tensor_scale.item()
@@ -137,4 +145,6 @@ def test_ggml_formats_equal_gguf(name):
 @pytest.mark.parametrize("case", ["normal", "edge", "nonfinite", "randbits", "bf16", "ragged", "vector"])
 def test_block_floats_equal_ttnn(name, case):
     data = np.load(shared_file("reference/tenstorrent_bfp.npz"))
-    assert_same_bits(bt.quantize(torch.from_numpy(data[f"{case}_x"]), name), torch.from_numpy(data[f"{case}_{name}_decoded"]))
+    assert_same_bits(
+        bt.quantize(torch.from_numpy(data[f"{case}_x"]), name), torch.from_numpy(data[f"{case}_{name}_decoded"])
+    )

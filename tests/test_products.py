@@ -153,7 +153,9 @@ def test_grouped_mm_reads_only_the_routed_experts(backend, monkeypatch):
     ends = torch.tensor([2, 2, 7, 7], dtype=torch.int32)
     expected, read = torch._grouped_mm(x, experts.dequantize().mT, ends), []
     matmul = bt._kernels.matmul
-    monkeypatch.setattr(bt._kernels, "matmul", lambda x, w, *rest: (read.append(w.codes.data_ptr()), matmul(x, w, *rest)))
+    monkeypatch.setattr(
+        bt._kernels, "matmul", lambda x, w, *rest: (read.append(w.codes.data_ptr()), matmul(x, w, *rest))
+    )
     monkeypatch.delattr(bt._kernels, "dequantize")
     torch.testing.assert_close(torch._grouped_mm(x, experts.mT, ends), expected)
     assert read == [experts.codes[0].data_ptr(), experts.codes[2].data_ptr()]

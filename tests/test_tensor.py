@@ -68,7 +68,9 @@ def test_quantize_out(backend, fmt):
     assert out.codes.data_ptr() == address
     assert_same_parts(out, bt.quantize(x, fmt))
     assert_same_bits(view, out.dequantize()[1:, 3:])
-    assert_same_parts(bt.quantize(x, fmt, block_size=8, out=bt.quantize(torch.empty(0), fmt)), bt.quantize(x, fmt, block_size=8))
+    assert_same_parts(
+        bt.quantize(x, fmt, block_size=8, out=bt.quantize(torch.empty(0), fmt)), bt.quantize(x, fmt, block_size=8)
+    )
 
 
 def test_dequantize_out(backend):

@@ -4,7 +4,13 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-SIZES = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.2}
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+}
 LLAMA = SIZES | {"intermediate_size": 176, "num_key_value_heads": 2, "head_dim": 16, "eos_token_id": None}
 CONFIGS = {
     "llama": lambda: tf.LlamaConfig(**LLAMA, tie_word_embeddings=True),

@@ -41,7 +41,13 @@ def parallel_for_address() -> int:
 
 
 def make_wrapper(
-    cls: type[T], size: Sequence[int], stride: Sequence[int], offset: int, extent: int, dtype: torch.dtype, device: torch.device
+    cls: type[T],
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    extent: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> T:
     """A tensor that has a shape, strides and a storage of `extent` elements, but no memory."""
     return Tensor._make_wrapper_subclass(
@@ -108,14 +114,13 @@ class Argument(NamedTuple):
     default: Any
     is_written: bool
     is_out: bool
-    is_keyword: bool
     type: str
 
 
 @cache
 def arguments(op: OpOverload) -> tuple[Argument, ...]:
     return tuple(
-        Argument(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out, a.kwarg_only, str(a.type))
+        Argument(a.name, a.default_value, bool(a.alias_info and a.alias_info.is_write), a.is_out, str(a.type))
         for a in op._schema.arguments
     )
 

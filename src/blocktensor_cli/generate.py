@@ -18,10 +18,16 @@ def add_parser(commands: Any) -> None:
     summary = "quantize a language model and answer a prompt"
     parser = commands.add_parser("generate", help=summary, description=f"{summary.capitalize()}, decoding greedily.")
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name, or a folder")
-    parser.add_argument("--format", default="q8_0", metavar="F", help="such as mxfp4, nvfp4 or mxfp8 (default: %(default)s)")
-    parser.add_argument("--prompt", default="What is the capital of France?", metavar="TEXT", help="(default: %(default)r)")
+    parser.add_argument(
+        "--format", default="q8_0", metavar="F", help="such as mxfp4, nvfp4 or mxfp8 (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--prompt", default="What is the capital of France?", metavar="TEXT", help="(default: %(default)r)"
+    )
     parser.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N", help="(default: %(default)s)")
-    parser.add_argument("--skip", action="append", default=[], metavar="PATTERN", help="leave matching weights dense; repeatable")
+    parser.add_argument(
+        "--skip", action="append", default=[], metavar="PATTERN", help="leave matching weights dense; repeatable"
+    )
     parser.add_argument(
         "--dtype",
         choices=["auto", "float32", "bfloat16", "float16"],

@@ -100,7 +100,9 @@ class Format:
 
 def _fitting_rules(element: str, scale_dtype: torch.dtype) -> list[str]:
     return [
-        name for name, rule in _RULES.items() if re.fullmatch(rule.elements, element) and scale_dtype in rule.scale_dtypes
+        name
+        for name, rule in _RULES.items()
+        if re.fullmatch(rule.elements, element) and scale_dtype in rule.scale_dtypes
     ]
 
 

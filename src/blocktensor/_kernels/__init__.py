@@ -55,7 +55,9 @@ def encode(values: Tensor, out: Packed, rule: str) -> None:
 def quantize(values: Tensor, out: Packed, rule: str) -> None:
     """Round `values` into `out` with fresh scales."""
     if out.layout.has_outer and _has_values(values):
-        set_outer_scale(out, block_amax(values, out.layout.outer_grid if outer_is_nested(out) else whole_grid(values.shape)))
+        set_outer_scale(
+            out, block_amax(values, out.layout.outer_grid if outer_is_nested(out) else whole_grid(values.shape))
+        )
     encode(values, out, rule)
 
 
@@ -67,7 +69,7 @@ def zeros(layout: Layout, device: torch.device) -> Packed:
     row = [size if dim == layout.dim else 1 for dim, size in enumerate(layout.shape)]
     out.codes.copy_(Packed.from_codes(layout, one.unpack().expand(row), {}).codes)
     for name, part in out.parts.items():
-        raw(part).copy_(raw(one.parts[name]))
+        part.copy_(one.parts[name])
     return out
 
 
@@ -76,7 +78,9 @@ def dequantize(packed: Packed, out: Tensor) -> None:
         backend_for(out).dequantize(packed, out)
 
 
-def matmul(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1) -> None:
+def matmul(
+    x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1
+) -> None:
     """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`. As in torch, a bias under `beta=0` is not read."""
     if _has_values(out):
         backend_for(out).matmul(x, weight, out, bias if beta else None, alpha, beta)

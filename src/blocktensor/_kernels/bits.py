@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def raw(tensor: Tensor) -> Tensor:
-    """The same memory as integers, which every torch op can move and which compare bit for bit."""
+    """The same memory as integers, which compare bit for bit."""
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 

@@ -8,16 +8,14 @@ from torch import Tensor
 
 from .._grid import Grid
 from .._grid.axis import Indices
-from .bits import raw
 
 
 def spread(part: Tensor, grid: Grid) -> Tensor:
     """Per-block values as a tensor that broadcasts to the elements."""
-    data = raw(part)
     for dim, axis in enumerate(grid):
         if axis.block > 1 and axis.blocks > 1:
-            data = data.index_select(dim, (torch.arange(axis.size, device=part.device) + axis.phase) // axis.block)
-    return data.view(part.dtype)
+            part = part.index_select(dim, (torch.arange(axis.size, device=part.device) + axis.phase) // axis.block)
+    return part
 
 
 def reduce_blocks(values: Tensor, grid: Grid, reduction: Callable[..., Tensor], neutral: float = 0) -> Tensor:
@@ -34,14 +32,13 @@ def reduce_blocks(values: Tensor, grid: Grid, reduction: Callable[..., Tensor], 
 
 def resample(part: Tensor, old: Grid, new: Grid) -> Tensor:
     """The values of a part on a grid that refines its own."""
-    data = raw(part)
     for dim, (source, target) in enumerate(zip(old, new, strict=True)):
         if source.blocks != target.blocks:
-            data = data.index_select(dim, torch.from_numpy(source.block_of(target.starts())).to(part.device))
-    return data.view(part.dtype)
+            part = part.index_select(dim, torch.from_numpy(source.block_of(target.starts())).to(part.device))
+    return part
 
 
 def take_into(out: Tensor, part: Tensor, dim: int, index: Indices) -> None:
     """Fill `out` with the entries of a part at `index` along one dim."""
     positions = torch.from_numpy(index).to(part.device).view([-1 if d == dim else 1 for d in range(part.ndim)])
-    torch.gather(raw(part), dim, positions.expand(out.shape), out=raw(out))
+    torch.gather(part, dim, positions.expand(out.shape), out=out)

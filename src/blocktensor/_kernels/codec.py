@@ -26,19 +26,19 @@ def divide(values: Tensor, divisor: float) -> Tensor:
     return values / values.new_full((), divisor)
 
 
-def decode_scale(scale: Tensor) -> Tensor:
-    if scale.dtype == E8M0:
-        byte = scale.view(torch.uint8).int()
-        return torch.where(byte == 255, math.nan, power_of_two(byte - 127))
-    if scale.dtype == torch.uint8:
+def decode_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """A stored scale of type `dtype` as float32."""
+    if dtype == E8M0:
+        return torch.where(scale == 255, math.nan, power_of_two(scale.int() - 127))
+    if dtype == torch.uint8:
         return power_of_two(scale.int() - 128)
-    return scale.float()
+    return scale.view(dtype).float()
 
 
 def element_scales(packed: Packed) -> Tensor:
     """`(scale * outer_scale) / outer_divisor`, as a tensor that broadcasts to the elements."""
     layout, parts = packed.layout, packed.parts
-    scale = spread(decode_scale(parts["scale"]), layout.grid)
+    scale = spread(decode_scale(parts["scale"], layout.scale_dtype), layout.grid)
     if "outer_scale" in parts:
         scale = scale * spread(parts["outer_scale"], layout.outer_grid)
     if "outer_divisor" in parts:

@@ -12,7 +12,6 @@ from torch.utils.dlpack import to_dlpack
 from .. import _native, _torch
 from .._formats import E8M0, Element
 from . import reference
-from .bits import raw
 from .packed import Packed
 from .rules import MX_RULES, exponent_carry
 
@@ -52,7 +51,7 @@ def _element(element: Element) -> _native.Element:
 def _operand(packed: Packed) -> _native.Operand:
     """The extension's checked view of `packed`, with the packed dim last."""
     # The handle holds addresses, and torch can move a tensor's memory (`share_memory_`).
-    addresses = [packed.codes.data_ptr(), *map(Tensor.data_ptr, packed.parts.values())]
+    addresses = [*map(Tensor.data_ptr, packed.tensors())]
     handle = packed.handle
     if handle is None or handle[0] != addresses:
         rows = packed.permute(packed.layout.packed_last())
@@ -64,7 +63,7 @@ def _operand(packed: Packed) -> _native.Operand:
             layout.outer_grid,
             layout.start,
             to_dlpack(rows.codes),
-            *(to_dlpack(raw(rows.parts[name])) if name in rows.parts else None for name in _PARTS),
+            *(to_dlpack(rows.parts[name]) if name in rows.parts else None for name in _PARTS),
         )
         handle = packed.handle = (addresses, operand)
     return handle[1]
@@ -81,7 +80,11 @@ def _is_writable(out: Tensor) -> bool:
 
 def _staging(out: Tensor) -> Tensor:
     """`out` if the extension can write it, or else a buffer to copy from."""
-    return out if _is_writable(out) else out.new_empty(out.shape, dtype=out.dtype if out.dtype in _DENSE else torch.float32)
+    return (
+        out
+        if _is_writable(out)
+        else out.new_empty(out.shape, dtype=out.dtype if out.dtype in _DENSE else torch.float32)
+    )
 
 
 class Backend:
@@ -94,14 +97,18 @@ class Backend:
     def amax(self, values: Tensor) -> Tensor:
         if not values.is_contiguous():
             return reference.amax(values)
-        return values.new_full((), self._kernels.amax(_readable(values.view(-1)), torch.get_num_threads()), dtype=torch.float32)
+        return values.new_full(
+            (), self._kernels.amax(_readable(values.view(-1)), torch.get_num_threads()), dtype=torch.float32
+        )
 
     def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
         layout = out.layout
         order = layout.packed_last()
         # The extension takes one outer scale per row, and ties of a signed scale are broken in logical order.
         several_dims = math.prod(min(axis.block, axis.size) for axis in layout.grid) > layout.grid[layout.dim].block
-        if layout.outer_grid[layout.dim].blocks > 1 or (rule == "ggml_signed" and several_dims and order != sorted(order)):
+        if layout.outer_grid[layout.dim].blocks > 1 or (
+            rule == "ggml_signed" and several_dims and order != sorted(order)
+        ):
             return reference.quantize(values, out, rule)
         values = values.permute(order)
         if values.stride(-1) != 1:
@@ -139,6 +146,8 @@ class Backend:
         if packed.layout.dim == 0:
             return reference.gather(packed, index, out)
         target = _staging(out)
-        self._kernels.gather(_operand(packed), to_dlpack(index.long().contiguous()), to_dlpack(target), torch.get_num_threads())
+        self._kernels.gather(
+            _operand(packed), to_dlpack(index.long().contiguous()), to_dlpack(target), torch.get_num_threads()
+        )
         if target is not out:
             out.copy_(target)

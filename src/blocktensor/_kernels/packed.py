@@ -65,8 +65,8 @@ class Layout(NamedTuple):
 
     @property
     def part_dtypes(self) -> dict[str, torch.dtype]:
-        """The parts other than the codes."""
-        dtypes = {"scale": self.scale_dtype}
+        """The parts other than the codes. 8-bit floats are kept as bytes: pickle and inductor cannot handle them."""
+        dtypes = {"scale": torch.uint8 if self.scale_dtype.itemsize == 1 else self.scale_dtype}
         match self.format._extra_part:
             case "zero_point":
                 dtypes["zero_point"] = torch.int8 if self.format._element.min < 0 else torch.uint8
@@ -143,10 +143,16 @@ class Packed:
     def device(self) -> torch.device:
         return self.codes.device
 
+    def tensors(self) -> list[Tensor]:
+        """The codes, and then the parts in the layout's order."""
+        return [self.codes, *self.parts.values()]
+
     def unpack(self) -> Tensor:
         """The codes, one per byte."""
         layout = self.layout
-        rows = bits.unpack(self.codes.movedim(layout.dim, -1), layout.format.bits, layout.start, layout.shape[layout.dim])
+        rows = bits.unpack(
+            self.codes.movedim(layout.dim, -1), layout.format.bits, layout.start, layout.shape[layout.dim]
+        )
         return rows.movedim(-1, layout.dim)
 
     def store(self, codes: Tensor) -> None:
@@ -174,7 +180,7 @@ class Packed:
         """Take the bits of `source`, which has the same shape, blocks and part types."""
         self.store_packed(source)
         for name, part in self.parts.items():
-            bits.raw(part).copy_(bits.raw(source.parts[name]))
+            part.copy_(source.parts[name])
 
     def clone(self, layout: Layout | None = None) -> "Packed":
         """A compact copy, with the packing of `layout` if one is given."""

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from .bits import raw
 from .codec import decode
 from .packed import Packed
 from .rules import RULES, Blocks
@@ -20,7 +19,7 @@ def quantize(values: Tensor, out: Packed, rule: str) -> None:
     codes, parts = RULES[rule](Blocks(values.float(), out))
     out.store(codes)
     for name, part in parts.items():
-        raw(out.parts[name]).copy_(raw(part))
+        out.parts[name].copy_(part)
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
@@ -46,6 +45,6 @@ def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
     parts = {}
     for name, part in packed.parts.items():
         axis = layout.grid_of(name)[0]
-        parts[name] = raw(part).index_select(0, (index + axis.phase) // axis.block).view(part.dtype)
+        parts[name] = part.index_select(0, (index + axis.phase) // axis.block)
     rows = packed.layout.regrid(lambda grid: [grid[0]._replace(size=len(index), block=1, phase=0), grid[1]])
     dequantize(Packed(rows, packed.codes.index_select(0, index), parts), out)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from .._formats import E8M0, Element, Format, element_type
+from .._formats import Element, Format, element_type
 from .blocks import reduce_blocks, spread
 from .codec import (
     block_outer_scales,
@@ -84,7 +84,7 @@ def _power_of_two(rule: str, blocks: Blocks) -> Encoded:
     amax_bits = torch.where(amax_bits < 0x800000, 2 * amax_bits - 0x800000, amax_bits)
     byte = (((amax_bits + exponent_carry(rule, blocks.element)) >> 23) - blocks.element.emax).clamp(0, 254)
     codes = encode_nearest(blocks.times(power_of_two(127 - byte)), blocks.element)
-    return codes, {"scale": torch.where(finite, byte, 255).to(torch.uint8).view(E8M0)}
+    return codes, {"scale": torch.where(finite, byte, 255).to(torch.uint8)}
 
 
 def outer_scale(amax: Tensor, fmt: Format) -> Tensor:
@@ -98,8 +98,8 @@ def _two_level(blocks: Blocks) -> Encoded:
     outer = block_outer_scales(blocks.target)
     wanted = blocks.poison(divide(blocks.amax, blocks.element.max) / outer)
     byte = torch.where(wanted.isnan(), 0x7F, encode_nearest(wanted.clamp(min=2.0**-6), _E4M3))
-    scale = byte.view(torch.float8_e4m3fn)
-    return encode_nearest(blocks.times(outer.reciprocal() / decode_scale(scale)), blocks.element), {"scale": scale}
+    multiplier = outer.reciprocal() / decode_scale(byte, blocks.scale_dtype)
+    return encode_nearest(blocks.times(multiplier), blocks.element), {"scale": byte}
 
 
 def _absmax(blocks: Blocks) -> Encoded:

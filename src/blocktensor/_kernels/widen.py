@@ -23,5 +23,5 @@ def widen(packed: Packed, types: Layout) -> Packed:
     parts = {}
     for name, dtype in layout.part_dtypes.items():
         part = packed.parts[name] if name in packed.parts else torch.ones_like(packed.parts["outer_scale"])
-        parts[name] = part if part.dtype == dtype else decode_scale(part)
+        parts[name] = part if part.dtype == dtype else decode_scale(part, packed.layout.scale_dtype)
     return Packed(layout, packed.codes, parts)

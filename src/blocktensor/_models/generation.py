@@ -24,13 +24,19 @@ def load_pretrained(name: str, dtype: str = "auto") -> tuple[Any, Any]:
         raise ValueError(f"{name!r} is not a folder; pass a model's folder, or a hub name such as 'owner/model'")
     source = str(path) if path.is_dir() else name
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, output_loading_info=True, trust_remote_code=False)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # transformers and its back ends have many types
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise ValueError(f"cannot load the model {name!r} ({cause}); check the name or the folder, and the network") from error
+        raise ValueError(
+            f"cannot load the model {name!r} ({cause}); check the name or the folder, and the network"
+        ) from error
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"the model {name!r} lacks {len(missing)} weights, such as {missing[0]}; use a complete checkpoint")
+        raise ValueError(
+            f"the model {name!r} lacks {len(missing)} weights, such as {missing[0]}; use a complete checkpoint"
+        )
     return model.eval(), tokenizer
 
 
@@ -38,11 +44,15 @@ def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
     """Token ids of shape [1, n], through the chat template if there is one."""
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+        encoded = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
     else:
         encoded = tokenizer(prompt, return_tensors="pt")
     if encoded["input_ids"].numel() == 0:
-        raise ValueError(f"the prompt {prompt!r} has no tokens; give some text, and check that the model has a tokenizer")
+        raise ValueError(
+            f"the prompt {prompt!r} has no tokens; give some text, and check that the model has a tokenizer"
+        )
     return encoded["input_ids"]
 
 
@@ -60,7 +70,9 @@ class _Streamer(TextStreamer):
         self.emit(text)
 
 
-def generate(model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int, emit: Callable[[str], None], **options: Any) -> Timing:
+def generate(
+    model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int, emit: Callable[[str], None], **options: Any
+) -> Timing:
     """Decode greedily, and pass the text to `emit` as it comes. Stops at the end of the model's context."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or ids.shape[1] + max_new_tokens
     if ids.shape[1] >= context:

@@ -56,10 +56,14 @@ def quantize_model(
         if not isinstance(pattern, str):
             raise TypeError(f"{_OP}: the pattern {pattern!r} is no string; pass patterns such as 'lm_head' or '*_proj'")
         if not any(weight.matches(pattern) for weight in weights):
-            warnings.warn(f"{_OP}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=2)
+            warnings.warn(
+                f"{_OP}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=2
+            )
 
     before, rows = parameter_bytes(model), []
-    for weight in tqdm(weights, "quantizing", unit="weight", leave=False, disable=None if progress is None else not progress):
+    for weight in tqdm(
+        weights, "quantizing", unit="weight", leave=False, disable=None if progress is None else not progress
+    ):
         rows.append(_replace(weight, next((choices[p] for p in choices if weight.matches(p)), default)))
     return Summary(tuple(rows), before, parameter_bytes(model))
 

@@ -30,7 +30,9 @@ class Summary:
         rows.append(("all parameters", "", "", format_size(self.bytes_before), format_size(self.bytes_after), ""))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
-            "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, "<<<>>>", widths, strict=True)).rstrip()
+            "  ".join(
+                f"{cell:{align}{width}}" for cell, align, width in zip(row, "<<<>>>", widths, strict=True)
+            ).rstrip()
             for row in rows
         )
 

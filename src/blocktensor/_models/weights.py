@@ -36,7 +36,10 @@ def find_weights(model: nn.Module) -> list[Weight]:
     ]
     weights: dict[int, Weight] = {}
     for full_name, module, name, parameter in places:
-        if id(parameter) not in weights and (transposed := _orientation(full_name, module, name, parameter)) is not None:
+        if (
+            id(parameter) not in weights
+            and (transposed := _orientation(full_name, module, name, parameter)) is not None
+        ):
             weights[id(parameter)] = Weight(transposed)
     for full_name, module, name, parameter in places:
         if weight := weights.get(id(parameter)):
@@ -55,8 +58,15 @@ def _orientation(full_name: str, module: nn.Module, name: str, parameter: nn.Par
             return False
         if any(kind.__name__ == "Conv1D" for kind in type(module).__mro__):
             return True
-    has_experts = hasattr(module, "num_experts") or re.search("expert|moe", f"{full_name} {type(module).__name__}", re.I)
-    if parameter.ndim == 3 and has_experts and "bias" not in name and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d)):
+    has_experts = hasattr(module, "num_experts") or re.search(
+        "expert|moe", f"{full_name} {type(module).__name__}", re.I
+    )
+    if (
+        parameter.ndim == 3
+        and has_experts
+        and "bias" not in name
+        and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d))
+    ):
         return _experts_are_transposed(module)
     return None
 

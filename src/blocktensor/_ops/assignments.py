@@ -19,7 +19,7 @@ from .._tensor.pieces import PIECE, unit_grid, window
 from .._tensor.writes import check_writable, write, write_computed
 from .._torch import OpOverload
 from .fallback import densify
-from .registry import aten, bind, handles, overloads, require
+from .registry import aten, bind, handles, overloads
 
 
 @handles("write", aten.copy_.default)
@@ -64,7 +64,7 @@ def _spread_kernel(source: BlockTensor, indices: Sequence[Tensor | None], out: P
     packed = source._packed
     out.store(put(packed.unpack()))
     for name, part in packed.parts.items():
-        raw(out.parts[name]).copy_(put(spread(raw(part), packed.layout.grid_of(name))))
+        out.parts[name].copy_(put(spread(part, packed.layout.grid_of(name))))
 
 
 # Quantized values at their places in a tensor that has a scale per element.
@@ -95,10 +95,23 @@ def _scatter(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     marker = torch.full_like(value, math.nan, dtype=target.dtype) if isinstance(value, Tensor) else math.nan
     written = func(torch.zeros_like(result), **{**rest, value_name: marker}).isnan()
 
-    moves_bits = isinstance(value, BlockTensor) and value.format == target.format and target.ndim and not named.get("accumulate")
+    moves_bits = (
+        isinstance(value, BlockTensor) and value.format == target.format and target.ndim and not named.get("accumulate")
+    )
     if moves_bits and "indices" in named:
         result = _SPREAD(value, target.shape, named["indices"])
     elif moves_bits and name == "index_copy_":
         result = _SPREAD(value, target.shape, [None] * (named["dim"] % target.ndim) + [named["index"]])
     write(name, target, result, written)
     return target
+
+
+@handles("write", aten.tril_.default, aten.triu_.default, aten.embedding_renorm_.default)
+def _edit(func: OpOverload, target: BlockTensor, *args: Any) -> Any:
+    write_changes(_torch.op_name(func), target, func(densify(target), *args))
+    return target
+
+
+def write_changes(op: str, target: BlockTensor, edited: Tensor) -> None:
+    """For ops that leave most elements as they are. Those must not be rounded again."""
+    write(op, target, edited, raw(edited) != raw(densify(target)))

@@ -32,7 +32,9 @@ _COPY = Op("copy", _copy_meta, _copy_kernel)
 _BLANK = Op("empty_like", _copy_meta, _blank_kernel)
 
 
-@handles("lossless copy", aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, aten.empty_like.default)
+@handles(
+    "lossless copy", aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, aten.empty_like.default
+)
 def _copy(
     func: OpOverload,
     tensor: BlockTensor,

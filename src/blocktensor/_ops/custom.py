@@ -18,7 +18,9 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise RuntimeError(f"{ctx.op_name}: ops from define_op have no gradient; wrap the op in a torch.autograd.Function")
+        raise RuntimeError(
+            f"{ctx.op_name}: ops from define_op have no gradient; wrap the op in a torch.autograd.Function"
+        )
 
 
 def define_op(

@@ -1,6 +1,6 @@
 """Routes each aten op: to its handler, to the handler of its functional twin, or to the dense fallback."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -25,7 +25,11 @@ def handler_for(func: OpOverload) -> Handler | None:
     if func in HANDLERS:
         return HANDLERS[func]
     twin = functional_twin(func)
-    if twin in HANDLERS and HANDLERS[twin].kind in ("lossless copy", "kernel", "in pieces") and _torch.return_count(func):
+    if (
+        twin in HANDLERS
+        and HANDLERS[twin].kind in ("lossless copy", "kernel", "in pieces")
+        and _torch.return_count(func)
+    ):
         return Handler(HANDLERS[twin].kind, partial(_into, twin))
     if _torch.is_composite(func):  # arrives whole under inference_mode
         return Handler("dense", lambda func, *args, **kwargs: _torch.decomposition(func)(*args, **kwargs))
@@ -72,7 +76,11 @@ def _into(twin: OpOverload, func: OpOverload, *args: Any, **kwargs: Any) -> Any:
         planned, (target,) = result.op.meta(*result.args), targets
         if planned.dtype != target.dtype:
             return NotImplemented
-        require(bool(out_names) or target.shape == planned.shape, name, f"the result has shape {tuple(planned.shape)}; use the functional form")
+        require(
+            bool(out_names) or target.shape == planned.shape,
+            name,
+            f"the result has shape {tuple(planned.shape)}; use the functional form",
+        )
         for tensor in inputs if planned.layout is not None else ():
             check_overlap(name, target, tensor, allow_same=False)
         return run_into(result.op, result.args, target)

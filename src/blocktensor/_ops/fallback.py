@@ -37,7 +37,9 @@ def densify(value: Any) -> Any:
 def dense_fallback(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = _torch.op_name(func)
     if func.is_view or torch.Tag.inplace_view in func.tags:
-        raise ArgumentTypeError(f"{name}: this op would share memory that a quantized tensor does not have; dequantize() first")
+        raise ArgumentTypeError(
+            f"{name}: this op would share memory that a quantized tensor does not have; dequantize() first"
+        )
     logger.debug("dense fallback: %s", func)
     targets = [tensor for tensor in written_tensors(func, args, kwargs) if isinstance(tensor, BlockTensor)]
     inputs = list(tensors_in([*args, *kwargs.values()]))

@@ -14,6 +14,7 @@ from .._tensor import BlockTensor
 from .._tensor.core import serials
 from .._tensor.declare import tensors_in
 from .._tensor.outputs import check_no_gradient, deliver, mark_written
+from .assignments import write_changes
 from .fallback import logger, map_quantized
 from .pads import circular_pad
 from .products import linear_under_autocast, short_linear
@@ -29,6 +30,7 @@ class _WriteToTemporary(Exception):
 
 
 _call = _Call()
+_EMBEDDINGS = (F.embedding, F.embedding_bag)
 # These run the user's own code, whose writes are meant.
 _RUN_USER_CODE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -40,7 +42,9 @@ def check_not_temporary(targets: Sequence[Tensor]) -> None:
     the function is run again on dense arguments.
     """
     first = _call.first_serial
-    if first is not None and any(isinstance(target, BlockTensor) and target._holder.serial > first for target in targets):
+    if first is not None and any(
+        isinstance(target, BlockTensor) and target._holder.serial > first for target in targets
+    ):
         raise _WriteToTemporary
 
 
@@ -51,6 +55,10 @@ def call_function(func: Any, types: Sequence[type], args: Sequence[Any], kwargs:
                 return result
     elif func is F.pad and (result := _pad(*args, **kwargs)) is not NotImplemented:
         return result
+    elif func in _EMBEDDINGS and kwargs.get("max_norm") is not None and isinstance(args[1], BlockTensor):
+        return _embed_with_max_norm(func, *args, **kwargs)
+    elif func is torch.linalg.matrix_rank:  # for a subclass, torch rebinds `out` instead of writing it
+        return _call_on_dense(func, args, kwargs)
     if kwargs and isinstance(out := kwargs.get("out"), BlockTensor) and _writes_in_steps(func):
         check_no_gradient(func.__name__, [*args, *kwargs.values()])
         result = call_function(func, types, args, {key: value for key, value in kwargs.items() if key != "out"})
@@ -78,6 +86,14 @@ def _call_on_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return tensor if any(tensor is target for target in kept) else tensor.dequantize()
 
     return func(*map_quantized(dense, args), **map_quantized(dense, kwargs))
+
+
+def _embed_with_max_norm(func: Any, input: Tensor, weight: BlockTensor, *args: Any, **kwargs: Any) -> Any:
+    """The lookup reads the rescaled rows before they are rounded into the weight, so that the limit holds."""
+    rescaled = weight.dequantize()
+    result = func(input, rescaled, *args, **kwargs)
+    write_changes(func.__name__, weight.detach(), rescaled.detach())  # type: ignore[arg-type]
+    return result
 
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:

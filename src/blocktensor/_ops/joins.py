@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +22,8 @@ from .registry import Call, aten, handles, require, require_same_device, wrap_di
 
 def _joined_grid(grids: Sequence[Grid], dim: int, healed: Sequence[bool]) -> Grid:
     return tuple(
-        refine.join(axes, healed) if d == dim else refine.common(axes) for d, axes in enumerate(zip(*grids, strict=True))
+        refine.join(axes, healed) if d == dim else refine.common(axes)
+        for d, axes in enumerate(zip(*grids, strict=True))
     )
 
 
@@ -46,7 +46,7 @@ def _cat_kernel(pieces: Sequence[BlockTensor], dim: int, out: Packed) -> None:
             old, new = source.layout.grid_of(name), target.layout.grid_of(name)
             part = resample(part, old, _with_axis(new, dim, old[dim]))
             if old[dim].blocks == new[dim].blocks:
-                raw(target.parts[name]).copy_(raw(part))
+                target.parts[name].copy_(part)
             else:
                 take_into(target.parts[name], part, dim, old[dim].block_of(new[dim].starts()))
         start += size
@@ -64,11 +64,16 @@ def _is_healed(left: BlockTensor, right: BlockTensor, dim: int, types: Layout, o
     grids = [piece._layout.outer_grid if outer else piece._layout.grid for piece in (left, right)]
     if not (grids[1][dim].phase and refine.continues(grids[0][dim], grids[1][dim]) and has_values(left)):
         return False
-    halves = [widen(left._packed.narrow(dim, left.shape[dim] - 1, 1), types), widen(right._packed.narrow(dim, 0, 1), types)]
+    halves = [
+        widen(left._packed.narrow(dim, left.shape[dim] - 1, 1), types),
+        widen(right._packed.narrow(dim, 0, 1), types),
+    ]
     for name in (name for name in types.part_dtypes if (name in OUTER_PARTS) == outer):
         grids = [_with_axis(half.layout.grid_of(name), dim, Axis(1, 1)) for half in halves]
         shared = tuple(map(refine.common, zip(*grids, strict=True)))
-        if not torch.equal(*(raw(resample(half.parts[name], grid, shared)) for half, grid in zip(halves, grids, strict=True))):
+        if not torch.equal(
+            *(raw(resample(half.parts[name], grid, shared)) for half, grid in zip(halves, grids, strict=True))
+        ):
             return False
     return True
 
@@ -91,7 +96,8 @@ def _cat(func: OpOverload, tensors: Sequence[Any], dim: int = 0) -> Any:
     dim = wrap_dim("cat", dim, tensors[0].ndim)
     for index, tensor in enumerate(tensors):
         require(
-            tensor.ndim == tensors[0].ndim and all(a == b or d == dim for d, (a, b) in enumerate(zip(tensor.shape, tensors[0].shape, strict=True))),
+            tensor.ndim == tensors[0].ndim
+            and all(a == b or d == dim for d, (a, b) in enumerate(zip(tensor.shape, tensors[0].shape, strict=True))),
             "cat",
             f"input {index} has shape {tuple(tensor.shape)} but input 0 has {tuple(tensors[0].shape)}; "
             f"sizes must match except in dim {dim}",

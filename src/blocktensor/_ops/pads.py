@@ -11,7 +11,6 @@ from .. import _kernels
 from .._grid import refine
 from .._grid.axis import Indices
 from .._kernels import Packed
-from .._kernels.bits import raw
 from .._kernels.blocks import take_into
 from .._kernels.codec import decode, encode_under
 from .._tensor import BlockTensor
@@ -28,7 +27,11 @@ def _by_dim(rank: int, padding: Sequence[int]) -> dict[int, tuple[int, int]]:
 
 
 def _reflect(op: str, size: int, before: int, after: int) -> Indices:
-    require(max(before, after) < size, op, f"padding ({before}, {after}) does not fit a dim of size {size}; pad by less than that")
+    require(
+        max(before, after) < size,
+        op,
+        f"padding ({before}, {after}) does not fit a dim of size {size}; pad by less than that",
+    )
     return size - 1 - np.abs(size - 1 - np.abs(np.arange(-before, size + after)))
 
 
@@ -36,7 +39,9 @@ def _replicate(op: str, size: int, before: int, after: int) -> Indices:
     return np.arange(-before, size + after).clip(0, size - 1)
 
 
-def _edge_pad_meta(op: str, source: Callable[..., Indices], dims: int, tensor: BlockTensor, padding: Sequence[int]) -> Result:
+def _edge_pad_meta(
+    op: str, source: Callable[..., Indices], dims: int, tensor: BlockTensor, padding: Sequence[int]
+) -> Result:
     require(len(padding) == 2 * dims, op, f"padding is {list(padding)}; give {2 * dims} numbers")
     require(
         tensor.ndim in (dims + 1, dims + 2) and 0 not in tensor.shape[-dims - 1 :],
@@ -46,7 +51,11 @@ def _edge_pad_meta(op: str, source: Callable[..., Indices], dims: int, tensor: B
     positions: list[Indices | None] = [None] * tensor.ndim
     for dim, (before, after) in _by_dim(tensor.ndim, padding).items():
         size = int(tensor.shape[dim])
-        require(before + size + after > 0, op, f"padding ({before}, {after}) leaves nothing of a dim of size {size}; cut less")
+        require(
+            before + size + after > 0,
+            op,
+            f"padding ({before}, {after}) leaves nothing of a dim of size {size}; cut less",
+        )
         positions[dim] = source(op, size, before, after)
     return take_meta(tensor, positions)
 
@@ -111,7 +120,11 @@ def _constant_pad(func: OpOverload, tensor: Any, padding: Sequence[int], value: 
     growth = {}
     for dim, (before, after) in _by_dim(tensor.ndim, padding).items():
         kept = tensor.shape[dim] + min(before, 0) + min(after, 0)
-        require(kept >= 0, "pad", f"padding ({before}, {after}) cuts more than a dim of size {tensor.shape[dim]} has; cut less")
+        require(
+            kept >= 0,
+            "pad",
+            f"padding ({before}, {after}) cuts more than a dim of size {tensor.shape[dim]} has; cut less",
+        )
         tensor = tensor.narrow(dim, max(-before, 0), kept)
         if max(before, after) > 0:
             growth[dim] = (max(before, 0), max(after, 0))
@@ -128,7 +141,10 @@ def circular_pad(tensor: BlockTensor, padding: Sequence[int]) -> Any:
     if len(padding) % 2 or not 1 <= dims <= 3 or tensor.ndim not in (dims + 1, dims + 2):
         return NotImplemented
     widths = _by_dim(tensor.ndim, padding)
-    if any(max(pair) > tensor.shape[dim] + min(*pair, 0) or tensor.shape[dim] + sum(pair) < 0 for dim, pair in widths.items()):
+    if any(
+        max(pair) > tensor.shape[dim] + min(*pair, 0) or tensor.shape[dim] + sum(pair) < 0
+        for dim, pair in widths.items()
+    ):
         return NotImplemented
     for dim, (before, after) in widths.items():
         # Negative padding cuts first, and what is left wraps around.

@@ -23,7 +23,9 @@ from .registry import functional_twin, written_tensors
 
 def is_pointwise(func: OpOverload) -> bool:
     tags = (functional_twin(func) or func).tags
-    is_simple = _torch.return_count(func) == 1 and not any(spec.type.startswith("List") for spec in _torch.arguments(func))
+    is_simple = _torch.return_count(func) == 1 and not any(
+        spec.type.startswith("List") for spec in _torch.arguments(func)
+    )
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags and is_simple
 
 
@@ -58,7 +60,9 @@ def pointwise(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     keyword_readers = {key: _reader(value, shape) for key, value in kwargs.items() if key != out_name}
 
     def compute(box: Box, **out: Tensor) -> Tensor:
-        return func(*(read(box) for read in readers), **{key: read(box) for key, read in keyword_readers.items()}, **out)
+        return func(
+            *(read(box) for read in readers), **{key: read(box) for key, read in keyword_readers.items()}, **out
+        )
 
     largest = max(inputs, key=lambda tensor: (tensor.numel(), isinstance(tensor, BlockTensor)))
     order = stride_order(largest) if largest.shape == shape else range(len(shape))

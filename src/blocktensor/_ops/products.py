@@ -32,7 +32,9 @@ def _check_operands(op: str, *tensors: Tensor | None) -> None:
         )
 
 
-def _product_meta(op: str, ranks: tuple[int, int], a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, beta: float) -> Result:
+def _product_meta(
+    op: str, ranks: tuple[int, int], a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, beta: float
+) -> Result:
     _check_operands(op, a, b, bias)
     shapes = f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied"
     require((a.ndim, b.ndim) == ranks, op, f"{shapes}; pass tensors of {ranks[0]} and {ranks[1]} dims, or use matmul")
@@ -40,14 +42,20 @@ def _product_meta(op: str, ranks: tuple[int, int], a: Tensor, b: Tensor, bias: T
     require(fits, op, f"{shapes}; their inner sizes and batch sizes must match")
     shape = (*a.shape[:-1], *b.shape[1:][-1:])
     if bias is not None:
-        fits = bias.ndim <= len(shape) and all(n == m or n == 1 for n, m in zip(bias.shape[::-1], shape[::-1], strict=False))
+        fits = bias.ndim <= len(shape) and all(
+            n == m or n == 1 for n, m in zip(bias.shape[::-1], shape[::-1], strict=False)
+        )
         require(fits, op, f"the input has shape {tuple(bias.shape)}; it must broadcast to {shape}")
     return Result(shape, a.dtype, args=(a, b, bias, alpha, beta))
 
 
 def _unrounded(tensor: Tensor) -> Tensor:
     """Dense values for a product, which skips the rounding to a 16-bit logical dtype."""
-    return DEQUANTIZE(tensor, torch.promote_types(tensor.dtype, torch.float32)) if isinstance(tensor, BlockTensor) else tensor
+    return (
+        DEQUANTIZE(tensor, torch.promote_types(tensor.dtype, torch.float32))
+        if isinstance(tensor, BlockTensor)
+        else tensor
+    )
 
 
 def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, beta: float, out: Tensor) -> None:
@@ -81,7 +89,9 @@ _RANKS_WITH_BIAS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 @handles("kernel", *(getattr(aten, name).default for name in _RANKS | _RANKS_WITH_BIAS))
 def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float = 1) -> Any:
     name, (bias, a, b) = _torch.op_name(func), (None, *operands)[-3:]
-    if not (isinstance(a, BlockTensor) or isinstance(b, BlockTensor)) or any(t.layout != torch.strided for t in operands):
+    if not (isinstance(a, BlockTensor) or isinstance(b, BlockTensor)) or any(
+        t.layout != torch.strided for t in operands
+    ):
         return NotImplemented
     return Call(_PRODUCT, (name, _RANKS.get(name) or _RANKS_WITH_BIAS[name], a, b, bias, alpha, beta))
 
@@ -92,7 +102,9 @@ def short_linear(input: Any, weight: Any, bias: Any = None) -> Any:
         return NotImplemented
     if _torch.is_any_autocast_enabled() or not _torch.in_plain_eager_mode() or input.is_nested:
         return NotImplemented
-    if torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
+    if torch.is_grad_enabled() and (
+        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
         return NotImplemented
     shape, dtype, size, codes = [*input.shape], input.dtype, weight._geometry.size, weight._holder.packed.codes
     if len(size) != 2 or not shape or shape[-1] != size[1] or dtype != weight.dtype or input.layout != torch.strided:
@@ -111,7 +123,11 @@ def linear_under_autocast(input: Any, weight: Any, bias: Any = None) -> Any:
     """Autocast would copy a frozen weight on every call, only to change its label."""
     if isinstance(weight, BlockTensor) and not weight.requires_grad and weight.dtype != torch.float64:
         device = weight.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and _torch.in_plain_eager_mode():
+        if (
+            torch.amp.is_autocast_available(device)
+            and torch.is_autocast_enabled(device)
+            and _torch.in_plain_eager_mode()
+        ):
             return torch.nn.functional.linear(input, relabel(weight, torch.get_autocast_dtype(device)), bias)
     return NotImplemented
 
@@ -119,14 +135,26 @@ def linear_under_autocast(input: Any, weight: Any, bias: Any = None) -> Any:
 def _grouped_meta(a: Tensor, b: Tensor, ends: Tensor) -> Result:
     op = "_grouped_mm"
     _check_operands(op, a, b)
-    require(a.shape[1] == b.shape[1], op, f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied; inner sizes must match")
-    require(ends.shape == b.shape[:1] and ends.dtype == torch.int32, op, f"offs has shape {tuple(ends.shape)} and {ends.dtype}; give an int32 per group")
+    require(
+        a.shape[1] == b.shape[1],
+        op,
+        f"shapes {tuple(a.shape)} and {tuple(b.shape)} cannot be multiplied; inner sizes must match",
+    )
+    require(
+        ends.shape == b.shape[:1] and ends.dtype == torch.int32,
+        op,
+        f"offs has shape {tuple(ends.shape)} and {ends.dtype}; give an int32 per group",
+    )
     return Result((a.shape[0], b.shape[2]), a.dtype)
 
 
 def _grouped_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
     edges = [0, *ends.tolist()]
-    require(edges == sorted(edges) and edges[-1] <= len(a), "_grouped_mm", f"offs are {edges[1:]}; they must rise from 0 to at most {len(a)}")
+    require(
+        edges == sorted(edges) and edges[-1] <= len(a),
+        "_grouped_mm",
+        f"offs are {edges[1:]}; they must rise from 0 to at most {len(a)}",
+    )
     for group, (start, end) in enumerate(itertools.pairwise(edges)):
         if start < end:
             _product_kernel(a[start:end], b[group], None, 1, 1, out[start:end])
@@ -137,8 +165,14 @@ _GROUPED = Op("grouped_mm", _grouped_meta, _grouped_kernel)
 
 
 @handles("kernel", aten._grouped_mm.default)
-def _grouped_mm(func: OpOverload, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
-    if bias is not None or out_dtype not in (None, a.dtype) or (a.ndim, b.ndim, offs is None) not in ((2, 3, False), (3, 3, True)):
+def _grouped_mm(
+    func: OpOverload, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    if (
+        bias is not None
+        or out_dtype not in (None, a.dtype)
+        or (a.ndim, b.ndim, offs is None) not in ((2, 3, False), (3, 3, True))
+    ):
         return NotImplemented
     return _product(aten.bmm.default, a, b) if offs is None else Call(_GROUPED, (a, b, offs))
 

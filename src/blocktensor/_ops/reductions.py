@@ -107,7 +107,9 @@ def _norm(order: float) -> Reduction:
     if order == 0:
         return Reduction(lambda piece, box, task: piece.ne(0).sum(task.dims, keepdim=True), torch.add)
     return Reduction(
-        lambda piece, box, task: _sum(_wide(piece).abs_().pow_(order), task.dims), torch.add, lambda total, task: total ** (1 / order)
+        lambda piece, box, task: _sum(_wide(piece).abs_().pow_(order), task.dims),
+        torch.add,
+        lambda total, task: total ** (1 / order),
     )
 
 
@@ -125,7 +127,9 @@ _REDUCTIONS: dict[OpOverload, Reduction] = {
         lambda a, b: (torch.minimum(a[0], b[0]), torch.maximum(a[1], b[1])),
     ),
     aten.nansum.default: Reduction(lambda piece, box, task: _wide(piece).nansum(task.dims, True).double(), torch.add),
-    aten.logsumexp.default: Reduction(lambda piece, box, task: _wide(piece).logsumexp(task.dims, True).double(), torch.logaddexp),
+    aten.logsumexp.default: Reduction(
+        lambda piece, box, task: _wide(piece).logsumexp(task.dims, True).double(), torch.logaddexp
+    ),
     aten.var.correction: _spread(root=False, with_mean=False),
     aten.std.correction: _spread(root=True, with_mean=False),
     aten.var_mean.correction: _spread(root=False, with_mean=True),
@@ -146,7 +150,9 @@ def _summarize(reduction: Reduction, read: PieceReader, dtype: torch.dtype, task
 def _product_dim(tensor: BlockTensor, dims: list[int], dtype: torch.dtype) -> int | None:
     """The dim of a matrix to sum by a product with ones, which decodes in registers but skips the logical rounding."""
     layout = tensor._layout
-    is_exact = tensor.dtype == torch.float32 or (tensor.dtype == torch.bfloat16 and layout.scale_dtype in (E8M0, torch.uint8))
+    is_exact = tensor.dtype == torch.float32 or (
+        tensor.dtype == torch.bfloat16 and layout.scale_dtype in (E8M0, torch.uint8)
+    )
     dim = layout.dim if layout.dim in dims else dims[0]
     fits = tensor.ndim == 2 and dtype in (tensor.dtype, torch.float32) and tensor.shape[dim] <= PIECE
     return dim if is_exact and fits else None

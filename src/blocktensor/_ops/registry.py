@@ -49,7 +49,9 @@ def handles(kind: Kind, *ops: OpOverload) -> Callable[[Function], Function]:
 def bind(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Every argument of a call, by name."""
     specs = _torch.arguments(func)
-    return {spec.name: args[i] if i < len(args) else kwargs.get(spec.name, spec.default) for i, spec in enumerate(specs)}
+    return {
+        spec.name: args[i] if i < len(args) else kwargs.get(spec.name, spec.default) for i, spec in enumerate(specs)
+    }
 
 
 def written_tensors(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -59,7 +61,7 @@ def written_tensors(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 def overloads(name: str) -> list[OpOverload]:
     packet = getattr(aten, name, None)
-    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") and packet else []
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
 
 
 @cache
@@ -90,12 +92,18 @@ def require(condition: bool, op: str, message: str) -> None:
 def require_same_device(op: str, *tensors: Tensor | None) -> None:
     devices = {tensor.device for tensor in tensors if tensor is not None}
     if len(devices) > 1:
-        raise ArgumentValueError(f"{op}: the tensors are on {' and '.join(sorted(map(str, devices)))}; move them to one device")
+        raise ArgumentValueError(
+            f"{op}: the tensors are on {' and '.join(sorted(map(str, devices)))}; move them to one device"
+        )
 
 
 def _outweighs_dense(tensor: Tensor) -> bool:
     # A handful of values is always outweighed by its scales, and costs nothing.
-    return isinstance(tensor, BlockTensor) and tensor.numel() > 8 and tensor.nbytes > tensor.numel() * tensor.element_size()
+    return (
+        isinstance(tensor, BlockTensor)
+        and tensor.numel() > 8
+        and tensor.nbytes > tensor.numel() * tensor.element_size()
+    )
 
 
 def warn_if_larger_than_dense(op: str, result: Any, args: Sequence[Any]) -> None:

@@ -1,6 +1,5 @@
 """Ops whose result is the input at a list of positions per dim: `index_select`, `flip`, `roll`, `repeat` and indexing."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from .._errors import ArgumentTypeError
 from .._grid import Axis, Grid, refine
 from .._grid.axis import Indices
 from .._kernels import Packed
-from .._kernels.bits import raw
 from .._tensor import BlockTensor
 from .._tensor.core import has_values
 from .._tensor.declare import Op, Result
@@ -26,7 +24,7 @@ Positions = Sequence[Indices | Tensor | None]
 def take_meta(tensor: BlockTensor, positions: Positions) -> Result:
     def take(axis: Axis, index: Indices | Tensor | None) -> Axis:
         if isinstance(index, Tensor):
-            return Axis.whole(int(len(index))) if axis.blocks == 1 and axis.block > 1 else Axis(int(len(index)), 1)
+            return Axis.whole(len(index)) if axis.blocks == 1 and axis.block > 1 else Axis(len(index), 1)
         return axis if index is None else refine.take(axis, index)
 
     def take_all(grid: Grid) -> list[Axis]:
@@ -46,11 +44,10 @@ def take_kernel(tensor: BlockTensor, positions: Positions, out: Packed) -> None:
         if index is not None
     }
     for name, part in source.parts.items():
-        part = raw(part)
         for dim, index in chosen.items():
             blocks = source.layout.grid_of(name)[dim].block_of(index[out.layout.grid_of(name)[dim].starts()])
             part = _select(part, dim, blocks)
-        raw(out.parts[name]).copy_(part)
+        out.parts[name].copy_(part)
 
     packed_dim, codes, grid = source.layout.dim, source.codes, list(source.layout.grid)
     for dim, index in chosen.items():
@@ -73,7 +70,9 @@ def checked_positions(op: str, index: Tensor, size: int, lowest: int | None = No
     lowest = -size if lowest is None else lowest
     outside = values[(values < lowest) | (values >= size)]
     if len(outside):
-        raise IndexOutOfRange(f"{op}: index {outside[0]} is out of range for a dim of size {size}; use {lowest} to {size - 1}")
+        raise IndexOutOfRange(
+            f"{op}: index {outside[0]} is out of range for a dim of size {size}; use {lowest} to {size - 1}"
+        )
     return np.where(values < 0, values + size, values)
 
 
@@ -99,7 +98,9 @@ def _index_select(func: OpOverload, tensor: Tensor, dim: int, index: Tensor) -> 
     if index.dtype not in (torch.int32, torch.int64):
         raise ArgumentTypeError(f"index_select: the index has dtype {index.dtype}; use int32 or int64")
     if index.ndim > 1 or (tensor.ndim == 0 and index.numel() != 1):
-        raise IndexOutOfRange(f"index_select: the index has shape {tuple(index.shape)}; pass a vector that fits the input")
+        raise IndexOutOfRange(
+            f"index_select: the index has shape {tuple(index.shape)}; pass a vector that fits the input"
+        )
     assert isinstance(tensor, BlockTensor)
     return _take_tensor("index_select", tensor, wrap_dim("index_select", dim, tensor.ndim), index.reshape(-1), lowest=0)
 
@@ -156,7 +157,11 @@ def _flip_meta(tensor: BlockTensor, dims: Sequence[int]) -> Result:
 
 
 def _roll_meta(tensor: BlockTensor, shifts: Sequence[int], dims: Sequence[int]) -> Result:
-    require(len(shifts) == len(dims), "roll", f"shifts {list(shifts)} and dims {list(dims)} differ in length; give a shift per dim")
+    require(
+        len(shifts) == len(dims),
+        "roll",
+        f"shifts {list(shifts)} and dims {list(dims)} differ in length; give a shift per dim",
+    )
     chosen: dict[int, Indices] = {}
     for shift, dim in zip(shifts, dims, strict=True):
         dim = wrap_dim("roll", dim, tensor.ndim)
@@ -194,3 +199,10 @@ def _repeat(func: OpOverload, tensor: BlockTensor, repeats: Sequence[int]) -> Ca
     extra = len(repeats) - tensor.ndim
     require(extra >= 0, "repeat", f"repeats {list(repeats)} are fewer than the {tensor.ndim} dims; give one per dim")
     return Call(_REPEAT, (tensor[(None,) * extra], repeats))
+
+
+@handles("lossless copy", aten.rot90.default)
+def _rot90(func: OpOverload, tensor: BlockTensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
+    func(torch.empty([0] * tensor.ndim), k, dims)  # for torch's checks
+    flipped = tensor.flip([[], dims[1:], dims, dims[:1]][k % 4])
+    return flipped.transpose(*dims) if k % 2 else flipped

@@ -84,14 +84,21 @@ def _resize(func: OpOverload, tensor: Tensor, size: Any, memory_format: torch.me
 
 def _register_copying_forms() -> None:
     """`slice_copy` and its kin: the view, and then a copy of it."""
-    for op in (*_CUTS_AND_PERMUTATIONS, aten.slice.Tensor, aten.narrow.default, *(overloads(name)[0] for name in _REGRIDDING)):
+    for op in (
+        *_CUTS_AND_PERMUTATIONS,
+        aten.slice.Tensor,
+        aten.narrow.default,
+        *(overloads(name)[0] for name in _REGRIDDING),
+    ):
         for twin in overloads(f"{_torch.op_name(op)}_copy"):
             if [spec.type for spec in _torch.arguments(twin)] == [spec.type for spec in _torch.arguments(op)]:
                 handles("lossless copy", twin)(lambda func, *args, op=op, **kwargs: _copies(op(*args, **kwargs)))
 
 
 def _copies(views: Any) -> Any:
-    return views.clone(memory_format=torch.contiguous_format) if isinstance(views, Tensor) else list(map(_copies, views))
+    return (
+        views.clone(memory_format=torch.contiguous_format) if isinstance(views, Tensor) else list(map(_copies, views))
+    )
 
 
 _register_copying_forms()

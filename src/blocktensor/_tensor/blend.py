@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _kernels
 from .._formats import element_type
-from .._grid import Axis, Grid
+from .._grid import Grid
 from .._grid.refine import with_edges
 from .._grid.strided import Geometry, place
 from .._kernels import Layout, Packed
@@ -21,7 +21,6 @@ from .._kernels.blocks import reduce_blocks, resample, spread
 from .._kernels.codec import decode, encode_under, outer_is_nested
 from .._kernels.packed import OUTER_PARTS
 from .._kernels.widen import common_types, widen
-from .pieces import window
 
 
 class _Region:
@@ -42,7 +41,9 @@ class _Region:
         if placement.is_box:
             units = Geometry.row_major(self.shape).stride
             strides = tuple(0 if dim is None else units[dim] for dim in placement.run_of)
-            offset = sum((inner[0] - outer[0]) * unit for inner, outer, unit in zip(touched, self.box, units, strict=True))
+            offset = sum(
+                (inner[0] - outer[0]) * unit for inner, outer, unit in zip(touched, self.box, units, strict=True)
+            )
             self.view = Geometry(view.size, strides, offset)
         else:
             self.view = view._replace(offset=view.offset - self.box[0][0] * slab)
@@ -85,7 +86,9 @@ class _Region:
     def _refine(self, grid: Grid, parts: list[Tensor], borders: bool = False) -> Grid:
         axes = []
         for dim, (axis, (start, size)) in enumerate(zip(grid, self.box, strict=True)):
-            edges = np.array([edge for edge in (start, start + size) if borders and 0 < edge < axis.size], dtype=np.int64)
+            edges = np.array(
+                [edge for edge in (start, start + size) if borders and 0 < edge < axis.size], dtype=np.int64
+            )
             for part in parts:
                 differs = (part.narrow(dim, 1, size - 1) != part.narrow(dim, 0, size - 1)).movedim(dim, 0)
                 found = differs.unsqueeze(-1).flatten(1).any(1).nonzero().flatten()
@@ -130,7 +133,9 @@ def dense(base: Packed, view: Geometry, values: Tensor, chosen: Tensor | None, r
     keeps = shared & keeps_outer & ~region.any_in_block(mask & ~_in_range(values, old))
     # Zeros can follow the block to its new scale, which spares a refinement.
     before, after = decode(old, old.unpack()), decode(fresh, fresh.unpack())
-    follows = region.any_in_block(mask) & keeps_outer & ~keeps & ~region.any_in_block(~mask & (raw(before) != raw(after)))
+    follows = (
+        region.any_in_block(mask) & keeps_outer & ~keeps & ~region.any_in_block(~mask & (raw(before) != raw(after)))
+    )
 
     kept_parts = _per_element(old)
     parts = {name: torch.where(keeps, kept_parts[name], part) for name, part in _per_element(fresh).items()}

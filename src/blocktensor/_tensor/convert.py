@@ -86,7 +86,9 @@ def quantize(
     return _quantize(tensor, fmt, block_size, scale_rule, out)
 
 
-def _quantize(tensor: Tensor, fmt: Format, block_size: Any, rule: str | None, out: BlockTensor | None = None) -> BlockTensor:
+def _quantize(
+    tensor: Tensor, fmt: Format, block_size: Any, rule: str | None, out: BlockTensor | None = None
+) -> BlockTensor:
     is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
     if is_foreign or tensor.layout != torch.strided or tensor.is_nested:
         kind = type(tensor).__name__ if is_foreign else "sparse or nested tensor"

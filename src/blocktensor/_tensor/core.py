@@ -22,14 +22,13 @@ serials = itertools.count()
 class Holder:
     """The data behind a tensor and all its views, as a storage is for dense tensors.
 
-    A write may replace `packed` with one on another grid. Every write raises `epoch`, which tells the views to derive
-    themselves again.
+    A write may replace `packed` with one on another grid, and the views then derive themselves again.
     """
 
-    __slots__ = ("epoch", "packed", "serial")
+    __slots__ = ("packed", "serial")
 
     def __init__(self, packed: Packed) -> None:
-        self.packed, self.epoch, self.serial = packed, 0, next(serials)
+        self.packed, self.serial = packed, next(serials)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .pickling import reduce_holder
@@ -51,7 +50,7 @@ class BlockTensor(Tensor):
 
     _holder: Holder
     _known_geometry: Geometry | None = None
-    _derived: tuple[int, Packed] | None = None  # with the holder's epoch
+    _derived: tuple[Packed, Packed] | None = None  # the holder's data, and this view of it
 
     # Set by the ops layer.
     _call_function: ClassVar[Callable[..., Any]]
@@ -89,10 +88,14 @@ class BlockTensor(Tensor):
     @property
     def _packed(self) -> Packed:
         """The values as kernels read them. It may be a copy, so writes go to the holder."""
-        holder, derived = self._holder, self._derived
-        if derived is None or derived[0] != holder.epoch:
-            derived = self._derived = (holder.epoch, view_packed(holder.packed, self._geometry))
-        return derived[1]
+        base, derived = self._holder.packed, self._derived
+        if derived is not None and derived[0] is base:
+            return derived[1]
+        view = view_packed(base, self._geometry)
+        # A copy is not kept: a compiled graph writes to the parts without a word, and it would go stale.
+        pairs = zip(view.tensors(), base.tensors(), strict=True)
+        self._derived = (base, view) if all(a.untyped_storage() is b.untyped_storage() for a, b in pairs) else None
+        return view
 
     def _rebind(self, source: "BlockTensor") -> None:
         """Become another alias of `source`."""
@@ -139,7 +142,7 @@ class BlockTensor(Tensor):
     @property
     def scale(self) -> Tensor:
         """One scale per block."""
-        scale = self._packed.parts["scale"]
+        scale = self._packed.parts["scale"].view(self._layout.scale_dtype)
         return scale if self.ndim else scale[0]
 
     @property
@@ -195,7 +198,7 @@ class BlockTensor(Tensor):
         return self.dequantize().numpy(force=force)
 
     def share_memory_(self) -> "BlockTensor":
-        for tensor in (self._holder.packed.codes, *self._holder.packed.parts.values()):
+        for tensor in self._holder.packed.tensors():
             tensor.share_memory_()
         return self
 
@@ -245,7 +248,7 @@ class BlockTensor(Tensor):
     def _stable_hash_for_caching(self) -> str:
         """Compiled graphs hold layouts as constants, so the cache on disk must tell them apart."""
         packed = self._holder.packed
-        strides = [tensor.stride() for tensor in (packed.codes, *packed.parts.values())]
+        strides = [tensor.stride() for tensor in packed.tensors()]
         key = (packed.layout.record(), self._geometry, self.ndim, strides, self.dtype, self.device, self.requires_grad)
         return hashlib.sha256(repr(key).encode()).hexdigest()
 
@@ -267,7 +270,9 @@ def wrap(packed: Packed, dtype: torch.dtype, order: Sequence[int] | None = None,
     shape = packed.layout.shape
     order = list(order or range(len(shape)))
     strides = row_major_strides([shape[dim] for dim in order])
-    return attach(Holder(packed.permute(order)), shape, [strides[order.index(dim)] for dim in range(len(shape))], 0, dtype)
+    return attach(
+        Holder(packed.permute(order)), shape, [strides[order.index(dim)] for dim in range(len(shape))], 0, dtype
+    )
 
 
 def relabel(tensor: BlockTensor, dtype: torch.dtype) -> BlockTensor:

@@ -53,7 +53,11 @@ class Op:
             tensors: list[Tensor] = []
             recipe = repr(_encode(args, tensors))
             first, *parts = torch.ops.blocktensor.run(self.key, tensors, recipe)
-            out = Packed(result.layout, first, dict(zip(result.layout.part_dtypes, parts, strict=True))) if result.layout else first
+            out = (
+                Packed(result.layout, first, dict(zip(result.layout.part_dtypes, parts, strict=True)))
+                if result.layout
+                else first
+            )
         else:
             out = allocate(result, args)
             self.fill(result, args, out)
@@ -79,7 +83,7 @@ def allocate(result: Result, args: Sequence[Any]) -> Tensor | Packed:
 def _encode(arg: Any, tensors: list[Tensor]) -> Any:
     if isinstance(arg, BlockTensor):
         packed, first = arg._holder.packed, len(tensors)
-        tensors += [packed.codes, *(packed.parts[name] for name in packed.layout.part_dtypes)]
+        tensors += packed.tensors()
         return ("quantized", first, packed.layout.record(), tuple(arg._geometry), arg.ndim, dtype_name(arg.dtype))
     if isinstance(arg, Tensor):
         tensors.append(arg)
@@ -140,7 +144,7 @@ def _run(name: str, tensors: list[Tensor], recipe: str, fill: bool = True) -> li
     out = allocate(result, args)
     if fill:
         op.fill(result, args, out)
-    return [out.codes, *out.parts.values()] if isinstance(out, Packed) else [out]
+    return out.tensors() if isinstance(out, Packed) else [out]
 
 
 library.define("run(str name, Tensor[] tensors, str recipe) -> Tensor[]", tags=[torch.Tag.needs_exact_strides])

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._grid import counts
-from .._grid.strided import Geometry, Placement, place, row_major_strides, source_blocks, view_grid
+from .._grid.strided import Geometry, Placement, place, source_blocks, view_grid
 from .._kernels import Layout, Packed
-from .._kernels.bits import group_size, raw
+from .._kernels.bits import group_size
 
 
 @lru_cache(maxsize=4096)
@@ -80,6 +80,6 @@ def _sample(base: Packed, name: str, view: Geometry, placement: Placement, layou
     part, grid = base.parts[name], layout.grid_of(name)
     is_reshape = view == Geometry.row_major(view.size) and math.prod(view.size) == math.prod(base.layout.shape)
     if is_reshape and math.prod(counts(grid)) == part.numel():
-        return raw(part).reshape(counts(grid)).view(part.dtype)
+        return part.reshape(counts(grid))
     blocks = source_blocks(base.layout.grid_of(name), placement, grid)
-    return raw(part)[tuple(torch.from_numpy(index).to(part.device) for index in blocks)].view(part.dtype)
+    return part[tuple(torch.from_numpy(index).to(part.device) for index in blocks)]

@@ -11,7 +11,7 @@ from .. import _kernels, _torch
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._grid import Grid, make_grid
 from .._kernels import Layout
-from .core import BlockTensor, is_traced, relabel, stride_order, wrap
+from .core import BlockTensor, is_traced, stride_order, wrap
 from .declare import Op, Result, tensors_in
 from .writes import check_writable, write
 
@@ -54,7 +54,9 @@ def prepare(op: str, out: Tensor, result: Result, device: torch.device, casts: b
     if out.device != device:
         raise ArgumentValueError(f"{op}: out is on {out.device} but the result is on {device}; move one of them")
     if out.dtype != result.dtype and not (casts and torch.can_cast(result.dtype, out.dtype)):
-        raise ArgumentTypeError(f"{op}: out has dtype {out.dtype} but the result has {result.dtype}; pass an out of that dtype")
+        raise ArgumentTypeError(
+            f"{op}: out has dtype {out.dtype} but the result has {result.dtype}; pass an out of that dtype"
+        )
     if out.shape != tuple(result.shape):
         if out.numel():
             warnings.warn(

@@ -43,16 +43,26 @@ def from_parts(
     stored_shape = sizes or (1,)
     for name, part in (("codes", codes), ("scale", scale)):
         _check_plain(op, name, part)
-    if scale.dtype == torch.uint8 and fmt.scale_dtype.itemsize == 1:
-        scale = scale.view(fmt.scale_dtype)
+    scale_dtype = fmt.scale_dtype if scale.dtype == torch.uint8 and fmt.scale_dtype.itemsize == 1 else scale.dtype
+    if scale.element_size() == 1:
+        scale = scale.view(torch.uint8)
     blocks = [axis.block for axis in layout_for(op, fmt, sizes, block_size).grid]
-    layout = Layout.of(fmt, make_grid(op, stored_shape, blocks, phase))._replace(scale_dtype=scale.dtype)
+    layout = Layout.of(fmt, make_grid(op, stored_shape, blocks, phase))._replace(scale_dtype=scale_dtype)
 
-    given = {"scale": scale, "zero_point": zero_point, "offset": offset, "outer_scale": outer_scale, "outer_divisor": outer_divisor}
+    given = {
+        "scale": scale,
+        "zero_point": zero_point,
+        "offset": offset,
+        "outer_scale": outer_scale,
+        "outer_divisor": outer_divisor,
+    }
     if layout.has_outer:
         outer_grid = make_grid(op, stored_shape, outer_block_size, outer_phase or (), prefix="outer_")
         layout = layout._replace(outer_grid=outer_grid, has_divisor=outer_divisor is not None)
-        for name, value in (("outer_scale", 1.0 if outer_scale is None else outer_scale), ("outer_divisor", outer_divisor)):
+        for name, value in (
+            ("outer_scale", 1.0 if outer_scale is None else outer_scale),
+            ("outer_divisor", outer_divisor),
+        ):
             if isinstance(value, Tensor) and value.ndim == 0:
                 given[name] = value.expand(counts(outer_grid)).to(codes.device, copy=True).contiguous()
             elif isinstance(value, (int, float)):
@@ -74,8 +84,10 @@ def _check_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _check_plain(op: str, name: str, part: object) -> Tensor:
-    if not isinstance(part, Tensor) or part.layout != torch.strided or (
-        _torch.is_wrapper(part) and not isinstance(part, _torch.TRACING_TYPES)
+    if (
+        not isinstance(part, Tensor)
+        or part.layout != torch.strided
+        or (_torch.is_wrapper(part) and not isinstance(part, _torch.TRACING_TYPES))
     ):
         raise TypeError(f"{op}: {name} is a {type(part).__name__}; pass a plain dense torch.Tensor")
     return part
@@ -88,7 +100,9 @@ def check_parts(op: str, layout: Layout, codes: Tensor, parts: dict[str, Tensor]
         known = ", ".join(map(str, fmt._scale_dtypes))
         raise TypeError(f"{op}: scale has dtype {layout.scale_dtype}, but {fmt.name} takes {known}; convert it")
     for name in parts.keys() ^ dtypes.keys():
-        raise ValueError(f"{op}: {fmt.name} " + (f"has no {name}; drop it" if name in parts else f"needs {name}; pass it"))
+        raise ValueError(
+            f"{op}: {fmt.name} " + (f"has no {name}; drop it" if name in parts else f"needs {name}; pass it")
+        )
 
     def fit(name: str, part: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         if _check_plain(op, name, part).dtype != dtype:

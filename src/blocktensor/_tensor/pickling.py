@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import _torch
 from .._formats import dtype_name, dtype_named
@@ -38,7 +37,9 @@ def reduce_tensor(tensor: BlockTensor) -> tuple[Any, ...]:
 
 def _check_version(version: object) -> None:
     if version != VERSION:
-        raise ValueError(f"{_OP}: it was stored in version {version!r} but this release reads {VERSION}; upgrade blocktensor")
+        raise ValueError(
+            f"{_OP}: it was stored in version {version!r} but this release reads {VERSION}; upgrade blocktensor"
+        )
 
 
 def load_holder(version: int, *fields: Any) -> Holder:
@@ -74,7 +75,9 @@ def load_tensor(version: int, *fields: Any) -> BlockTensor:
         and not any(hasattr(BlockTensor, name) or name in _OWN_ATTRIBUTES for name in attributes)
     )
     if not is_sound:
-        raise ValueError(f"{_OP}: its view {(size, stride, offset)} or its attributes are damaged; save the tensor again")
+        raise ValueError(
+            f"{_OP}: its view {(size, stride, offset)} or its attributes are damaged; save the tensor again"
+        )
     tensor = attach(holder, size, stride, offset, dtype_named(dtype))
     vars(tensor).update(attributes)
     return tensor.requires_grad_(bool(requires_grad))

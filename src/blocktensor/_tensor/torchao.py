@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats import E8M0, Format, formats
-from .._kernels import bits
-from .._kernels.codec import decode_scale
-from .._kernels.blocks import resample
+from .._formats import formats
 from .._grid import make_grid
 from .._grid.refine import refines
+from .._kernels import bits
+from .._kernels.blocks import resample
+from .._kernels.codec import decode_scale
 from .core import BlockTensor
 from .parts import from_parts
 
@@ -49,7 +49,9 @@ def from_torchao(tensor: Tensor) -> BlockTensor:
     """
     mx, nvfp4, float8 = _classes("from_torchao")
     if not isinstance(tensor, (mx, nvfp4, float8)):
-        raise TypeError(f"from_torchao: got a {type(tensor).__name__}; pass an MXTensor, an NVFP4Tensor or a Float8Tensor")
+        raise TypeError(
+            f"from_torchao: got a {type(tensor).__name__}; pass an MXTensor, an NVFP4Tensor or a Float8Tensor"
+        )
     source: Any = tensor
     codes, scale, shape = source.qdata, source.scale, list(source.shape)
     is_transposed = codes.ndim > 1 and codes.stride(-2) < codes.stride(-1)
@@ -59,7 +61,9 @@ def from_torchao(tensor: Tensor) -> BlockTensor:
     parts: dict[str, Any] = {}
     if isinstance(source, float8):
         if codes.dtype != torch.float8_e4m3fn:
-            raise ValueError(f"from_torchao: the Float8Tensor holds {codes.dtype}; only float8_e4m3fn is supported, so dequantize() it")
+            raise ValueError(
+                f"from_torchao: the Float8Tensor holds {codes.dtype}; only float8_e4m3fn is supported, so dequantize() it"
+            )
         per_dim = (1,) * (len(shape) - scale.ndim) + tuple(scale.shape)
         block_size: Any = [max(size // max(count, 1), 1) for size, count in zip(shape, per_dim, strict=True)]
         name = "fp8" if per_dim[-1] == 1 else "fp8_block"
@@ -84,7 +88,9 @@ def to_torchao(tensor: BlockTensor) -> Tensor:
     mx, nvfp4, float8 = _classes("to_torchao")
     name = tensor.format.name
     if name not in (*_MX_ELEMENTS, "nvfp4", "fp8", "fp8_block"):
-        raise ValueError(f"to_torchao: torchao has no tensor for {name}; quantize() to an MX float format, nvfp4 or fp8 first")
+        raise ValueError(
+            f"to_torchao: torchao has no tensor for {name}; quantize() to an MX float format, nvfp4 or fp8 first"
+        )
     grid = [axis.tight() for axis in tensor._layout.grid]
     if tensor.ndim < 2 or tensor.numel() == 0 or any(axis.phase or axis.size % axis.block for axis in grid):
         raise ValueError(
@@ -92,34 +98,41 @@ def to_torchao(tensor: BlockTensor) -> Tensor:
             f"{tensor.block_size} and phase {tensor.phase}; cut at block edges, or {_REMEDY}"
         )
     if name in ("fp8", "fp8_block"):
-        codes, scale = tensor.codes.view(torch.float8_e4m3fn), decode_scale(tensor.scale)
+        codes, scale = (
+            tensor._packed.codes.view(torch.float8_e4m3fn),
+            decode_scale(tensor._packed.parts["scale"], tensor._layout.scale_dtype),
+        )
         return float8(codes, scale, [axis.block for axis in grid], dtype=tensor.dtype)
 
-    is_transposed = tensor.ndim == 2 and grid[0].block > 1 and grid[1].block == 1
+    is_transposed = (tensor.ndim == 2 or name == "nvfp4") and grid[-2].block > 1 and grid[-1].block == 1
     rows: Any = tensor.mT if is_transposed else tensor
-    block = grid[0 if is_transposed else -1].block
+    block = grid[-2 if is_transposed else -1].block
     if math.prod(axis.block for axis in grid) != block or block % 2:
-        raise ValueError(f"to_torchao: torchao needs blocks of even length along one of the last dims, not {tensor.block_size}; {_REMEDY}")
-    codes, scale = rows.codes.contiguous(), rows.scale.contiguous()
+        raise ValueError(
+            f"to_torchao: torchao needs blocks of even length along one of the last dims, not {tensor.block_size}; {_REMEDY}"
+        )
+    codes, scale = (
+        (rows._packed.unpack() if tensor.format.bits == 6 else rows.codes).contiguous(),
+        rows.scale.contiguous(),
+    )
+    if is_transposed:
+        codes, scale = codes.mT, scale.mT
     if name == "nvfp4":
-        result = nvfp4(codes, scale, block, tensor.dtype, _per_tensor_scale(tensor))
-    else:
-        from torchao.quantization.quantize_.common import KernelPreference
+        return nvfp4(codes, scale, block, tensor.dtype, _per_tensor_scale(tensor))
+    from torchao.quantization.quantize_.common import KernelPreference
 
-        element = _MX_ELEMENTS[name]
-        if tensor.format.bits == 6:
-            codes = bits.unpack(codes, 6, 0, rows.shape[-1]).contiguous()
-        elif tensor.format.bits == 8:
-            codes = codes.view(element)
-        result = mx(codes, scale, element, block, tensor.dtype, KernelPreference.EMULATED, None, False)
-    return result.t() if is_transposed else result
+    element = _MX_ELEMENTS[name]
+    codes = codes.view(element) if tensor.format.bits == 8 else codes
+    return mx(codes, scale, element, block, tensor.dtype, KernelPreference.EMULATED, None, False)
 
 
 def _per_tensor_scale(tensor: BlockTensor) -> Tensor:
     outer, divisor, layout = tensor.outer_scale, tensor.outer_divisor, tensor._layout
     assert outer is not None
     if divisor is not None and not bool((divisor == 1).all()):
-        raise ValueError(f"to_torchao: torchao cannot divide by an outer scale, and multiplying rounds differently; {_REMEDY}")
+        raise ValueError(
+            f"to_torchao: torchao cannot divide by an outer scale, and multiplying rounds differently; {_REMEDY}"
+        )
     if outer.numel() == 1 or bool((bits.raw(outer) == bits.raw(outer).flatten()[0]).all()):
         return outer.flatten()[0]
     per_expert = make_grid("to_torchao", layout.shape, (-1, -1))

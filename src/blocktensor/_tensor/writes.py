@@ -16,13 +16,12 @@ from .._formats import rule_for
 from .._grid import Grid, counts, whole_grid
 from .._grid.strided import Geometry, place
 from .._kernels import Layout, Packed
-from .._kernels.bits import raw
 from .._kernels.packed import Box
 from . import blend
-from .core import BlockTensor, Holder, attach, is_traced
+from .core import BlockTensor, is_traced
 from .declare import Op, Result
 from .derive import view_packed
-from .pieces import boxes, window
+from .pieces import boxes
 
 
 def check_writable(op: str, target: Tensor) -> None:
@@ -45,17 +44,15 @@ def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = No
     if is_traced(target) or is_traced(values):
         # A graph can change the tensors in the holder, but not the holder itself.
         written = _WRITTEN(op, target, values, mask, rule)._holder.packed
-        holder.packed.codes.copy_(written.codes)
-        for name, part in holder.packed.parts.items():
-            part.copy_(written.parts[name])
+        for old, new in zip(holder.packed.tensors(), written.tensors(), strict=True):
+            old.copy_(new)
     else:
         before = holder.packed.layout
         after = _write(holder.packed, target._geometry, values, mask, rule)
-        if _block_sizes(after.layout) != _block_sizes(before) and after.layout.nbytes > before.nbytes:
+        if _is_finer(after.layout, before):
             # Before the holder changes, so that a warning turned into an error leaves the tensor as it was.
             warnings.warn(f"{op}: {_describe_change(before, after.layout)}", GridWarning, stacklevel=2)
         holder.packed = after
-    holder.epoch += 1
 
 
 def write_computed(op: str, target: BlockTensor, compute: Callable[[Box], Tensor]) -> None:
@@ -77,11 +74,11 @@ def write_computed(op: str, target: BlockTensor, compute: Callable[[Box], Tensor
     for name, part in staged.parts.items():
         if part is not blocks.parts[name]:
             blocks.parts[name].copy_(part)
-    target._holder.epoch += 1
 
 
-def _block_sizes(layout: Layout) -> list[int]:
-    return [axis.block for axis in layout.grid + layout.outer_grid]
+def _is_finer(new: Layout, old: Layout) -> bool:
+    pairs = zip(new.grid + new.outer_grid, old.grid + old.outer_grid, strict=True)
+    return any(a.block < b.block and a.blocks > b.blocks for a, b in pairs)
 
 
 def _describe_change(before: Layout, after: Layout) -> str:
@@ -152,7 +149,9 @@ def _written_meta(op: str, target: BlockTensor, values: Tensor, mask: Tensor | N
     return Result(layout.shape, target.dtype, layout)
 
 
-def _written_kernel(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None, rule: str | None, out: Packed) -> None:
+def _written_kernel(
+    op: str, target: BlockTensor, values: Tensor, mask: Tensor | None, rule: str | None, out: Packed
+) -> None:
     out.copy_(target._holder.packed)
     after = _write(out, target._geometry, values, mask, rule)
     if after is not out:

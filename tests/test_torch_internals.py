@@ -1,0 +1,59 @@
+"""What the package relies on in torch's private names."""
+
+import re
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import blocktensor as bt
+from blocktensor import _torch
+
+from .helpers import ROOT
+
+aten = torch.ops.aten
+
+
+def test_private_names_stay_in_one_module():
+    private = re.compile(
+        r"(?<![\w.])(torch|transformers)(\.\w+)*\._(?!_)\w+|from (torch|transformers)\S* import .*\b_\w+"
+    )
+    found = {
+        (path.name, match[0])
+        for path in (ROOT / "src").rglob("*.py")
+        if not path.name.startswith("_torch")
+        for match in private.finditer(path.read_text())
+    }
+    assert found == {("core.py", "torch._C")}  # dynamo recognizes that context manager only when it is spelled out
+
+
+def test_torch_exports_its_thread_pool():
+    assert _torch.parallel_for_address()
+
+
+def test_a_view_of_a_wrapper_shares_its_storage():
+    q = bt.quantize(torch.ones(4, 64), "mxfp4")
+    view = q[1:, 3:]
+    assert (view.stride(), view.storage_offset(), view._base is q) == ((64, 1), 67, True)
+    assert view.untyped_storage() is q.untyped_storage()
+    assert _torch.is_wrapper(view)
+    assert not _torch.is_wrapper(torch.nn.Parameter(torch.ones(1)))
+
+
+def test_modes_are_noticed():
+    assert _torch.in_plain_eager_mode()
+    assert not _torch.is_any_autocast_enabled()
+    with FakeTensorMode():
+        assert _torch.in_dispatch_mode()
+    with torch.autograd.forward_ad.dual_level():
+        assert not _torch.in_plain_eager_mode()
+    with torch.autocast("cpu"):
+        assert _torch.is_any_autocast_enabled()
+    assert torch.vmap(lambda x: x * _torch.in_plain_eager_mode())(torch.ones(1)) == 0
+
+
+def test_schemas():
+    assert _torch.is_composite(aten.linear.default)
+    assert not _torch.is_composite(aten.mm.default)
+    assert _torch.decomposition(aten.narrow.default)(torch.arange(5), 0, 1, 2).tolist() == [1, 2]
+    assert [(spec.name, spec.is_out) for spec in _torch.arguments(aten.add.out) if spec.is_written] == [("out", True)]
+    assert (_torch.op_name(aten.max.dim), _torch.return_count(aten.max.dim)) == ("max", 2)
