@@ -11,7 +11,9 @@ namespace {
 
 constexpr Index kMaxSize = Index(1) << 60;
 
-Index size_of(Number type) { return type == Number::float32 ? 4 : type == Number::bfloat16 || type == Number::float16 ? 2 : 1; }
+Index size_of(Number type) {
+    return type == Number::float32 ? 4 : type == Number::bfloat16 || type == Number::float16 ? 2 : 1;
+}
 
 bool is_float(Number type) { return size_of(type) > 1; }
 
@@ -25,7 +27,8 @@ std::string describe(const Size* shape, std::size_t rank) {
 Array array_of(const char* name, const Tensor& tensor, Number type, const Index* shape, int rank) {
     if (int(tensor.ndim()) != rank || !std::equal(shape, shape + rank, tensor.shape_ptr())) {
         throw std::invalid_argument(std::string("blocktensor kernel: ") + name + " has shape " +
-                                    describe(tensor.shape_ptr(), tensor.ndim()) + ", but the grid needs " + describe(shape, rank));
+                                    describe(tensor.shape_ptr(), tensor.ndim()) + ", but the grid needs " +
+                                    describe(shape, rank));
     }
     require(Index(tensor.itemsize()) == size_of(type), name, "has elements of the wrong size");
     require(tensor.data() || tensor.size() == 0, name, "has no memory");
@@ -41,7 +44,8 @@ Array array_of(const char* name, const Tensor& tensor, Number type, const Index*
 
 void read_grid(const GridSpec& spec, Axis* grid, Index* blocks) {
     for (const auto& [size, block, phase] : spec) {
-        require(0 <= size && size <= kMaxSize && 0 <= phase && phase < block && block <= kMaxSize, "grid", "has an axis out of range");
+        require(0 <= size && size <= kMaxSize && 0 <= phase && phase < block && block <= kMaxSize, "grid",
+                "has an axis out of range");
         *blocks = size ? (size + phase - 1) / block + 1 : 0;
         *grid++ = {size, block, phase, *blocks++};
     }
@@ -55,7 +59,8 @@ void add_lookup(Element& element, const std::vector<float>& values) {
     element.lookup_step = step;
     element.lookup_bias = -element.min / step;
     element.has_lookup = element.bits == 4 && (element.max - element.min) / step < 64;
-    for (int code = 0; element.has_lookup && code < 16; ++code) element.lookup[code] = Byte((values[code] - element.min) / step);
+    for (int code = 0; element.has_lookup && code < 16; ++code)
+        element.lookup[code] = Byte((values[code] - element.min) / step);
 }
 
 }  // namespace
@@ -64,9 +69,10 @@ void require(bool condition, const char* subject, const char* problem) {
     if (!condition) throw std::invalid_argument(std::string("blocktensor kernel: ") + subject + " " + problem);
 }
 
-Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit, bool has_nan_code,
-                     const std::vector<float>& values) {
-    require(2 <= bits && bits <= 8 && values.size() == std::size_t(1) << bits, "element", "needs 2 to 8 bits and a value per code");
+Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit,
+                     bool has_nan_code, const std::vector<float>& values) {
+    require(2 <= bits && bits <= 8 && values.size() == std::size_t(1) << bits, "element",
+            "needs 2 to 8 bits and a value per code");
     require(0 <= exponent_bits && exponent_bits <= std::min(5, bits - 2), "element", "has too many exponent bits");
     require(kind == "int" || (-1 <= bias && bias <= 15), "element", "has an exponent bias out of range");
     Element element{};
@@ -74,7 +80,8 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
     element.bits = bits, element.exponent_bits = exponent_bits, element.bias = bias, element.flip = flip;
     element.unit = unit, element.has_nan_code = has_nan_code;
     for (float value : values) {
-        if (std::isfinite(value)) element.min = std::min(element.min, value), element.max = std::max(element.max, value);
+        if (std::isfinite(value))
+            element.min = std::min(element.min, value), element.max = std::max(element.max, value);
     }
     add_lookup(element, values);
     return element;
@@ -84,7 +91,11 @@ Array dense_array(const char* name, const Tensor& tensor, const Index* shape, in
     const nb::dlpack::dtype dtype = tensor.dtype();
     const bool brain = dtype.code == std::uint8_t(nb::dlpack::dtype_code::Bfloat);
     require(brain || dtype.code == std::uint8_t(nb::dlpack::dtype_code::Float), name, "is not a floating-point array");
-    return array_of(name, tensor, brain ? Number::bfloat16 : dtype.bits == 16 ? Number::float16 : Number::float32, shape, rank);
+    return array_of(name, tensor,
+                    brain              ? Number::bfloat16
+                    : dtype.bits == 16 ? Number::float16
+                                       : Number::float32,
+                    shape, rank);
 }
 
 Index row_count(const Tensor& tensor) {
@@ -95,7 +106,8 @@ Index row_count(const Tensor& tensor) {
 
 Array dense_rows(const char* name, const Tensor& tensor, Index rows, Index columns) {
     const int last = int(tensor.ndim()) - 1;
-    require(0 <= last && last < kMaxRank && row_count(tensor) == rows && Index(tensor.shape(last)) == columns, name, "does not fit the product");
+    require(0 <= last && last < kMaxRank && row_count(tensor) == rows && Index(tensor.shape(last)) == columns, name,
+            "does not fit the product");
     Array array = dense_array(name, tensor, tensor.shape_ptr(), last + 1);
     Index row_stride = 0, inner = 1;
     for (int dim = last - 1; dim >= 0 && tensor.size(); inner *= Index(tensor.shape(dim--))) {
@@ -107,11 +119,13 @@ Array dense_rows(const char* name, const Tensor& tensor, Index rows, Index colum
     return array;
 }
 
-CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, const GridSpec& grid_in, const GridSpec& outer_in,
-                               Index start_in, const Tensor& codes_in, const Tensor& scale_in, const std::optional<Tensor>& zero_point_in,
-                               const std::optional<Tensor>& offset_in, const std::optional<Tensor>& outer_scale_in,
+CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, const GridSpec& grid_in,
+                               const GridSpec& outer_in, Index start_in, const Tensor& codes_in, const Tensor& scale_in,
+                               const std::optional<Tensor>& zero_point_in, const std::optional<Tensor>& offset_in,
+                               const std::optional<Tensor>& outer_scale_in,
                                const std::optional<Tensor>& outer_divisor_in) {
-    require(!grid_in.empty() && grid_in.size() <= kMaxRank && outer_in.size() == grid_in.size(), "grid", "has the wrong rank");
+    require(!grid_in.empty() && grid_in.size() <= kMaxRank && outer_in.size() == grid_in.size(), "grid",
+            "has the wrong rank");
     require(0 <= start_in && start_in < 8, "start", "is not from 0 to 7");
     require(!zero_point_in || element_in.kind == Element::integer, "zero_point", "needs integer elements");
     element = element_in, rank = int(grid_in.size()), start = start_in;
@@ -152,9 +166,10 @@ void check_rule(const Operand& out, Rule rule, int carry) {
                       : rule == Rule::two_level    ? scale == Number::e4m3
                       : rule == Rule::max_exponent ? scale == Number::exponent
                                                    : is_float(scale);
-    require(fits && (rule == Rule::max_exponent) == (out.element.kind == Element::magnitude), "rule", "does not fit the operand");
-    require((rule == Rule::asymmetric) == bool(out.zero_point.data) && (rule == Rule::offset) == bool(out.offset.data), "rule",
-            "does not fit the operand's parts");
+    require(fits && (rule == Rule::max_exponent) == (out.element.kind == Element::magnitude), "rule",
+            "does not fit the operand");
+    require((rule == Rule::asymmetric) == bool(out.zero_point.data) && (rule == Rule::offset) == bool(out.offset.data),
+            "rule", "does not fit the operand's parts");
     require(0 <= carry && carry < 1 << 23, "carry", "is out of range");
     require(out.outer_grid[out.rank - 1].blocks == 1, "outer grid", "must be one block along a row");
 }

@@ -19,8 +19,8 @@ using GridSpec = std::vector<std::tuple<Index, Index, Index>>;  // size, block a
 // Raises ValueError unless `condition` holds.
 void require(bool condition, const char* subject, const char* problem);
 
-Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit, bool has_nan_code,
-                     const std::vector<float>& values);
+Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit,
+                     bool has_nan_code, const std::vector<float>& values);
 
 // A float32, bfloat16 or float16 array of exactly this shape.
 Array dense_array(const char* name, const Tensor& tensor, const Index* shape, int rank);
@@ -33,8 +33,8 @@ Array dense_rows(const char* name, const Tensor& tensor, Index rows, Index colum
 
 // An Operand that keeps its buffers alive.
 struct CheckedOperand : Operand {
-    CheckedOperand(const Element& element, Number scale_type, const GridSpec& grid, const GridSpec& outer_grid, Index start,
-                   const Tensor& codes, const Tensor& scale, const std::optional<Tensor>& zero_point,
+    CheckedOperand(const Element& element, Number scale_type, const GridSpec& grid, const GridSpec& outer_grid,
+                   Index start, const Tensor& codes, const Tensor& scale, const std::optional<Tensor>& zero_point,
                    const std::optional<Tensor>& offset, const std::optional<Tensor>& outer_scale,
                    const std::optional<Tensor>& outer_divisor);
 

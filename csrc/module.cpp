@@ -24,14 +24,16 @@ std::vector<std::pair<std::string, const Kernels*>> available_sets() {
 #ifdef BT_X86
     unsigned a, b, c, d;
     const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2::kernels);
+    if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sets.emplace_back("avx2", &avx2::kernels);
 #endif
     return sets;
 }
 
 class CheckedKernels {
   public:
-    CheckedKernels(const std::string& name, std::uintptr_t parallel_for) : parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {
+    CheckedKernels(const std::string& name, std::uintptr_t parallel_for)
+        : parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {
         for (const auto& [known, kernels] : available_sets()) {
             if (known == name) kernels_ = kernels;
         }
@@ -61,8 +63,9 @@ class CheckedKernels {
         if (out.size()) kernels_->dequantize(pool(threads), op, nullptr, op.rows, array);
     }
 
-    void gather(const CheckedOperand& op, const nb::ndarray<const Index, nb::ndim<1>, nb::c_contig, nb::device::cpu>& index,
-                const Tensor& out, int threads) const {
+    void gather(const CheckedOperand& op,
+                const nb::ndarray<const Index, nb::ndim<1>, nb::c_contig, nb::device::cpu>& index, const Tensor& out,
+                int threads) const {
         require(op.rank == 2, "the table", "is no matrix");
         // A copy, so that no other thread can change an index after it is checked.
         const std::vector<Index> rows(index.data(), index.data() + index.size());
@@ -75,8 +78,8 @@ class CheckedKernels {
         if (out.size()) kernels_->dequantize(pool(threads), op, rows.data(), shape[0], array);
     }
 
-    void matmul(const Tensor& x, const CheckedOperand& weight, bool transposed, const Tensor& out, const std::optional<Tensor>& bias,
-                float alpha, float beta, int threads) const {
+    void matmul(const Tensor& x, const CheckedOperand& weight, bool transposed, const Tensor& out,
+                const std::optional<Tensor>& bias, float alpha, float beta, int threads) const {
         require(weight.rank == 2, "the weight", "is no matrix");
         Product p;
         p.weight = &weight, p.transposed = transposed, p.alpha = alpha, p.beta = beta;
@@ -131,9 +134,10 @@ NB_MODULE(_native, m) {
 
     using Part = const std::optional<Tensor>&;
     nb::class_<CheckedOperand>(m, "Operand")
-        .def(nb::init<const Element&, Number, const GridSpec&, const GridSpec&, Index, const Tensor&, const Tensor&, Part, Part, Part, Part>(),
-             "element"_a, "scale_type"_a, "grid"_a, "outer_grid"_a, "start"_a, "codes"_a, "scale"_a, "zero_point"_a.none(),
-             "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none());
+        .def(nb::init<const Element&, Number, const GridSpec&, const GridSpec&, Index, const Tensor&, const Tensor&,
+                      Part, Part, Part, Part>(),
+             "element"_a, "scale_type"_a, "grid"_a, "outer_grid"_a, "start"_a, "codes"_a, "scale"_a,
+             "zero_point"_a.none(), "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none());
 
     nb::class_<CheckedKernels>(m, "Kernels")
         .def(nb::init<const std::string&, std::uintptr_t>())
@@ -141,7 +145,8 @@ NB_MODULE(_native, m) {
         .def("quantize", &CheckedKernels::quantize)
         .def("dequantize", &CheckedKernels::dequantize)
         .def("gather", &CheckedKernels::gather)
-        .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a, "beta"_a, "threads"_a);
+        .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a,
+             "beta"_a, "threads"_a);
 
     m.def("instruction_sets", [] {
         std::vector<std::string> names;

@@ -32,7 +32,7 @@ def test_misuse(example):
     op, q, weight = example["row_errors"], example["q"], example["weight"]
     with pytest.raises(ValueError, match="two equal matrices"):
         op(q[1:], weight)
-    with pytest.raises(TypeError, match="row_errors: out has dtype torch.int64"):
+    with pytest.raises(TypeError, match=r"row_errors: out has dtype torch.int64"):
         op(q, weight, out=torch.empty(8, dtype=torch.int64))
     with pytest.raises(RuntimeError, match="no gradient"):
         op(q, weight.requires_grad_()).sum().backward()

@@ -15,18 +15,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::blocktensor.GridWarning")
 
 # On a tensor of shape [4, 6, 70].
 CALLS = """
-t[1:, 2:5, 7:61] | t[:, ::2, 3::5] | t.narrow(2, 33, 20) | t.narrow_copy(2, 33, 20) | t.select(2, 41) | t[2, 3, 50] | t[..., 70:]
-t.chunk(3, 2) | t.split([5, 65], -1) | t.tensor_split(4, 1) | t.unbind(1) | t.hsplit(2) | t.unsafe_chunk(3, 2)
-t.index_select(2, torch.tensor([69, 0, 1, 40])) | t[[3, -1, 0]] | t[:, torch.tensor([[1, 2], [5, 0]])] | t[[0, 2], :, [5, 66]]
-t[:, [1, 2], [40, 3]] | t[torch.tensor([True, False, True, True])] | t[torch.eye(4, 6).bool()] | t[:, []]
-torch.cat([t, t[:, :, 9:50]], 2) | torch.concat([t[2:], t]) | torch.hstack([t, t]) | torch.vstack([t[0, 0], t[1, 1]])
-torch.dstack([t[0], t[1]]) | torch.column_stack([t[0, 0], t[1, 1]]) | torch.stack([t[0], t[3]], -1) | torch.cat([torch.empty(0), t])
-t.repeat(2, 1, 1, 3) | t.tile(2) | t.repeat_interleave(3, 2) | t.repeat_interleave(torch.tensor([2, 0, 1, 3]), 0) | t.repeat_interleave(2)
-t[0].t() | t.mT | t.permute(2, 0, 1) | t.movedim(0, 2) | t.swapaxes(0, 1) | t.view(24, 70) | t.view(4, 6, 7, 10) | t.reshape(70, 24)
-t.mT.flatten() | t.ravel() | t[:1].squeeze() | t.unsqueeze(2) | t[:, :1].expand(2, 4, 9, 70) | t[..., :1].broadcast_to(4, 6, 5)
-t.flip(2) | t.flip(0, 1) | t.fliplr() | t.rot90(1, (1, 2)) | t.roll(9, 2) | t.roll((1, -2), (0, 1)) | t.roll(100)
-t.mT.contiguous() | t.mT.clone() | t[None].contiguous(memory_format=torch.channels_last) | t.diagonal(1, 1, 2) | t.unfold(2, 16, 8)
-F.pad(t, (3, 40)) | F.pad(t, (0, 5, 2, 0)) | F.pad(t, (-3, 4, 1, -1, 2, 2)) | F.pad(t, (-2, -2)) | F.pad(t[..., :0], (2, 2))
+t[1:, 2:5, 7:61] | t[:, ::2, 3::5] | t.narrow(2, 33, 20) | t.narrow_copy(2, 33, 20) | t.select(2, 41) | t[2, 3, 50]
+t[..., 70:] | t.chunk(3, 2) | t.split([5, 65], -1) | t.tensor_split(4, 1) | t.unbind(1) | t.hsplit(2)
+t.unsafe_chunk(3, 2) | t.index_select(2, torch.tensor([69, 0, 1, 40])) | t[[3, -1, 0]]
+t[:, torch.tensor([[1, 2], [5, 0]])] | t[[0, 2], :, [5, 66]] | t[:, [1, 2], [40, 3]]
+t[torch.tensor([True, False, True, True])] | t[torch.eye(4, 6).bool()] | t[:, []] | torch.cat([t, t[:, :, 9:50]], 2)
+torch.concat([t[2:], t]) | torch.hstack([t, t]) | torch.vstack([t[0, 0], t[1, 1]]) | torch.dstack([t[0], t[1]])
+torch.column_stack([t[0, 0], t[1, 1]]) | torch.stack([t[0], t[3]], -1) | torch.cat([torch.empty(0), t])
+t.repeat(2, 1, 1, 3) | t.tile(2) | t.repeat_interleave(3, 2) | t.repeat_interleave(torch.tensor([2, 0, 1, 3]), 0)
+t.repeat_interleave(2) | t[0].t() | t.mT | t.permute(2, 0, 1) | t.movedim(0, 2) | t.swapaxes(0, 1) | t.view(24, 70)
+t.view(4, 6, 7, 10) | t.reshape(70, 24) | t.mT.flatten() | t.ravel() | t[:1].squeeze() | t.unsqueeze(2)
+t[:, :1].expand(2, 4, 9, 70) | t[..., :1].broadcast_to(4, 6, 5) | t.flip(2) | t.flip(0, 1) | t.fliplr()
+t.rot90(1, (1, 2)) | t.roll(9, 2) | t.roll((1, -2), (0, 1)) | t.roll(100) | t.mT.contiguous() | t.mT.clone()
+t[None].contiguous(memory_format=torch.channels_last) | t.diagonal(1, 1, 2) | t.unfold(2, 16, 8) | F.pad(t, (3, 40))
+F.pad(t, (0, 5, 2, 0)) | F.pad(t, (-3, 4, 1, -1, 2, 2)) | F.pad(t, (-2, -2)) | F.pad(t[..., :0], (2, 2))
 torch.slice_copy(t, 2, 5, 50) | torch.unbind_copy(t) | t.as_strided((3, 9), (71, 2), 4)
 """
 CALLS = [call.strip() for line in CALLS.strip().splitlines() for call in line.split("|")]
@@ -160,14 +162,16 @@ def test_a_result_larger_than_dense_warns():
 
 
 BAD_CALLS = """
-torch.cat([t, t[:, 1:]]) | torch.cat([t, t], 2) | torch.cat([t[0, 0], t[0, 0]]) | torch.cat([t, t[0]]) | torch.stack([t, t[1:]])
-torch.stack([t], 3) | t.view(7, -1) | t.t().view(-1) | t.narrow(1, 30, 30) | t.select(0, 4) | t[:, ::0] | t.permute(0, 0) | t.expand(5, 40)
-t[[4]] | t[[0, 1], [1, 2, 3]] | t[[0], [40]] | t[torch.ones(3).bool()] | t[torch.ones(2)] | t.index_select(0, torch.tensor([4]))
-t.index_select(1, torch.tensor([-1])) | t.index_select(0, torch.ones(1)) | t.index_select(0, torch.ones(1, 1).long())
-t.flip(2) | t.flip(0, 0) | t.roll((1, 2), 0) | t.roll(1, 2) | t.repeat(2) | t.repeat(1, -1) | F.pad(t, (1,)) | F.pad(t, (-30, -30))
-F.pad(t, (40, 0), 'reflect') | F.pad(t, (-30, -30), 'replicate') | F.pad(t, (41, 0), 'circular') | F.pad(t[0], (1, 1), 'reflect')
-t @ t | t.sum(2) | t + t.t() | t.copy_(t.t()) | t[:1].expand(4, 40).add_(1) | t[1:].copy_(t[:-1]) | t[1:].add_(t[:-1]) | t.fill_(t[0])
-torch.cat([t], out=t) | torch.add(t, 1, out=torch.empty(4, 40).long()) | torch.mm(t, t.t(), out=torch.empty(4, 4).double())
+torch.cat([t, t[:, 1:]]) | torch.cat([t, t], 2) | torch.cat([t[0, 0], t[0, 0]]) | torch.cat([t, t[0]])
+torch.stack([t, t[1:]]) | torch.stack([t], 3) | t.view(7, -1) | t.t().view(-1) | t.narrow(1, 30, 30) | t.select(0, 4)
+t[:, ::0] | t.permute(0, 0) | t.expand(5, 40) | t[[4]] | t[[0, 1], [1, 2, 3]] | t[[0], [40]] | t[torch.ones(3).bool()]
+t[torch.ones(2)] | t.index_select(0, torch.tensor([4])) | t.index_select(1, torch.tensor([-1]))
+t.index_select(0, torch.ones(1)) | t.index_select(0, torch.ones(1, 1).long()) | t.flip(2) | t.flip(0, 0)
+t.roll((1, 2), 0) | t.roll(1, 2) | t.repeat(2) | t.repeat(1, -1) | F.pad(t, (1,)) | F.pad(t, (-30, -30))
+F.pad(t, (40, 0), 'reflect') | F.pad(t, (-30, -30), 'replicate') | F.pad(t, (41, 0), 'circular')
+F.pad(t[0], (1, 1), 'reflect') | t @ t | t.sum(2) | t + t.t() | t.copy_(t.t()) | t[:1].expand(4, 40).add_(1)
+t[1:].copy_(t[:-1]) | t[1:].add_(t[:-1]) | t.fill_(t[0]) | torch.cat([t], out=t)
+torch.add(t, 1, out=torch.empty(4, 40).long()) | torch.mm(t, t.t(), out=torch.empty(4, 4).double())
 """
 
 

@@ -58,7 +58,7 @@ def test_a_write_invalidates_the_backward_pass():
         layer = quantized_linear()
         loss = layer(torch.randn(70, requires_grad=True)).sum()
         write(layer.weight)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation|has been modified inplace"):
+        with pytest.raises(RuntimeError, match=r"modified by an inplace operation|has been modified inplace"):
             loss.backward()
 
 

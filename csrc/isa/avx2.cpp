@@ -19,7 +19,8 @@ BT_INLINE float sum_lanes(Floats v) {
 
 BT_INLINE Ints max_of_each(const Ints* v) {
     auto fold = [](Ints a, Ints b) {
-        return max(Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0x88)), Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0xDD)));
+        return max(Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0x88)),
+                   Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0xDD)));
     };
     const __m256i low = __m256i(fold(fold(v[0], v[1]), fold(v[2], v[3])));
     const __m256i high = __m256i(fold(fold(v[4], v[5]), fold(v[6], v[7])));
@@ -50,7 +51,9 @@ BT_INLINE void halves_to_floats(Halves h, Floats* out) {
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(h), 1));
 }
 
-BT_INLINE Halves low_bytes_times_16(Halves pairs) { return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(16), __m256i(pairs))); }
+BT_INLINE Halves low_bytes_times_16(Halves pairs) {
+    return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(16), __m256i(pairs)));
+}
 
 // A byte shuffle fetches the two bytes that hold each code, and a product shifts it up: one decoder for every width.
 struct Unpacker {
@@ -92,7 +95,8 @@ BT_INLINE Ints dot_bytes(Ints a, Ints x, Ints b, Ints y, short weight) {
 template <int Repeats>
 BT_INLINE Floats repeat_each(const float* from) {
     static_assert(Repeats == 2 || Repeats == 4);
-    const __m256i order = Repeats == 2 ? _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3) : _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
+    const __m256i order =
+        Repeats == 2 ? _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3) : _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
     return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)), order);
 }
 

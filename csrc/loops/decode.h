@@ -44,7 +44,8 @@ class Decoder {
   public:
     explicit Decoder(const Operand& op) : op_(op) {
         const int bits = op.element.bits;
-        for (int first_bit = 0; first_bit < 8; first_bit += bits & -bits) readers_[first_bit] = CodeReader(op.element, first_bit);
+        for (int first_bit = 0; first_bit < 8; first_bit += bits & -bits)
+            readers_[first_bit] = CodeReader(op.element, first_bit);
     }
 
     // Up to kChunk values of a row. May write a few vectors past out[count - 1].
@@ -66,10 +67,14 @@ class Decoder {
     BT_INLINE bool stream(const Row& row, Index first, Index count, Use use) const {
         const Axis& axis = op_.grid[op_.rank - 1];
         const bool is_single = axis.blocks == 1, is_power_of_two = (axis.block & (axis.block - 1)) == 0;
-        if (count % kPair || !(is_single || (is_power_of_two && (axis.block | (first + axis.phase)) % kPair == 0))) return false;
-        if (row.zero_point || row.offset || op_.element.kind == Element::magnitude || op_.outer_grid[op_.rank - 1].blocks > 1) return false;
+        if (count % kPair || !(is_single || (is_power_of_two && (axis.block | (first + axis.phase)) % kPair == 0)))
+            return false;
+        if (row.zero_point || row.offset || op_.element.kind == Element::magnitude ||
+            op_.outer_grid[op_.rank - 1].blocks > 1)
+            return false;
         const int shift = is_single ? 62 : __builtin_ctzll(axis.block);
-        const Index position = is_single ? 0 : first + axis.phase, block = position >> shift, phase = position - (block << shift);
+        const Index position = is_single ? 0 : first + axis.phase, block = position >> shift,
+                    phase = position - (block << shift);
         Buffer<float> scales;
         load_scales(op_, row, 0, block, ((phase + count - 1) >> shift) + 1, scales);
         auto scaled = [&, use](Index i, Floats low, Floats high) {
@@ -77,7 +82,8 @@ class Decoder {
             use(i, low * scale);
             use(i + kLanes, high * scale);
         };
-        op_.element.has_nan_code ? read_pairs<true>(row, first, count, scaled) : read_pairs<false>(row, first, count, scaled);
+        op_.element.has_nan_code ? read_pairs<true>(row, first, count, scaled)
+                                 : read_pairs<false>(row, first, count, scaled);
         return true;
     }
 
@@ -94,7 +100,8 @@ class Decoder {
         };
         auto apply = [&](auto update) {
             const float* part = elements();
-            for (Index i = 0; i < count; i += kLanes) store(out + i, update(load<Floats>(out + i), load<Floats>(part + i)));
+            for (Index i = 0; i < count; i += kLanes)
+                store(out + i, update(load<Floats>(out + i), load<Floats>(part + i)));
         };
 
         if (row.zero_point || op_.element.kind == Element::magnitude) {
@@ -106,11 +113,14 @@ class Decoder {
             load_scales(op_, row, outer, block, blocks, per_block);
             // In a block float, what lies above infinity under the top exponent is NaN.
             const float top = op_.element.kind == Element::magnitude ? 0x1p127f : kNan;
-            apply([top](Floats value, Floats scale) { return (scale == top) & (abs(value) > 2) ? splat(kNan) : value * scale; });
+            apply([top](Floats value, Floats scale) {
+                return (scale == top) & (abs(value) > 2) ? splat(kNan) : value * scale;
+            });
         } else {
             load_scales(op_, row, outer, block, blocks, per_block);
             const float* scale = elements();
-            read_codes<HasNanCode>(row, first, count, [=](Index i, Floats value) { store(out + i, value * load<Floats>(scale + i)); });
+            read_codes<HasNanCode>(row, first, count,
+                                   [=](Index i, Floats value) { store(out + i, value * load<Floats>(scale + i)); });
         }
         if (row.offset) {
             load_part(op_, op_.offset, row.offset, block, blocks, per_block);
@@ -120,7 +130,8 @@ class Decoder {
 
     template <bool HasNanCode, class Use>
     BT_INLINE void read_codes(const Row& row, Index first, Index count, Use use) const {
-        read_pairs<HasNanCode>(row, first, count, [use](Index i, Floats low, Floats high) { use(i, low), use(i + kLanes, high); });
+        read_pairs<HasNanCode>(row, first, count,
+                               [use](Index i, Floats low, Floats high) { use(i, low), use(i + kLanes, high); });
     }
 
     template <bool HasNanCode, class Use>

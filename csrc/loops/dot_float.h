@@ -90,7 +90,8 @@ class E4m3Dot {
         float* const out = static_cast<float*>(memory_.data);
         for (Index i = 0; i < x.rows * x.width; i += 4 * kLanes) {
             for (int lane = 0; lane < kLanes; ++lane) {
-                for (int byte = 0; byte < 4; ++byte) out[i + byte * kLanes + lane] = x.data[i + 4 * lane + byte] * 0x1p96f;
+                for (int byte = 0; byte < 4; ++byte)
+                    out[i + byte * kLanes + lane] = x.data[i + 4 * lane + byte] * 0x1p96f;
             }
         }
     }
@@ -98,7 +99,8 @@ class E4m3Dot {
     template <int Rows>
     BT_INLINE void add(const Span& span, Index m, float* sums) const {
         Buffer<float> scales;
-        for (Index c = 0; c < span.count / kCell; c += kLanes) store(scales + c, load<Floats>(span.scales + c) * 0x1p24f);
+        for (Index c = 0; c < span.count / kCell; c += kLanes)
+            store(scales + c, load<Floats>(span.scales + c) * 0x1p24f);
         const Byte* codes = span.codes;
         const Index width = width_;
         const float* x = static_cast<const float*>(memory_.data) + m * width + span.first;
@@ -113,7 +115,8 @@ class E4m3Dot {
                 const Words fields[] = {even << 16, odd << 16, even, odd};
                 for (int r = 0; r < Rows; ++r) {
                     Floats sum = Floats(fields[0] & 0x87F00000) * load<Floats>(x + r * width);
-                    for (int v = 1; v < 4; ++v) sum = fma(Floats(fields[v] & 0x87F00000), load<Floats>(x + r * width + v * kLanes), sum);
+                    for (int v = 1; v < 4; ++v)
+                        sum = fma(Floats(fields[v] & 0x87F00000), load<Floats>(x + r * width + v * kLanes), sum);
                     totals[r][i / kCell] = fma(sum, splat(scales[c + i / kCell]), totals[r][i / kCell]);
                 }
             }

@@ -5,14 +5,17 @@
 class IntegerActivations {
   public:
     IntegerActivations(const Activations& x, int cell, Number type)
-        : rows(x.rows), width(x.width), memory_(rows * width * 2 + (rows * width / cell + kLanes) * Index(sizeof(float))) {
+        : rows(x.rows),
+          width(x.width),
+          memory_(rows * width * 2 + (rows * width / cell + kLanes) * Index(sizeof(float))) {
         values = static_cast<std::int16_t*>(memory_.data);
         units_ = reinterpret_cast<float*>(values + rows * width);
         store(units_ + rows * width / cell, Floats{});
         // A third or less of the error that rounding the result to `type` adds anyway.
         const float tolerance = type == Number::bfloat16 ? 0x1p-11f : 0x1p-14f;
         for (Index m = 0; m < rows && is_accurate; ++m) {
-            is_accurate = cell == 32 ? convert<32>(x.data, m * width, tolerance) : convert<16>(x.data, m * width, tolerance);
+            is_accurate =
+                cell == 32 ? convert<32>(x.data, m * width, tolerance) : convert<16>(x.data, m * width, tolerance);
         }
     }
 
@@ -43,7 +46,8 @@ class IntegerActivations {
             const Floats unit = power_of_two(splat(exponent - 14)), inverse = power_of_two(splat(254 + 14 - exponent));
             units_[c / Cell] = unit[0] * (1 / kOverflowProbe);
             for (Index i = c; i < c + Cell; i += kLanes) {
-                const Floats value = load<Floats>(x + i), rounded = round_even(value * inverse), lost = value - rounded * unit;
+                const Floats value = load<Floats>(x + i), rounded = round_even(value * inverse),
+                             lost = value - rounded * unit;
                 narrow<std::uint16_t>(reinterpret_cast<Byte*>(values + i), truncate(rounded) & 0xFFFF);
                 error = fma(lost, lost, error);
                 energy += Ints(abs(value)) == amax_bits ? Floats{} : value * value;
@@ -77,7 +81,8 @@ class ByteDot {
             for (int r = 0; r < Rows; ++r) {
                 for (int cell = 0; cell < kStep / Cell; ++cell) {
                     Ints dot{};
-                    for (int i = cell * Cell; i < (cell + 1) * Cell; i += kPair) dot += dot_shorts(codes + i, x + r * width + i);
+                    for (int i = cell * Cell; i < (cell + 1) * Cell; i += kPair)
+                        dot += dot_shorts(codes + i, x + r * width + i);
                     totals[r][cell % 2] = fma(to_floats(dot), splat(scales[r][c + cell]), totals[r][cell % 2]);
                 }
             }
@@ -98,7 +103,10 @@ class LookupDot {
     static constexpr int kCell = Cell;
 
     LookupDot(const Element& e, const IntegerActivations& x)
-        : table_(repeat_table(e.lookup)), bias_(e.lookup_bias), step_(e.lookup_step), x_(x),
+        : table_(repeat_table(e.lookup)),
+          bias_(e.lookup_bias),
+          step_(e.lookup_step),
+          x_(x),
           memory_(x.rows * x.width / kStep * Index(sizeof(Step))) {
         for (Index s = 0; s < x.rows * x.width / kStep; ++s) {
             Byte high[2][kStep / 2], low[2][kStep / 2];
@@ -109,7 +117,8 @@ class LookupDot {
                 }
             }
             Step& step = static_cast<Step*>(memory_.data)[s];
-            for (int half = 0; half < 2; ++half) step.high[half] = load<Ints>(high[half]), step.low[half] = load<Ints>(low[half]);
+            for (int half = 0; half < 2; ++half)
+                step.high[half] = load<Ints>(high[half]), step.low[half] = load<Ints>(low[half]);
             step.sums = to_floats(step.dot(splat(0x01010101), splat(0x01010101)));
         }
     }

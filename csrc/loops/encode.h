@@ -27,7 +27,8 @@ struct Encoder {
         };
         switch (rule) {
             case Rule::power_of_two: {
-                const Ints bits = amax_bits & finite, normalized = bits < 0x800000 ? 2 * (bits & 0x7FFFFF) - 0x800000 : bits;
+                const Ints bits = amax_bits & finite,
+                           normalized = bits < 0x800000 ? 2 * (bits & 0x7FFFFF) - 0x800000 : bits;
                 const int emax = (load<int>(&element.max) >> 23) - 127;
                 const Ints byte = min(max(((normalized + carry) >> 23) - emax, Ints{}), splat(254));
                 return {finite ? to_floats(byte) : splat(255.0f), finite ? power_of_two(254 - byte) : nan, zero};
@@ -55,7 +56,8 @@ struct Encoder {
                 return {scale, 1.0f / scale, stored(-low)};
             }
             case Rule::ggml_absmax: return ggml(amax / element.max);
-            case Rule::ggml_signed: return ggml(((high == low ? first_is_negative : low > high) ? -amax : amax) / element.min);
+            case Rule::ggml_signed:
+                return ggml(((high == low ? first_is_negative : low > high) ? -amax : amax) / element.min);
             case Rule::max_exponent: break;
         }
         return {to_floats(amax_bits >> 23), to_floats(amax_bits >> 23), zero};
@@ -78,12 +80,14 @@ struct Encoder {
         if (e.kind == Element::floating) {
             const FloatRounder round(e.max, e.bias, mantissa_bits);
             auto code = [=](Floats v) { return round(abs(v)) | (Ints(v) >> 31 & sign); };
-            if (rule == Rule::absmax) return each([=](Floats x, Floats scale, Index) { return code(number(x / scale)); });
+            if (rule == Rule::absmax)
+                return each([=](Floats x, Floats scale, Index) { return code(number(x / scale)); });
             return each([=](Floats x, Floats factor, Index) { return code(number(x * factor)); });
         }
         if (e.kind == Element::magnitude) {
             return each([=](Floats x, Floats shared, Index) {
-                const Ints exponent = Ints(x) >> 23 & 0xFF, significand = ((Ints(x) & 0x7FFFFF) | 0x800000) & (exponent > 0);
+                const Ints exponent = Ints(x) >> 23 & 0xFF,
+                           significand = ((Ints(x) & 0x7FFFFF) | 0x800000) & (exponent > 0);
                 const Ints aligned = significand >> ((min(truncate(shared) - exponent, splat(31))) & 31);
                 const int dropped = 24 - mantissa_bits;
                 const Ints rounded = (aligned + ((1 << (dropped - 1)) - 1) + (aligned >> dropped & 1)) >> dropped;
@@ -95,18 +99,26 @@ struct Encoder {
         auto nearest = [=](Floats v) { return truncate(round_even(bounded(v))); };
         switch (rule) {
             case Rule::asymmetric:
-                return each([=](Floats x, Floats factor, Index i) { return code(nearest(x * factor) + truncate(load<Floats>(extras + i))); });
+                return each([=](Floats x, Floats factor, Index i) {
+                    return code(nearest(x * factor) + truncate(load<Floats>(extras + i)));
+                });
             case Rule::offset:
-                return each([=](Floats x, Floats factor, Index i) { return code(nearest((x - load<Floats>(extras + i)) * factor)); });
+                return each([=](Floats x, Floats factor, Index i) {
+                    return code(nearest((x - load<Floats>(extras + i)) * factor));
+                });
             case Rule::ggml_absmax:
                 return each([=](Floats x, Floats factor, Index) {
                     const Floats v = number(x * factor);
                     return code(truncate(v + v) - truncate(v));  // half away from zero
                 });
             case Rule::ggml_signed:
-                return each([=](Floats x, Floats factor, Index) { return code(truncate(number(x * factor) + (0.5f - e.min)) + int(e.min)); });
+                return each([=](Floats x, Floats factor, Index) {
+                    return code(truncate(number(x * factor) + (0.5f - e.min)) + int(e.min));
+                });
             default:
-                return each([=, steps = 1 / e.unit](Floats x, Floats factor, Index) { return code(nearest(x * factor * steps)); });
+                return each([=, steps = 1 / e.unit](Floats x, Floats factor, Index) {
+                    return code(nearest(x * factor * steps));
+                });
         }
     }
 };

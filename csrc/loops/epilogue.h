@@ -7,8 +7,10 @@ inline void finish(const Product& p, Index m, Index n, Index count, float* sums)
     }
     if (p.bias.data) {
         Buffer<float> bias;
-        load_floats(p.bias.type, p.bias.data + m * p.bias.stride[0] + n * p.bias.stride[1], p.bias.stride[1], count, bias);
-        for (Index i = 0; i < count; i += kLanes) store(sums + i, load<Floats>(sums + i) + load<Floats>(bias + i) * p.beta);
+        load_floats(p.bias.type, p.bias.data + m * p.bias.stride[0] + n * p.bias.stride[1], p.bias.stride[1], count,
+                    bias);
+        for (Index i = 0; i < count; i += kLanes)
+            store(sums + i, load<Floats>(sums + i) + load<Floats>(bias + i) * p.beta);
     }
     store_floats(p.out.type, p.out.data + m * p.out.stride[0] + n * p.out.stride[1], p.out.stride[1], count, sums);
 }

@@ -4,8 +4,12 @@
 class Gemm {
   public:
     Gemm(const Pool& pool, const Product& p)
-        : pool_(pool), p_(p), decode_(*p.weight), batch_(round_up(divide_up(p.m, divide_up(p.m, kMaxBatch)), kPair)),
-          panels_(batch_ * p.k * Index(sizeof(float))), workspaces_(pool.threads * Index(sizeof(Workspace))) {}
+        : pool_(pool),
+          p_(p),
+          decode_(*p.weight),
+          batch_(round_up(divide_up(p.m, divide_up(p.m, kMaxBatch)), kPair)),
+          panels_(batch_ * p.k * Index(sizeof(float))),
+          workspaces_(pool.threads * Index(sizeof(Workspace))) {}
 
     void run() const {
         const Index width = min(round_up(divide_up(p_.n, 4 * pool_.threads), kColumns), kWidth);
@@ -13,7 +17,8 @@ class Gemm {
             const Index rows = min(batch_, p_.m - m);
             for_each_task(pool_, divide_up(rows, kPair), [&](Index panel, int) { pack_panel(m, rows, panel); });
             for_each_task(pool_, divide_up(p_.n, width), [&](Index task, int worker) {
-                multiply(static_cast<Workspace*>(workspaces_.data)[worker], m, rows, task * width, min(width, p_.n - task * width));
+                multiply(static_cast<Workspace*>(workspaces_.data)[worker], m, rows, task * width,
+                         min(width, p_.n - task * width));
             });
         }
     }
@@ -30,7 +35,9 @@ class Gemm {
     };
 
     // The activations from depth k of a panel of kPair rows, stored [k][row].
-    float* panel_at(Index panel, Index k) const { return static_cast<float*>(panels_.data) + (panel * p_.k + k) * kPair; }
+    float* panel_at(Index panel, Index k) const {
+        return static_cast<float*>(panels_.data) + (panel * p_.k + k) * kPair;
+    }
 
     void pack_panel(Index m, Index rows, Index panel) const {
         const Index filled = min<Index>(kPair, rows - panel * kPair);

@@ -5,9 +5,15 @@ constexpr int kMaxGemvBatch = 12;
 class Gemv {
   public:
     Gemv(const Pool& pool, const Product& p)
-        : pool_(pool), p_(p), op_(*p.weight), axis_(op_.grid[1]), decode_(op_),
-          cell_(axis_.blocks == 1 || axis_.block % 32 == 0 ? 32 : 16), lead_(axis_.blocks == 1 ? op_.start : axis_.phase % cell_),
-          width_(round_up(lead_ + p.k, kStep)), memory_((p.m * width_ + kLanes) * Index(sizeof(float))) {
+        : pool_(pool),
+          p_(p),
+          op_(*p.weight),
+          axis_(op_.grid[1]),
+          decode_(op_),
+          cell_(axis_.blocks == 1 || axis_.block % 32 == 0 ? 32 : 16),
+          lead_(axis_.blocks == 1 ? op_.start : axis_.phase % cell_),
+          width_(round_up(lead_ + p.k, kStep)),
+          memory_((p.m * width_ + kLanes) * Index(sizeof(float))) {
         float* const x = static_cast<float*>(memory_.data);
         for (Index m = 0; m < p.m; ++m) {
             float* const row = x + m * width_;
@@ -19,8 +25,9 @@ class Gemv {
     }
 
     void run() const {
-        const bool has_cells = (axis_.blocks == 1 || axis_.block % 16 == 0) && (op_.start - lead_) * op_.element.bits % 8 == 0 &&
-                               op_.outer_grid[1].blocks == 1 && !op_.offset.data;
+        const bool has_cells = (axis_.blocks == 1 || axis_.block % 16 == 0) &&
+                               (op_.start - lead_) * op_.element.bits % 8 == 0 && op_.outer_grid[1].blocks == 1 &&
+                               !op_.offset.data;
         if (!has_cells) return for_each_row([](const Row&, float*) { return false; });
         if (op_.zero_point.data) cell_ == 32 ? choose_dot<32, true>() : choose_dot<16, true>();
         else cell_ == 32 ? choose_dot<32, false>() : choose_dot<16, false>();
@@ -38,7 +45,8 @@ class Gemv {
 #ifdef BT_INTEGER_PRODUCTS
         if (p_.x.type != Number::float32 && (e.has_lookup || (is_int8 && !HasZeroPoint))) {
             const IntegerActivations x(x_, Cell, p_.x.type);
-            if (x.is_accurate) return is_int8 ? run_fused(ByteDot<Cell>(e, x)) : run_fused(LookupDot<Cell, HasZeroPoint>(e, x));
+            if (x.is_accurate)
+                return is_int8 ? run_fused(ByteDot<Cell>(e, x)) : run_fused(LookupDot<Cell, HasZeroPoint>(e, x));
         }
 #endif
         if (is_int8) run_fused(FloatDot<Codes::int8, Cell, HasZeroPoint>(e, x_));
@@ -59,8 +67,11 @@ class Gemv {
             if (row.codes - op_.codes.data < -shift || op_.codes_end - row.codes < reach) return false;
             Buffer<float> scales, zero_points;
             for (Index first = 0; first < width_; first += kSpan) {
-                const Span span{row.codes + shift + first * bits / 8, scales, zero_points, first, min(kSpan, width_ - first)};
-                load_cells<Dot::kCell>(span, scales, [&](Index block, Index count, float* out) { load_scales(op_, row, 0, block, count, out); });
+                const Span span{row.codes + shift + first * bits / 8, scales, zero_points, first,
+                                min(kSpan, width_ - first)};
+                load_cells<Dot::kCell>(span, scales, [&](Index block, Index count, float* out) {
+                    load_scales(op_, row, 0, block, count, out);
+                });
                 if (row.zero_point) {
                     load_cells<Dot::kCell>(span, zero_points, [&](Index block, Index count, float* out) {
                         load_part(op_, op_.zero_point, row.zero_point, block, count, out);
@@ -77,7 +88,8 @@ class Gemv {
         });
     }
 
-    // A per-block part for each cell of a span, through `load_blocks(first, count, out)`. Cells beyond the row get zeros.
+    // A per-block part for each cell of a span, through `load_blocks(first, count, out)`. Cells beyond the row get
+    // zeros.
     template <int Cell, class Load>
     BT_INLINE void load_cells(const Span& span, float* out, Load load_blocks) const {
         const Index first = span.first / Cell, cells = divide_up(min(span.count, lead_ + p_.k - span.first), Cell);
@@ -122,7 +134,8 @@ class Gemv {
                 Floats parts[4] = {};
                 Index i = 0;
                 for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-                    for (int v = 0; v < 4; ++v) parts[v] = fma(load<Floats>(w + i + v * kLanes), load<Floats>(x + i + v * kLanes), parts[v]);
+                    for (int v = 0; v < 4; ++v)
+                        parts[v] = fma(load<Floats>(w + i + v * kLanes), load<Floats>(x + i + v * kLanes), parts[v]);
                 }
                 totals[m] += sum_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]));
                 for (; i < count; ++i) totals[m] += w[i] * x[i];

@@ -24,7 +24,8 @@ inline void gemv_transposed(const Pool& pool, const Product& p) {
                 const Row row(op, k + i);
                 if (k + i + kRowsAhead < p.k) {
                     const Byte* const ahead = row.codes + kRowsAhead * op.codes.stride[0] + first * op.element.bits / 8;
-                    for (Index byte = 0; byte < count * op.element.bits / 8; byte += 64) __builtin_prefetch(ahead + byte);
+                    for (Index byte = 0; byte < count * op.element.bits / 8; byte += 64)
+                        __builtin_prefetch(ahead + byte);
                 }
                 auto add_to = [&](Index m) {
                     return [sum = sums[m].data, factor = splat(x[m][i])](Index at, Floats values) {

@@ -17,7 +17,9 @@ BT_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 BT_INLINE bool is_finite(float value) { return value - value == 0; }
 
 // Fetches what a stream will reach soon. The address need not be valid.
-BT_INLINE void prefetch_ahead(const Byte* at) { __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + 2048)); }
+BT_INLINE void prefetch_ahead(const Byte* at) {
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + 2048));
+}
 
 // To nearest, ties to even, for magnitudes below 2^22.
 BT_INLINE Floats round_even(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; }
@@ -28,7 +30,9 @@ BT_INLINE Floats power_of_two(Ints byte) { return Floats(max(byte << 23, splat(1
 template <Number Type>
 struct Tag {
     static constexpr Number type = Type;
-    static constexpr int size = Type == Number::float32 ? 4 : Type == Number::bfloat16 || Type == Number::float16 ? 2 : 1;
+    static constexpr int size = Type == Number::float32                               ? 4
+                                : Type == Number::bfloat16 || Type == Number::float16 ? 2
+                                                                                      : 1;
 };
 
 template <class Body>
@@ -98,7 +102,8 @@ BT_INLINE void store_vector(Byte* to, Floats values) {
 inline void load_floats(Number type, const Byte* from, Index stride, Index count, float* out) {
     with_type(type, [&](auto tag) {
         if (stride == tag.size && count >= kLanes) {
-            for (Index i = 0; i + kLanes < count; i += kLanes) store(out + i, load_vector<decltype(tag)::type>(from + i * tag.size));
+            for (Index i = 0; i + kLanes < count; i += kLanes)
+                store(out + i, load_vector<decltype(tag)::type>(from + i * tag.size));
             return store(out + count - kLanes, load_vector<decltype(tag)::type>(from + (count - kLanes) * tag.size));
         }
         for (Index i = 0; i < count; i += kLanes) {
@@ -116,7 +121,8 @@ inline void store_floats(Number type, Byte* to, Index stride, Index count, const
     with_type(type, [&](auto tag) {
         Index i = 0;
         if (stride == tag.size) {
-            for (; i + kLanes <= count; i += kLanes) store_vector<decltype(tag)::type>(to + i * tag.size, load<Floats>(values + i));
+            for (; i + kLanes <= count; i += kLanes)
+                store_vector<decltype(tag)::type>(to + i * tag.size, load<Floats>(values + i));
         }
         for (; i < count; i += kLanes) {
             Byte staged[sizeof(Floats)];

@@ -39,7 +39,11 @@ class TileQuantizer {
     }
 
     TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder)
-        : values_(values), op_(out), encoder_(encoder), axis_(out.grid[out.rank - 1]), stride_(values.stride[out.rank - 1]) {}
+        : values_(values),
+          op_(out),
+          encoder_(encoder),
+          axis_(out.grid[out.rank - 1]),
+          stride_(values.stride[out.rank - 1]) {}
 
     void operator()(const Band& band, Index first_block, Index blocks) {
         first_block_ = first_block, blocks_ = blocks;
@@ -56,7 +60,8 @@ class TileQuantizer {
     BT_INLINE void for_each_chunk(const Band& band, Body body) {
         for (Index r = 0; r < band.rows; ++r) {
             const Row row(op_, band.row(r), &values_);
-            for (Index first = begin_; first < end_; first += kChunk) body(row, first, min<Index>(kChunk, end_ - first));
+            for (Index first = begin_; first < end_; first += kChunk)
+                body(row, first, min<Index>(kChunk, end_ - first));
         }
     }
 
@@ -144,7 +149,8 @@ class TileQuantizer {
             return static_cast<const float*>(out);
         };
         const float* const factors = per_element(factors_, scales_);
-        const float* const extras = op_.zero_point.data || op_.offset.data ? per_element(extras_, spread_extras_) : nullptr;
+        const float* const extras =
+            op_.zero_point.data || op_.offset.data ? per_element(extras_, spread_extras_) : nullptr;
         for_each_chunk(band, [&](const Row& row, Index first, Index count) {
             const Byte* const next = row.dense + (first + count) * stride_;
             encoder_.encode(fetch(row, first, count), factors, extras, count, codes_, next, stride_);
@@ -180,7 +186,8 @@ void quantize(const Pool& pool, const Array& values, const Operand& out, Rule ru
         for (Index i = task * per_task; i < min((task + 1) * per_task, bands * pieces); ++i) {
             const Band band(out, i / pieces);
             const Index begin = i % pieces * per_piece, end = min(begin + per_piece, axis.blocks);
-            for (Index block = begin; block < end; block += per_tile) quantize_tile(band, block, min(per_tile, end - block));
+            for (Index block = begin; block < end; block += per_tile)
+                quantize_tile(band, block, min(per_tile, end - block));
         }
     });
 }

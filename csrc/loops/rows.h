@@ -5,7 +5,9 @@ constexpr Index kTaskElements = 1 << 15;
 
 template <class Body>
 void for_each_task(const Pool& pool, Index count, const Body& body) {
-    run_tasks(pool, count, [](const void* context, Index i, int worker) { (*static_cast<const Body*>(context))(i, worker); }, &body);
+    run_tasks(
+        pool, count, [](const void* context, Index i, int worker) { (*static_cast<const Body*>(context))(i, worker); },
+        &body);
 }
 
 BT_INLINE Index block_of(const Axis& axis, Index i) {
@@ -17,8 +19,13 @@ struct Row {
     Byte *codes, *scale, *zero_point, *offset, *outer_scale, *outer_divisor, *dense;
 
     BT_INLINE Row(const Operand& op, Index row, const Array* array = nullptr)
-        : codes(op.codes.data), scale(op.scale.data), zero_point(op.zero_point.data), offset(op.offset.data),
-          outer_scale(op.outer_scale.data), outer_divisor(op.outer_divisor.data), dense(array ? array->data : nullptr) {
+        : codes(op.codes.data),
+          scale(op.scale.data),
+          zero_point(op.zero_point.data),
+          offset(op.offset.data),
+          outer_scale(op.outer_scale.data),
+          outer_divisor(op.outer_divisor.data),
+          dense(array ? array->data : nullptr) {
         for (int dim = op.rank - 2; dim >= 0; --dim) {
             const Index i = dim ? row % op.grid[dim].size : row, block = block_of(op.grid[dim], i);
             if (dim) row /= op.grid[dim].size;

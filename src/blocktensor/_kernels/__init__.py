@@ -5,7 +5,6 @@ from torch import Tensor
 
 from .._formats import rule_for
 from .._grid import Grid, whole_grid
-from .bits import raw
 from .blocks import reduce_blocks
 from .codec import outer_is_nested
 from .packed import Layout, Packed

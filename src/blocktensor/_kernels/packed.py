@@ -204,7 +204,8 @@ class Packed:
         return self.cut([(start, size) if d == dim else (0, n) for d, n in enumerate(self.layout.shape)])
 
     def permute(self, order: Sequence[int]) -> "Packed":
-        if list(order) == list(range(len(order))):
+        order = list(order)
+        if order == sorted(order):
             return self
         parts = {name: part.permute(order) for name, part in self.parts.items()}
         return Packed(self.layout.permute(order), self.codes.permute(order), parts)

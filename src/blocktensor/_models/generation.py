@@ -24,7 +24,7 @@ def load_pretrained(name: str, dtype: str = "auto") -> tuple[Any, Any]:
         raise ValueError(f"{name!r} is not a folder; pass a model's folder, or a hub name such as 'owner/model'")
     source = str(path) if path.is_dir() else name
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -33,6 +33,7 @@ def load_pretrained(name: str, dtype: str = "auto") -> tuple[Any, Any]:
         raise ValueError(
             f"cannot load the model {name!r} ({cause}); check the name or the folder, and the network"
         ) from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"the model {name!r} lacks {len(missing)} weights, such as {missing[0]}; use a complete checkpoint"

@@ -46,7 +46,7 @@ def _edge_pad_meta(
     require(
         tensor.ndim in (dims + 1, dims + 2) and 0 not in tensor.shape[-dims - 1 :],
         op,
-        f"the input has shape {tuple(tensor.shape)}; it needs {dims + 1} or {dims + 2} dims, and only a batch may be empty",
+        f"the input has shape {tuple(tensor.shape)}; use {dims + 1} or {dims + 2} dims, with only the batch empty",
     )
     positions: list[Indices | None] = [None] * tensor.ndim
     for dim, (before, after) in _by_dim(tensor.ndim, padding).items():

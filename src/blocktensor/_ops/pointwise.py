@@ -65,7 +65,7 @@ def pointwise(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
         )
 
     largest = max(inputs, key=lambda tensor: (tensor.numel(), isinstance(tensor, BlockTensor)))
-    order = stride_order(largest) if largest.shape == shape else range(len(shape))
+    order = stride_order(largest) if largest.shape == shape else list(range(len(shape)))
     if not written:
         result = None
         for box in boxes(unit_grid(shape), order):

@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 
 class Handler(NamedTuple):
-    """`function(func, *args, **kwargs)` returns the result, a `Call`, or NotImplemented to ask for the dense fallback."""
+    """`function(func, *args, **kwargs)` returns the result, a `Call`, or NotImplemented for the dense fallback."""
 
     kind: Kind
     function: Callable[..., Any]
@@ -110,7 +110,7 @@ def warn_if_larger_than_dense(op: str, result: Any, args: Sequence[Any]) -> None
     if _outweighs_dense(result) and not any(map(_outweighs_dense, tensors_in(args))):
         warnings.warn(
             f"{op}: the exact result needs block size {result.block_size} and {result.nbytes} bytes, which is larger "
-            f"than the {result.numel() * result.element_size()} of a dense tensor; dequantize() it, or quantize() it again",
+            f"than the {result.numel() * result.element_size()} of a dense tensor; dequantize() or quantize() it",
             GridWarning,
             stacklevel=2,
         )

@@ -1,4 +1,4 @@
-"""Ops whose result is the input at a list of positions per dim: `index_select`, `flip`, `roll`, `repeat` and indexing."""
+"""Ops that take the input at a list of positions per dim: `index_select`, `flip`, `roll`, `repeat` and indexing."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -204,5 +204,5 @@ def _repeat(func: OpOverload, tensor: BlockTensor, repeats: Sequence[int]) -> Ca
 @handles("lossless copy", aten.rot90.default)
 def _rot90(func: OpOverload, tensor: BlockTensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
     func(torch.empty([0] * tensor.ndim), k, dims)  # for torch's checks
-    flipped = tensor.flip([[], dims[1:], dims, dims[:1]][k % 4])
+    flipped = tensor.flip(list([(), dims[1:], dims, dims[:1]][k % 4]))
     return flipped.transpose(*dims) if k % 2 else flipped

@@ -132,7 +132,7 @@ class BlockTensor(Tensor):
 
     @property
     def codes(self) -> Tensor:
-        """The codes as uint8, packed along the last dim. A copy unless they already lie that way. Treat as read-only."""
+        """The codes as uint8, packed along the last dim. A copy unless they lie that way. Treat as read-only."""
         packed = self._packed
         plain = packed.layout._replace(dim=len(packed.layout.grid) - 1, start=0)
         if packed.layout != plain or (packed is not self._holder.packed and plain.shape[-1] * plain.format.bits % 8):
@@ -167,12 +167,12 @@ class BlockTensor(Tensor):
         return self._layout.nbytes
 
     def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
-        """The dense values, decoded in float32 and rounded once to `dtype`: by default `out`'s, or else this tensor's."""
+        """The values, decoded in float32 and rounded once to `dtype`: by default `out`'s, or else this tensor's."""
         from .convert import dequantize
 
         return dequantize(self, dtype, out)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return _torch.get_data(self)
 

@@ -74,7 +74,7 @@ def allocate(result: Result, args: Sequence[Any]) -> Tensor | Packed:
         return Packed.empty(result.layout, device)
     if result.order is None:
         return torch.empty(result.shape, dtype=result.dtype, device=device)
-    return torch.empty_permuted(result.shape, result.order, dtype=result.dtype, device=device)
+    return torch.empty_permuted(result.shape, list(result.order), dtype=result.dtype, device=device)
 
 
 # Under tracing, arguments travel as a list of plain tensors and a recipe: a Python literal that says what they were.

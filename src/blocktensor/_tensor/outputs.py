@@ -61,7 +61,7 @@ def prepare(op: str, out: Tensor, result: Result, device: torch.device, casts: b
         if out.numel():
             warnings.warn(
                 f"{op}: An output with one or more elements was resized since it had shape {list(out.shape)}, which "
-                f"does not match the required output shape {list(result.shape)}. Pass the right shape, or an empty out.",
+                f"does not match the required output shape {list(result.shape)}. Pass that shape, or an empty out.",
                 stacklevel=2,
             )
         if isinstance(out, BlockTensor):

@@ -80,7 +80,8 @@ def load_tensor(version: int, *fields: Any) -> BlockTensor:
         )
     tensor = attach(holder, size, stride, offset, dtype_named(dtype))
     vars(tensor).update(attributes)
-    return tensor.requires_grad_(bool(requires_grad))
+    tensor.requires_grad_(bool(requires_grad))
+    return tensor
 
 
 def deep_copy(tensor: BlockTensor, memo: dict[int, Any]) -> BlockTensor:

@@ -61,9 +61,7 @@ def from_torchao(tensor: Tensor) -> BlockTensor:
     parts: dict[str, Any] = {}
     if isinstance(source, float8):
         if codes.dtype != torch.float8_e4m3fn:
-            raise ValueError(
-                f"from_torchao: the Float8Tensor holds {codes.dtype}; only float8_e4m3fn is supported, so dequantize() it"
-            )
+            raise ValueError(f"from_torchao: the Float8Tensor holds {codes.dtype}, not float8_e4m3fn; dequantize() it")
         per_dim = (1,) * (len(shape) - scale.ndim) + tuple(scale.shape)
         block_size: Any = [max(size // max(count, 1), 1) for size, count in zip(shape, per_dim, strict=True)]
         name = "fp8" if per_dim[-1] == 1 else "fp8_block"
@@ -94,7 +92,7 @@ def to_torchao(tensor: BlockTensor) -> Tensor:
     grid = [axis.tight() for axis in tensor._layout.grid]
     if tensor.ndim < 2 or tensor.numel() == 0 or any(axis.phase or axis.size % axis.block for axis in grid):
         raise ValueError(
-            f"to_torchao: torchao needs two or more dims of whole blocks, but shape {tuple(tensor.shape)} has block size "
+            f"to_torchao: torchao needs 2 or more dims of whole blocks; shape {tuple(tensor.shape)} has block size "
             f"{tensor.block_size} and phase {tensor.phase}; cut at block edges, or {_REMEDY}"
         )
     if name in ("fp8", "fp8_block"):
@@ -109,7 +107,8 @@ def to_torchao(tensor: BlockTensor) -> Tensor:
     block = grid[-2 if is_transposed else -1].block
     if math.prod(axis.block for axis in grid) != block or block % 2:
         raise ValueError(
-            f"to_torchao: torchao needs blocks of even length along one of the last dims, not {tensor.block_size}; {_REMEDY}"
+            f"to_torchao: torchao needs blocks of even length along one of the last dims, "
+            f"not {tensor.block_size}; {_REMEDY}"
         )
     codes, scale = (
         (rows._packed.unpack() if tensor.format.bits == 6 else rows.codes).contiguous(),

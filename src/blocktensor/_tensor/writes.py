@@ -128,12 +128,13 @@ def _write(base: Packed, view: Geometry, values: Tensor, mask: Tensor | None, ru
     source = values._packed
     if source.codes.untyped_storage() is base.codes.untyped_storage():
         source = source.clone()
-    if blocks is not None and math.prod(view.size) == math.prod(layout.shape):
-        if source.layout.grid != blocks.layout.grid or not _same_blocks(source.layout, blocks.layout):
+    if blocks is not None:
+        fits, is_whole = _same_blocks(source.layout, blocks.layout), math.prod(view.size) == math.prod(layout.shape)
+        if is_whole and not (fits and source.layout.grid == blocks.layout.grid):
             return _adopt(layout.shape, view, source)
-    if blocks is not None and _same_blocks(source.layout, blocks.layout):
-        blocks.copy_(source)
-        return base
+        if fits:
+            blocks.copy_(source)
+            return base
     return base if base.codes.is_meta else blend.quantized(base, view, source, mask)
 
 

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+FORMAT ?= mxfp8
+PROMPT ?= Why is the sky blue?
+
+BIN := .venv/bin
+PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --constraint constraints.txt
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/installed
+	$(BIN)/blocktensor generate "$(MODEL)" --format "$(FORMAT)" --prompt "$(PROMPT)" --max-new-tokens 80
+
+test: .venv/dev-installed
+	$(BIN)/python -m pytest -q -n 2
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks
+
+clean:
+	rm -rf .venv build
+
+.venv/tools-installed: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch scikit-build-core nanobind cmake ninja
+	touch $@
+
+# Editable: Python changes take effect at once, and C++ changes on the next make.
+.venv/installed: .venv/tools-installed $(SOURCES)
+	$(PIP) --no-build-isolation --config-settings build-dir=build/dev --editable ".[transformers]"
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(PIP) --no-build-isolation --config-settings build-dir=build/dev --editable ".[dev]"
+	touch $@
