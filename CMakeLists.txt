@@ -11,7 +11,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/module.cpp csrc/checked.cpp csrc/runtime.cpp csrc/isa/portable.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  csrc/module.cpp csrc/checked.cpp csrc/moves.cpp csrc/runtime.cpp csrc/isa/portable.cpp)
 # Codes must equal the reference's bit for bit, so the compiler may not fuse a product with a sum.
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 

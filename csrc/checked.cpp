@@ -24,24 +24,6 @@ std::string describe(const Size* shape, std::size_t rank) {
     return "[" + text + "]";
 }
 
-Array array_of(const char* name, const Tensor& tensor, Number type, const Index* shape, int rank) {
-    if (int(tensor.ndim()) != rank || !std::equal(shape, shape + rank, tensor.shape_ptr())) {
-        throw std::invalid_argument(std::string("blocktensor kernel: ") + name + " has shape " +
-                                    describe(tensor.shape_ptr(), tensor.ndim()) + ", but the grid needs " +
-                                    describe(shape, rank));
-    }
-    require(Index(tensor.itemsize()) == size_of(type), name, "has elements of the wrong size");
-    require(tensor.data() || tensor.size() == 0, name, "has no memory");
-    Array array;
-    array.data = static_cast<Byte*>(tensor.data());
-    array.type = type;
-    for (int dim = 0; dim < rank; ++dim) {
-        require(tensor.stride(dim) >= 0, name, "has a negative stride");
-        array.stride[dim] = (shape[dim] == 1 && dim == rank - 1 ? 1 : tensor.stride(dim)) * size_of(type);
-    }
-    return array;
-}
-
 void read_grid(const GridSpec& spec, Axis* grid, Index* blocks) {
     for (const auto& [size, block, phase] : spec) {
         require(0 <= size && size <= kMaxSize && 0 <= phase && phase < block && block <= kMaxSize, "grid",
@@ -85,6 +67,32 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
     }
     add_lookup(element, values);
     return element;
+}
+
+std::vector<Index> checked_indices(const Indices& indices, Index size) {
+    const std::vector<Index> copy(indices.data(), indices.data() + indices.size());
+    for (Index index : copy) {
+        if (index < 0 || index >= size) throw nb::index_error("blocktensor kernel: index out of range");
+    }
+    return copy;
+}
+
+Array array_of(const char* name, const Tensor& tensor, Number type, const Index* shape, int rank) {
+    if (int(tensor.ndim()) != rank || !std::equal(shape, shape + rank, tensor.shape_ptr())) {
+        throw std::invalid_argument(std::string("blocktensor kernel: ") + name + " has shape " +
+                                    describe(tensor.shape_ptr(), tensor.ndim()) + ", but the grid needs " +
+                                    describe(shape, rank));
+    }
+    require(Index(tensor.itemsize()) == size_of(type), name, "has elements of the wrong size");
+    require(tensor.data() || tensor.size() == 0, name, "has no memory");
+    Array array;
+    array.data = static_cast<Byte*>(tensor.data());
+    array.type = type;
+    for (int dim = 0; dim < rank; ++dim) {
+        require(tensor.stride(dim) >= 0, name, "has a negative stride");
+        array.stride[dim] = (shape[dim] == 1 && dim == rank - 1 ? 1 : tensor.stride(dim)) * size_of(type);
+    }
+    return array;
 }
 
 Array dense_array(const char* name, const Tensor& tensor, const Index* shape, int rank) {

@@ -11,6 +11,7 @@
 #endif
 
 #include "checked.h"
+#include "moves.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -63,15 +64,30 @@ class CheckedKernels {
         if (out.size()) kernels_->dequantize(pool(threads), op, nullptr, op.rows, array);
     }
 
-    void gather(const CheckedOperand& op,
-                const nb::ndarray<const Index, nb::ndim<1>, nb::c_contig, nb::device::cpu>& index, const Tensor& out,
-                int threads) const {
+    void copy_codes(const CheckedOperand& from, const CheckedOperand& to, int threads) const {
+        const bool alike = from.rank == to.rank && std::equal(from.shape, from.shape + from.rank, to.shape);
+        require(alike && from.element.bits == to.element.bits, "a copy", "needs operands of one shape and width");
+        nb::gil_scoped_release released;
+        if (to.rows && to.columns) bt::copy_codes(pool(threads), from, to);
+    }
+
+    void take_columns(const Tensor& from, const Indices& index, const Tensor& to, int threads) const {
+        require(from.ndim() == 2, "a part", "is no matrix");
+        const std::vector<Index> columns = checked_indices(index, Index(from.shape(1)));
+        const Index rows = Index(from.shape(0)), size = Index(from.itemsize());
+        const Index to_shape[] = {rows, Index(columns.size())};
+        const Number type = size == 1 ? Number::uint8 : size == 2 ? Number::float16 : Number::float32;
+        const Array source = array_of("a part", from, type, from.shape_ptr(), 2),
+                    target = array_of("out", to, type, to_shape, 2);
+        if (to.size() == 0) return;
+        require(source.stride[1] == size && target.stride[1] == size, "a part", "must be adjacent along a row");
+        nb::gil_scoped_release released;
+        bt::take_columns(pool(threads), source, target, rows, columns.data(), to_shape[1], size);
+    }
+
+    void gather(const CheckedOperand& op, const Indices& index, const Tensor& out, int threads) const {
         require(op.rank == 2, "the table", "is no matrix");
-        // A copy, so that no other thread can change an index after it is checked.
-        const std::vector<Index> rows(index.data(), index.data() + index.size());
-        for (Index row : rows) {
-            if (row < 0 || row >= op.rows) throw nb::index_error("blocktensor kernel: index out of range");
-        }
+        const std::vector<Index> rows = checked_indices(index, op.rows);
         const Index shape[] = {Index(rows.size()), op.columns};
         const Array array = dense_array("out", out, shape, 2);
         nb::gil_scoped_release released;
@@ -144,6 +160,8 @@ NB_MODULE(_native, m) {
         .def("amax", &CheckedKernels::amax)
         .def("quantize", &CheckedKernels::quantize)
         .def("dequantize", &CheckedKernels::dequantize)
+        .def("copy_codes", &CheckedKernels::copy_codes)
+        .def("take_columns", &CheckedKernels::take_columns)
         .def("gather", &CheckedKernels::gather)
         .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a,
              "beta"_a, "threads"_a);

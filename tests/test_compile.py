@@ -30,6 +30,7 @@ FUNCTIONS = {
     "join": lambda q, x: torch.cat([q[:, :37], q[:, 37:]], 1),
     "gather and pad": lambda q, x: F.pad(F.pad(q.flip(1)[x.argmax(1) % 12], (3, 4)), (2, 2), "reflect"),
     "fallback": lambda q, x: (q.softmax(1) * q).sum(0) + x,
+    "writes to a copy": lambda q, x: F.hinge_embedding_loss(q, x[0].sign()) + q.index_fill(0, x.argmin(0), 0.123),
     "quantize": lambda q, x: F.linear(bt.quantize(x, "mxfp8", scale_rule="rceil"), q),
     "quantize as the result": lambda q, x: bt.quantize(x * 2, "nvfp4", block_size=8),
     "dequantize": lambda q, x: q.dequantize(torch.float16) + q.bfloat16().dequantize(),

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -186,3 +187,14 @@ def test_backend_context():
     assert bt.backend_info().name == "cpu"
     with pytest.raises(ValueError, match="use 'reference' or 'cpu'"), bt.backend("gpu"):
         pass
+
+
+@every_format
+def test_joins_that_shift_codes_and_repeat_scales(instruction_set, record):
+    q = bt.quantize(varied(5, 400), record, block_size=40)
+    for end, start in [(131, 132), (120, 126), (3, 390), (200, 220)]:
+        for tensor, dim in ((q, 1), (q.t(), 0)):
+            pieces = [tensor.narrow(dim, 0, end), tensor.narrow(dim, start, 400 - start)]
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", bt.GridWarning)
+                assert_same_parts(torch.cat(pieces, dim), on_reference(lambda: torch.cat(pieces, dim)))  # noqa: B023

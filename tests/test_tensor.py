@@ -130,6 +130,7 @@ BAD_CALLS = [
     (lambda: Q.view(torch.int32), TypeError, "use .codes"),
     (lambda: torch.view_as_complex(Q.view(4, 32, 2)), TypeError, "dequantize"),
     (lambda: torch.empty(0).set_(Q), TypeError, "dequantize"),
+    (lambda: Q.apply_(abs), TypeError, "dequantize"),
     (lambda: torch.from_dlpack(Q), BufferError, "dequantize"),
     (lambda: bt.BlockTensor(X), TypeError, "use blocktensor.quantize"),
 ]

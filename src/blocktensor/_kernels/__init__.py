@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._formats import rule_for
 from .._grid import Grid, whole_grid
+from .._grid.axis import Indices
 from .blocks import reduce_blocks
 from .codec import outer_is_nested
 from .packed import Layout, Packed
@@ -17,12 +18,14 @@ __all__ = [
     "backend",
     "backend_info",
     "block_amax",
+    "copy_codes",
     "dequantize",
     "encode",
     "gather",
     "matmul",
     "quantize",
     "set_outer_scale",
+    "take",
     "zeros",
 ]
 
@@ -89,3 +92,14 @@ def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
     """Decode the rows of a matrix that a 1-D `index` names."""
     if _has_values(out):
         backend_for(out).gather(packed, index, out)
+
+
+def copy_codes(source: Packed, out: Packed) -> None:
+    if _has_values(out.codes):
+        backend_for(out.codes).copy_codes(source, out)
+
+
+def take(part: Tensor, dim: int, index: Indices, out: Tensor) -> None:
+    """Fill `out` with the entries of a part at `index` along one dim."""
+    if _has_values(out):
+        backend_for(out).take(part, dim, torch.from_numpy(index).to(out.device), out)

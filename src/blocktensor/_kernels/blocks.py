@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._grid import Grid
-from .._grid.axis import Indices
 
 
 def spread(part: Tensor, grid: Grid) -> Tensor:
@@ -36,9 +35,3 @@ def resample(part: Tensor, old: Grid, new: Grid) -> Tensor:
         if source.blocks != target.blocks:
             part = part.index_select(dim, torch.from_numpy(source.block_of(target.starts())).to(part.device))
     return part
-
-
-def take_into(out: Tensor, part: Tensor, dim: int, index: Indices) -> None:
-    """Fill `out` with the entries of a part at `index` along one dim."""
-    positions = torch.from_numpy(index).to(part.device).view([-1 if d == dim else 1 for d in range(part.ndim)])
-    torch.gather(part, dim, positions.expand(out.shape), out=out)

@@ -151,3 +151,14 @@ class Backend:
         )
         if target is not out:
             out.copy_(target)
+
+    def copy_codes(self, source: Packed, out: Packed) -> None:
+        if source.layout.dim != out.layout.dim or source.layout.start == out.layout.start:
+            return reference.copy_codes(source, out)
+        self._kernels.copy_codes(_operand(source), _operand(out), torch.get_num_threads())
+
+    def take(self, part: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
+        if part.ndim != 2 or part.stride(dim) != 1 or out.stride(dim) != 1:
+            return reference.take(part, dim, index, out)
+        buffers = (part.movedim(dim, 1), index, out.movedim(dim, 1))
+        self._kernels.take_columns(*map(to_dlpack, buffers), torch.get_num_threads())  # type: ignore[call-arg]

@@ -128,7 +128,9 @@ class Packed:
         if (layout.start + layout.shape[layout.dim]) * layout.format.bits % 8:
             codes.select(layout.dim, -1).zero_()
         parts = {
-            name: torch.empty_permuted(counts(layout.grid_of(name)), order, dtype=dtype, device=device)
+            name: prefer_huge_pages(
+                torch.empty_permuted(counts(layout.grid_of(name)), order, dtype=dtype, device=device)
+            )
             for name, dtype in layout.part_dtypes.items()
         }
         return cls(layout, codes, parts)

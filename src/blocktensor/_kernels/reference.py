@@ -48,3 +48,11 @@ def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
         parts[name] = part.index_select(0, (index + axis.phase) // axis.block)
     rows = packed.layout.regrid(lambda grid: [grid[0]._replace(size=len(index), block=1, phase=0), grid[1]])
     dequantize(Packed(rows, packed.codes.index_select(0, index), parts), out)
+
+
+def copy_codes(source: Packed, out: Packed) -> None:
+    out.store_packed(source)
+
+
+def take(part: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
+    torch.gather(part, dim, index.view([-1 if d == dim else 1 for d in range(part.ndim)]).expand(out.shape), out=out)

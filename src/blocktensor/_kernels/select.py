@@ -34,6 +34,12 @@ class Backend(Protocol):
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         """`out[i] = packed[index[i]]` for a matrix."""
 
+    def copy_codes(self, source: Packed, out: Packed) -> None:
+        """The codes alone, into data of the same shape that may be packed differently."""
+
+    def take(self, part: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
+        """The entries of a part at `index` along one dim."""
+
 
 class BackendInfo(NamedTuple):
     """What runs on CPU tensors: `cpu` with its instruction set, or `reference`."""

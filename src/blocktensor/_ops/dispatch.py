@@ -14,7 +14,17 @@ from .._torch import OpOverload
 from .fallback import dense_fallback
 from .functions import check_not_temporary
 from .pointwise import is_pointwise, pointwise
-from .registry import HANDLERS, Call, Handler, functional_twin, require, warn_if_larger_than_dense, written_tensors
+from .registry import (
+    HANDLERS,
+    NAMESPACES,
+    Call,
+    Handler,
+    functional_twin,
+    require,
+    warn_if_larger_than_dense,
+    written_tensors,
+)
+from .views import VIEWS
 
 _OURS = (BlockTensor, *_torch.TRACING_TYPES)
 
@@ -24,6 +34,8 @@ def handler_for(func: OpOverload) -> Handler | None:
     """None stands for the dense fallback."""
     if func in HANDLERS:
         return HANDLERS[func]
+    if func.namespace in NAMESPACES:
+        return NAMESPACES[func.namespace](func)
     twin = functional_twin(func)
     if (
         twin in HANDLERS
@@ -42,6 +54,8 @@ def _writes(func: OpOverload) -> bool:
 
 
 def call_op(func: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func in VIEWS:  # one argument is a tensor, and time counts
+        return VIEWS[func](func, *args, **kwargs)
     for kind in types:
         if not issubclass(kind, _OURS) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
             return NotImplemented  # such as DTensor, which unwraps first

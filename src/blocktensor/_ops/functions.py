@@ -1,8 +1,8 @@
 """What has to be decided for a whole torch call, before torch takes it apart into aten ops."""
 
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,7 +30,6 @@ class _WriteToTemporary(Exception):
 
 
 _call = _Call()
-_EMBEDDINGS = (F.embedding, F.embedding_bag)
 # These run the user's own code, whose writes are meant.
 _RUN_USER_CODE = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -49,16 +48,10 @@ def check_not_temporary(targets: Sequence[Tensor]) -> None:
 
 
 def call_function(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func is F.linear and "out" not in kwargs:
-        for shortcut in (short_linear, linear_under_autocast):
+    if func in SHORTCUTS:
+        for shortcut in SHORTCUTS[func]:
             if (result := shortcut(*args, **kwargs)) is not NotImplemented:
                 return result
-    elif func is F.pad and (result := _pad(*args, **kwargs)) is not NotImplemented:
-        return result
-    elif func in _EMBEDDINGS and kwargs.get("max_norm") is not None and isinstance(args[1], BlockTensor):
-        return _embed_with_max_norm(func, *args, **kwargs)
-    elif func is torch.linalg.matrix_rank:  # for a subclass, torch rebinds `out` instead of writing it
-        return _call_on_dense(func, args, kwargs)
     if kwargs and isinstance(out := kwargs.get("out"), BlockTensor) and _writes_in_steps(func):
         check_no_gradient(func.__name__, [*args, *kwargs.values()])
         result = call_function(func, types, args, {key: value for key, value in kwargs.items() if key != "out"})
@@ -88,8 +81,10 @@ def _call_on_dense(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     return func(*map_quantized(dense, args), **map_quantized(dense, kwargs))
 
 
-def _embed_with_max_norm(func: Any, input: Tensor, weight: BlockTensor, *args: Any, **kwargs: Any) -> Any:
+def _embed_with_max_norm(func: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The lookup reads the rescaled rows before they are rounded into the weight, so that the limit holds."""
+    if kwargs.get("max_norm") is None or not isinstance(weight, BlockTensor):
+        return NotImplemented
     rescaled = weight.dequantize()
     result = func(input, rescaled, *args, **kwargs)
     write_changes(func.__name__, weight.detach(), rescaled.detach())  # type: ignore[arg-type]
@@ -107,3 +102,13 @@ def _writes_in_steps(func: Any) -> bool:
         return False
     forms = [op for op in overloads(func.__name__) if any(spec.is_out for spec in _torch.arguments(op))]
     return all(map(_torch.is_composite, forms))
+
+
+# Tried in turn with the call's own arguments, until one returns something other than NotImplemented.
+SHORTCUTS: dict[Any, list[Callable[..., Any]]] = {
+    F.linear: [short_linear, linear_under_autocast],
+    F.pad: [_pad],
+    **{func: [partial(_embed_with_max_norm, func)] for func in (F.embedding, F.embedding_bag)},
+    # For a subclass, torch rebinds `out` instead of writing it.
+    torch.linalg.matrix_rank: [lambda *args, **kwargs: _call_on_dense(torch.linalg.matrix_rank, args, kwargs)],
+}

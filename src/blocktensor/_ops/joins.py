@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _kernels
 from .._grid import Axis, Grid, refine, whole_grid
 from .._kernels import Layout, Packed
 from .._kernels.bits import raw
-from .._kernels.blocks import resample, take_into
+from .._kernels.blocks import resample
 from .._kernels.packed import OUTER_PARTS
 from .._kernels.widen import common_types, widen
 from .._tensor import BlockTensor
@@ -41,14 +42,14 @@ def _cat_kernel(pieces: Sequence[BlockTensor], dim: int, out: Packed) -> None:
     for piece in pieces:
         source, size = widen(piece._packed, out.layout), piece.shape[dim]
         target = out.narrow(dim, start, size)
-        target.store_packed(source)
+        _kernels.copy_codes(source, target)
         for name, part in source.parts.items():
             old, new = source.layout.grid_of(name), target.layout.grid_of(name)
             part = resample(part, old, _with_axis(new, dim, old[dim]))
             if old[dim].blocks == new[dim].blocks:
                 target.parts[name].copy_(part)
             else:
-                take_into(target.parts[name], part, dim, old[dim].block_of(new[dim].starts()))
+                _kernels.take(part, dim, old[dim].block_of(new[dim].starts()), target.parts[name])
         start += size
 
 

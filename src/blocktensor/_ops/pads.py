@@ -11,7 +11,6 @@ from .. import _kernels
 from .._grid import refine
 from .._grid.axis import Indices
 from .._kernels import Packed
-from .._kernels.blocks import take_into
 from .._kernels.codec import decode, encode_under
 from .._tensor import BlockTensor
 from .._tensor.core import has_values
@@ -82,10 +81,10 @@ def _zero_pad_kernel(tensor: BlockTensor, dim: int, before: int, out: Packed) ->
     if tensor.numel() == 0:
         return
     middle = out.narrow(dim, before, size)
-    middle.store_packed(source)
+    _kernels.copy_codes(source, middle)
     for name, part in source.parts.items():
         old, new = source.layout.grid_of(name), middle.layout.grid_of(name)
-        take_into(middle.parts[name], part, dim, old[dim].block_of(new[dim].starts()))
+        _kernels.take(part, dim, old[dim].block_of(new[dim].starts()), middle.parts[name])
     # Zeros that share a block with values need the code that stands for zero there.
     first, covered = out.layout.grid[dim].cover(before, size)
     for start, end in ((first, before), (before + size, first + covered)):

@@ -96,11 +96,11 @@ def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float 
     return Call(_PRODUCT, (name, _RANKS.get(name) or _RANKS_WITH_BIAS[name], a, b, bias, alpha, beta))
 
 
-def short_linear(input: Any, weight: Any, bias: Any = None) -> Any:
+def short_linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
     """`F.linear` without the dispatcher, for the usual case in inference. Anything else gets NotImplemented."""
     if type(input) not in _PLAIN or type(weight) is not BlockTensor or not (bias is None or type(bias) in _PLAIN):
         return NotImplemented
-    if _torch.is_any_autocast_enabled() or not _torch.in_plain_eager_mode() or input.is_nested:
+    if out is not None or _torch.is_any_autocast_enabled() or not _torch.in_plain_eager_mode() or input.is_nested:
         return NotImplemented
     if torch.is_grad_enabled() and (
         input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
@@ -119,9 +119,9 @@ def short_linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return out
 
 
-def linear_under_autocast(input: Any, weight: Any, bias: Any = None) -> Any:
+def linear_under_autocast(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
     """Autocast would copy a frozen weight on every call, only to change its label."""
-    if isinstance(weight, BlockTensor) and not weight.requires_grad and weight.dtype != torch.float64:
+    if out is None and isinstance(weight, BlockTensor) and not weight.requires_grad and weight.dtype != torch.float64:
         device = weight.device.type
         if (
             torch.amp.is_autocast_available(device)

@@ -34,6 +34,8 @@ class Handler(NamedTuple):
 
 
 HANDLERS: dict[OpOverload, Handler] = {}
+# For ops outside aten, which may not be defined until the package that has them is imported.
+NAMESPACES: dict[str, Callable[[OpOverload], Handler | None]] = {}
 
 
 def handles(kind: Kind, *ops: OpOverload) -> Callable[[Function], Function]:

@@ -10,7 +10,7 @@ from .._errors import ArgumentTypeError
 from .._tensor import BlockTensor
 from .._tensor.outputs import reallocate
 from .._torch import OpOverload
-from .registry import aten, handles, overloads, require, warn_if_larger_than_dense
+from .registry import HANDLERS, aten, handles, overloads, require, warn_if_larger_than_dense
 
 _CUTS_AND_PERMUTATIONS = (
     *(getattr(aten, name).default for name in ("alias", "detach", "expand", "lift_fresh", "permute", "t", "unsqueeze")),
@@ -47,7 +47,10 @@ def _regridding_view(func: OpOverload, base: BlockTensor, *args: Any, **kwargs: 
 
 @handles("view", aten.slice.Tensor)
 def _slice(func: OpOverload, base: BlockTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return (view if step == 1 else _regridding_view)(func, base, dim, start, end, step)
+    if step != 1:
+        return _regridding_view(func, base, dim, start, end, step)
+    with _torch.without_dispatch():
+        return _adopt(func(base, dim, start, end), base)
 
 
 @handles("view", aten.view.dtype)
@@ -102,3 +105,4 @@ def _copies(views: Any) -> Any:
 
 
 _register_copying_forms()
+VIEWS = {op: HANDLERS[op].function for op in (*_CUTS_AND_PERMUTATIONS, aten.slice.Tensor)}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _torch
@@ -17,6 +18,13 @@ from .derive import view_layout, view_packed
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 serials = itertools.count()
+
+# These would round their own intermediate values. Eager calls catch such functions in the act; compiled ones cannot.
+_WRITE_TO_THEIR_OWN_COPY = (
+    *(F.alpha_dropout, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout, F.rrelu),
+    *(F.gaussian_nll_loss, F.hinge_embedding_loss, torch.dropout, torch.index_fill, Tensor.index_fill),
+    *(torch.linalg.matrix_power, torch.matrix_power, Tensor.matrix_power),
+)
 
 
 class Holder:
@@ -62,6 +70,8 @@ class BlockTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
+            if func in _WRITE_TO_THEIR_OWN_COPY and not (kwargs or {}).get("inplace"):
+                args = [arg.dequantize() if isinstance(arg, BlockTensor) else arg for arg in args]
             with torch._C.DisableTorchFunctionSubclass():  # dynamo knows it only by this name
                 return func(*args, **(kwargs or {}))
         with _torch.without_torch_function():
@@ -204,6 +214,11 @@ class BlockTensor(Tensor):
 
     def is_shared(self) -> bool:
         return self._holder.packed.codes.is_shared()
+
+    def apply_(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("apply_, map_: a quantized tensor has no dense memory to walk; call dequantize() first")
+
+    map_ = map2_ = apply_
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise BufferError("__dlpack__: a quantized tensor has no dense memory to share; call dequantize() first")

@@ -1,0 +1,94 @@
+#include "moves.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace bt {
+namespace {
+
+template <class Body>
+void for_each_row(const Pool& pool, Index rows, Index row_bytes, const Body& body) {
+    const Index per_task = std::max<Index>((1 << 16) / std::max<Index>(row_bytes, 1), 1);
+    auto task = [&](Index i) {
+        for (Index row = i * per_task; row < std::min((i + 1) * per_task, rows); ++row) body(row);
+    };
+    auto call = [](const void* context, Index i, int) { (*static_cast<const decltype(task)*>(context))(i); };
+    run_tasks(pool, (rows + per_task - 1) / per_task, call, &task);
+}
+
+Byte* row_of(const Operand& op, Index row) {
+    Byte* codes = op.codes.data;
+    for (int dim = op.rank - 2; dim >= 0; row /= op.grid[dim--].size)
+        codes += row % op.grid[dim].size * op.codes.stride[dim];
+    return codes;
+}
+
+// Copies `count` bits, which lie in one byte of `to`.
+void copy_within_byte(const Byte* from, Index from_bit, Byte* to, Index to_bit, Index count) {
+    if (count == 0) return;
+    unsigned bits = from[from_bit / 8];
+    if (from_bit % 8 + count > 8) bits |= unsigned(from[from_bit / 8 + 1]) << 8;
+    const unsigned mask = ((1u << count) - 1) << to_bit % 8;
+    to[to_bit / 8] = Byte((to[to_bit / 8] & ~mask) | (bits >> from_bit % 8 << to_bit % 8 & mask));
+}
+
+void copy_bits(const Byte* from, Index from_bit, Byte* to, Index to_bit, Index count) {
+    const Index head = std::min(-to_bit & 7, count), bytes = (count - head) / 8, shift = (from_bit + head) % 8;
+    copy_within_byte(from, from_bit, to, to_bit, head);
+    const Byte* const source = from + (from_bit + head) / 8;
+    Byte* const target = to + (to_bit + head) / 8;
+    Index i = 0;
+    if (shift == 0) std::memmove(target, source, std::size_t(i = bytes));
+    for (std::uint64_t word; i + 8 <= bytes; i += 8) {
+        std::memcpy(&word, source + i, 8);
+        word = word >> shift | std::uint64_t(source[i + 8]) << (64 - shift);
+        std::memcpy(target + i, &word, 8);
+    }
+    for (; i < bytes; ++i) target[i] = Byte(source[i] >> shift | source[i + 1] << (8 - shift));
+    const Index done = head + 8 * bytes;
+    copy_within_byte(from, from_bit + done, to, to_bit + done, count - done);
+}
+
+struct Run {
+    Index source, first, end;
+};
+
+template <class Item>
+void fill_runs(const std::vector<Run>& runs, const Byte* from, Byte* to) {
+    constexpr Index kItems = 16 / sizeof(Item);
+    const Index columns = runs.back().end;
+    for (const Run& run : runs) {
+        Item item;
+        std::memcpy(&item, from + run.source * sizeof item, sizeof item);
+        Item items[kItems];
+        std::fill_n(items, kItems, item);
+        // Whole vectors may run into the next run, which is written afterwards, but not past the row.
+        Index i = run.first;
+        for (; i < run.end && i + kItems <= columns; i += kItems) std::memcpy(to + i * sizeof item, items, sizeof items);
+        for (; i < run.end; ++i) std::memcpy(to + i * sizeof item, &item, sizeof item);
+    }
+}
+
+}  // namespace
+
+void copy_codes(const Pool& pool, const Operand& from, const Operand& to) {
+    const Index bits = to.element.bits;
+    for_each_row(pool, to.rows, to.columns * bits / 8, [&](Index row) {
+        copy_bits(row_of(from, row), from.start * bits, row_of(to, row), to.start * bits, to.columns * bits);
+    });
+}
+
+void take_columns(const Pool& pool, const Array& from, const Array& to, Index rows, const Index* index, Index columns,
+                  Index size) {
+    std::vector<Run> runs;
+    for (Index c = 0; c < columns; ++c) {
+        if (runs.empty() || runs.back().source != index[c]) runs.push_back({index[c], c, c});
+        ++runs.back().end;
+    }
+    const auto fill = size == 1 ? fill_runs<Byte> : size == 2 ? fill_runs<std::uint16_t> : fill_runs<std::uint32_t>;
+    for_each_row(pool, rows, columns * size,
+                 [&](Index row) { fill(runs, from.data + row * from.stride[0], to.data + row * to.stride[0]); });
+}
+
+}  // namespace bt

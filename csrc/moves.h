@@ -1,0 +1,15 @@
+// Moving codes and scales without decoding them. These are bound by memory, so one baseline build serves every set.
+#pragma once
+
+#include "kernels.h"
+
+namespace bt {
+
+// Copies each row's codes to an operand of the same shape and width, whose rows may start at another bit.
+void copy_codes(const Pool& pool, const Operand& from, const Operand& to);
+
+// to[r, c] = from[r, index[c]], for items of `size` bytes that are adjacent along a row.
+void take_columns(const Pool& pool, const Array& from, const Array& to, Index rows, const Index* index, Index columns,
+                  Index size);
+
+}  // namespace bt
