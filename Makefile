@@ -13,7 +13,7 @@ demo: .venv/installed
 	$(BIN)/blocktensor generate "$(MODEL)" --format "$(FORMAT)" --prompt "$(PROMPT)" --max-new-tokens 80
 
 test: .venv/dev-installed
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import torch
 
 import blocktensor as bt
 
-from . import algebra, generation, kernels
+from . import algebra, distribution, generation, kernels
 from .harness import HEADER
 
 PARTS = {
@@ -18,6 +18,7 @@ PARTS = {
     for part in (
         *(kernels.batch_one, kernels.batch_256, kernels.quantize, kernels.dequantize, generation.generation),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory),
+        *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
     )
 }
 

@@ -73,3 +73,12 @@ def hub_model():
     except Exception as error:
         pytest.skip(f"needs {name} from the Hugging Face hub, which cannot be reached ({type(error).__name__})")
     return name
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    from .ranks import Ranks
+
+    pool = Ranks(tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.stop()

@@ -49,7 +49,7 @@ def assert_same_bits(actual, expected, signed_zeros=True):
 
 def assert_same_parts(actual, expected):
     assert (actual.format, actual.shape) == (expected.format, expected.shape)
-    assert (actual.block_size, actual.phase) == (expected.block_size, expected.phase)
+    assert (actual.block_size, actual.phase) == (expected.block_size, expected.phase), f"{actual} != {expected}"
     for name in PARTS:
         a, b = getattr(actual, name), getattr(expected, name)
         assert (a is None) == (b is None), name

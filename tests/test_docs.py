@@ -4,6 +4,7 @@ import runpy
 import pytest
 
 import blocktensor as bt
+from blocktensor import distributed, spmd
 from blocktensor._formats import registry
 
 from .helpers import FORMATS, ROOT
@@ -19,6 +20,7 @@ def snippets(page):
 @pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
 def test_snippets_run(page, monkeypatch):
     monkeypatch.setattr(registry, "_FORMATS", bt.formats())
+    monkeypatch.setattr(spmd._infer, "_RULES", dict(spmd._infer._RULES))
     exec("\n".join(snippets(page)), {})
 
 
@@ -36,4 +38,4 @@ def test_the_op_table_is_current():
 def test_every_format_and_public_name_is_documented():
     assert [name for name in FORMATS if f"`{name}`" not in (ROOT / "docs/formats.md").read_text()] == []
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in bt.__all__ if name not in text] == []
+    assert [name for name in (*bt.__all__, *distributed.__all__, *spmd.__all__) if name not in text] == []

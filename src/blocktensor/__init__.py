@@ -2,12 +2,14 @@
 
 from importlib.metadata import version as _version
 
+from . import _transport  # noqa: F401  (teaches the tensor torch's collectives)
 from ._errors import GridWarning
 from ._formats import Format, formats, register_format
 from ._kernels import backend, backend_info
-from ._models import quantize_model
+from ._models import parallelize, quantize_model
 from ._ops import define_op
 from ._tensor import BlockTensor, from_parts, quantize
+from ._tensor.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
 from ._tensor.torchao import from_torchao, to_torchao
 
 __version__ = _version("blocktensor")
@@ -16,14 +18,20 @@ __all__ = [
     "BlockTensor",
     "Format",
     "GridWarning",
+    "TensorSpec",
     "backend",
     "backend_info",
     "define_op",
     "formats",
+    "from_buffer",
     "from_parts",
     "from_torchao",
+    "from_vector",
+    "parallelize",
     "quantize",
     "quantize_model",
     "register_format",
+    "to_buffer",
     "to_torchao",
+    "to_vector",
 ]

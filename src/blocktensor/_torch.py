@@ -1,10 +1,12 @@
 """Every private name of torch that the package uses. tests/test_torch_internals.py pins what they do."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -131,3 +133,43 @@ def op_name(op: OpOverload) -> str:
 
 def return_count(op: OpOverload) -> int:
     return len(op._schema.returns)
+
+
+def called_by_distributed() -> bool:
+    """Whether the torch function now being handled was called from inside torch.distributed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("blocktensor.", "torch._utils", "torch.overrides", "torch.nn.functional")
+    ):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.distributed.")
+
+
+def key_dtensor_caches_by_shards(shard_type: type) -> None:
+    """Make the compile cache on disk tell DTensors apart by their shards of this type.
+
+    DTensor hashes only its own spec, so ranks with different phases, and runs with different formats, would share a
+    graph. Its hash stays the same for all other shards.
+    """
+    dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    stock = getattr(dtensor, "_stable_hash_for_caching", None)
+    if stock is not None and stock.__module__ != __name__:
+
+        def with_shard(self: Any) -> str:
+            shard: Any = self._local_tensor
+            return stock(self) + (shard._stable_hash_for_caching() if type(shard) is shard_type else "")
+
+        dtensor._stable_hash_for_caching = with_shard
+
+
+def process_group(group: Any) -> Any:
+    """The process group that a collective op has been given, by name or as a script object."""
+    if isinstance(group, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return group if isinstance(group, torch.distributed.ProcessGroup) else torch.distributed.ProcessGroup.unbox(group)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """A private parameter table for a shallow copy of a module."""
+    module._parameters = dict(module._parameters)
+    return module._parameters

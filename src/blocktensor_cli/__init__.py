@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    args.arguments = sys.argv[1:] if argv is None else list(argv)
     prefix = f"blocktensor {args.command}"
 
     def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, TypeError, OSError, IndexError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, IndexError, MemoryError, RuntimeError) as error:
         report(f"{prefix}: {str(error) or type(error).__name__}")
         return 1
     finally:

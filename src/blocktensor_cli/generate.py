@@ -3,8 +3,10 @@
 import argparse
 import importlib.util
 import sys
+from contextlib import nullcontext
 from typing import Any
 
+from . import ranks
 from .terminal import emit
 
 
@@ -34,12 +36,26 @@ def add_parser(commands: Any) -> None:
         default="auto",
         help="of the activations (default: auto, the checkpoint's)",
     )
+    parser.add_argument(
+        "--ranks", type=_positive, metavar="N", help="run tensor parallel on N processes of this machine"
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("transformers is not installed; install it, or blocktensor with the extra [transformers]")
+    count = ranks.world_size()
+    if count is None and (args.ranks or 1) > 1:
+        return ranks.launch(args.arguments, args.ranks)
+    if count is not None and args.ranks not in (None, count):
+        raise ValueError(f"--ranks is {args.ranks}, but {count} ranks were started; drop --ranks")
+    ranks.follow_launcher()
+    with ranks.joined_mesh() if (count or 1) > 1 else nullcontext() as mesh:
+        _generate(args, mesh)
+
+
+def _generate(args: argparse.Namespace, mesh: Any) -> None:
     import blocktensor as bt
     from blocktensor._formats import get_format
 
@@ -49,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
     import transformers
 
     from blocktensor._models import generation
+    from blocktensor._models.quantizer import parameter_bytes
     from blocktensor._models.summary import format_size
 
     if not sys.stderr.isatty():
@@ -56,11 +73,17 @@ def run(args: argparse.Namespace) -> None:
     model, tokenizer = generation.load_pretrained(args.model, args.dtype)
     ids = generation.encode_prompt(tokenizer, args.prompt)
     sizes = bt.quantize_model(model, fmt, skip=args.skip)
-    timing = generation.generate(model, tokenizer, ids, args.max_new_tokens, emit)
+    after = format_size(sizes.bytes_after)
+    if mesh is not None:
+        model, ids = bt.parallelize(model, mesh).to(mesh.device_type), ids.to(mesh.device_type)
+        after += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
+    show = emit if mesh is None or mesh.get_local_rank() == 0 else lambda text: None
+    timing = generation.generate(model, tokenizer, ids, args.max_new_tokens, show)
 
     rate = "" if timing.tokens_per_second is None else f"{timing.tokens_per_second:.1f} tokens/s, "
-    emit(
-        f"\n\nsize:    {format_size(sizes.bytes_before)} -> {format_size(sizes.bytes_after)} in {fmt.name}\n"
+    threads = torch.get_num_threads()
+    show(
+        f"\n\nsize:    {format_size(sizes.bytes_before)} -> {after} in {fmt.name}\n"
         f"speed:   {rate}first of {timing.tokens} tokens after {timing.first_token_seconds:.2f} s\n"
-        f"kernels: {kernels}, {torch.get_num_threads()} threads\n"
+        f"kernels: {kernels if ids.is_cpu else 'reference'}, {threads} thread{'s' * (threads > 1)}\n"
     )

@@ -90,6 +90,10 @@ def place(base: tuple[int, ...], view: Geometry) -> Placement:
         free = [run for run, unit in enumerate(units) if unit == view.stride[dim] and run not in run_of]
         if view.size[dim] == 1 and free:
             run_of[dim], steps[dim] = free[-1], 1
+    # `view` makes up new strides for such dims, so their position has to do.
+    for dim in range(len(runs)) if len(runs) == len(view.size) else ():
+        if view.size[dim] == 1 and run_of[dim] is None and dim not in run_of:
+            run_of[dim], steps[dim] = dim, 1
     return Placement(view.size, tuple(runs), tuple(starts), tuple(run_of), tuple(steps))
 
 

@@ -30,7 +30,7 @@ def reduce_blocks(values: Tensor, grid: Grid, reduction: Callable[..., Tensor], 
 
 
 def resample(part: Tensor, old: Grid, new: Grid) -> Tensor:
-    """The values of a part on a grid that refines its own."""
+    """A part on a finer or a coarser grid: each new block takes the value at its first element."""
     for dim, (source, target) in enumerate(zip(old, new, strict=True)):
         if source.blocks != target.blocks:
             part = part.index_select(dim, torch.from_numpy(source.block_of(target.starts())).to(part.device))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .codec import decode
 from .packed import Packed
-from .rules import RULES, Blocks
+from .rules import Blocks, encode_blocks
 
 # Values that a product decodes at a time.
 _PANEL = 1 << 20
@@ -16,10 +16,7 @@ def amax(values: Tensor) -> Tensor:
 
 
 def quantize(values: Tensor, out: Packed, rule: str) -> None:
-    codes, parts = RULES[rule](Blocks(values.float(), out))
-    out.store(codes)
-    for name, part in parts.items():
-        out.parts[name].copy_(part)
+    encode_blocks(Blocks(values.float(), out), rule)
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:

@@ -26,7 +26,10 @@ _E4M3 = element_type("e4m3")
 
 
 class Blocks:
-    """Float32 values on the grid of `target`, with the statistics that the rules need."""
+    """Float32 values on the grid of `target`, with the statistics that the rules need.
+
+    Where blocks reach beyond the values, as in a shard, the statistics of the whole blocks can be assigned.
+    """
 
     def __init__(self, values: Tensor, target: Packed) -> None:
         self.values, self.target = values, target
@@ -47,6 +50,14 @@ class Blocks:
         """The least and the greatest value, widened to include zero."""
         low, high = self.reduce(self.values, torch.amin), self.reduce(self.values, torch.amax)
         return -low.clamp(max=0).abs(), high.clamp(min=0).abs()
+
+    @cached_property
+    def leads_negative(self) -> Tensor:
+        """The sign of the first value of largest magnitude: the least of (position, sign) among those values."""
+        values = self.values
+        order = torch.arange(values.numel(), dtype=torch.float64, device=values.device).view(values.shape)
+        keys = torch.where(values.abs() == self.spread(self.amax), 2 * order + values.signbit(), math.inf)
+        return self.reduce(keys, torch.amin, math.inf) % 2 == 1
 
     def poison(self, scale: Tensor) -> Tensor:
         """NaN for each block that holds NaN or Inf."""
@@ -145,18 +156,14 @@ def _ggml_absmax(blocks: Blocks) -> Encoded:
 
 
 def _ggml_signed(blocks: Blocks) -> Encoded:
-    values, element = blocks.values, blocks.element
-    # The sign of the first value of largest magnitude: the least of (position, sign) among those values.
-    order = torch.arange(values.numel(), dtype=torch.float64, device=values.device).view(values.shape)
-    keys = torch.where(values.abs() == blocks.spread(blocks.amax), 2 * order + values.signbit(), math.inf)
-    negative = blocks.reduce(keys, torch.amin, math.inf) % 2 == 1
-    scale = divide(torch.where(negative, -blocks.amax, blocks.amax), element.min)
+    element = blocks.element
+    scale = divide(torch.where(blocks.leads_negative, -blocks.amax, blocks.amax), element.min)
     integers = (_ggml_scaled(blocks, scale) + (0.5 - element.min)).trunc() + element.min
     return encode_integers(integers, element), {"scale": blocks.store(scale)}
 
 
 def _max_exponent(blocks: Blocks) -> Encoded:
-    shared = blocks.reduce(exponent_field(blocks.values), torch.amax)
+    shared = exponent_field(blocks.amax)
     return encode_aligned(blocks.values, blocks.element, blocks.spread(shared)), {"scale": shared.to(torch.uint8)}
 
 
@@ -172,3 +179,10 @@ RULES: dict[str, Callable[[Blocks], Encoded]] = {
     "ggml_signed": _ggml_signed,
     "max_exponent": _max_exponent,
 }
+
+
+def encode_blocks(blocks: Blocks, rule: str) -> None:
+    codes, parts = RULES[rule](blocks)
+    blocks.target.store(codes)
+    for name, part in parts.items():
+        blocks.target.parts[name].copy_(part)

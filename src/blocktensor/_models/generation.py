@@ -79,7 +79,8 @@ def generate(
     if ids.shape[1] >= context:
         raise ValueError(f"the prompt has {ids.shape[1]} tokens but the model's context is {context}; shorten it")
     streamer = _Streamer(tokenizer, emit)
-    with torch.inference_mode():
+    # DTensor cannot make views of parameters under inference_mode.
+    with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),

@@ -75,7 +75,9 @@ def _check_options(format: Format, block_size: int | Sequence[int] | None, scale
 
 
 def parameter_bytes(model: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+    """What this process holds."""
+    parameters = (parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+    return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in parameters)
 
 
 def _replace(weight: Weight, options: dict[str, Any] | None) -> WeightSummary:

@@ -67,11 +67,11 @@ def _orientation(full_name: str, module: nn.Module, name: str, parameter: nn.Par
         and "bias" not in name
         and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d))
     ):
-        return _experts_are_transposed(module)
+        return experts_are_transposed(module)
     return None
 
 
-def _experts_are_transposed(module: nn.Module) -> bool:
+def experts_are_transposed(module: nn.Module) -> bool:
     declared = getattr(module, "is_transposed", None)
     if isinstance(declared, bool):
         return declared

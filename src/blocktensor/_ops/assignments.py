@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._grid.strided import Geometry
 from .._kernels import Packed
 from .._kernels.bits import raw
 from .._kernels.blocks import spread
@@ -19,6 +20,7 @@ from .._tensor.pieces import PIECE, unit_grid, window
 from .._tensor.writes import check_writable, write, write_computed
 from .._torch import OpOverload
 from .fallback import densify
+from .pads import extend
 from .registry import aten, bind, handles, overloads
 
 
@@ -34,11 +36,27 @@ def _assign(op: str, target: Tensor, source: Tensor) -> Tensor:
     if isinstance(target, BlockTensor) and isinstance(source, BlockTensor):
         if source._holder is target._holder and source._geometry == target._geometry:
             return target
+        if (
+            target._holder.unpadded is not None
+            and source.format == target.format
+            and _fills_padded_buffer(target, source)
+        ):
+            return target
     elif isinstance(target, BlockTensor) and target.numel() > PIECE and has_values(target):
         write_computed(op, target, lambda box: window(source, box).to(target.dtype))
         return target
     assign(op, target, source)
     return target
+
+
+def _fills_padded_buffer(target: BlockTensor, source: BlockTensor) -> bool:
+    """FSDP copies a shard into the corner of a larger buffer of zeros. The buffer takes the shard's grid."""
+    holder = target._holder
+    shape = holder.packed.layout.shape
+    if any(holder.unpadded or ()) or target._geometry[1:] != Geometry.row_major(shape)[1:] or not source.numel():
+        return False
+    holder.packed, holder.unpadded = extend(source, shape)._packed.clone(), None
+    return True
 
 
 @handles("write", aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)

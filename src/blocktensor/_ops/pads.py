@@ -151,3 +151,11 @@ def circular_pad(tensor: BlockTensor, padding: Sequence[int]) -> Any:
         positions = torch.arange(-max(before, 0), kept + max(after, 0), device=tensor.device) % max(kept, 1) + start
         tensor = tensor.index_select(dim, positions)  # type: ignore[assignment]
     return tensor
+
+
+def extend(tensor: BlockTensor, shape: Sequence[int]) -> BlockTensor:
+    """Grow each dim at its end, on the same grid. The new values are zeros where a code for zero exists."""
+    for dim, size in enumerate(shape):
+        if size > tensor.shape[dim]:
+            tensor = _ZERO_PAD(tensor, dim, 0, size - tensor.shape[dim], (True, True))
+    return tensor

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._formats import element_type
-from .._grid import Grid
-from .._grid.refine import with_edges
+from .._grid import Axis, Grid
+from .._grid.refine import refines, with_edges
 from .._grid.strided import Geometry, place
 from .._kernels import Layout, Packed
 from .._kernels.bits import raw
@@ -174,3 +174,32 @@ def _choose_outer_scales(region: _Region, fresh: Packed, values: Tensor, mask: T
     for name, part in old.items():
         fresh.parts[name].copy_(torch.where(keeps, part, fresh.parts[name]))
     return spread(keeps, grid).bool()
+
+
+def heal(base: Packed, view: Geometry, written: Layout) -> Packed:
+    """`base` on the grid of the piece just written, continued over the whole, if that changes no value.
+
+    A tensor that is loaded piece by piece is refined while a block is half written, and so returns to its own grid.
+    """
+    placement = place(base.layout.shape, view)
+    if not placement.is_box:
+        return base
+
+    def continued(field: str) -> Grid:
+        axes, piece = list(getattr(base.layout, field)), getattr(written, field)
+        for dim, (start, _) in enumerate(placement.box()):
+            if dim in placement.run_of:
+                axis = piece[placement.run_of.index(dim)]
+                axes[dim] = Axis(axes[dim].size, axis.block, (axis.phase - start) % axis.block)
+        return tuple(axes)
+
+    for field in ("grid", "outer_grid")[: 1 + base.layout.has_outer]:
+        fine, coarse = getattr(base.layout, field), continued(field)
+        if fine == coarse or not all(map(refines, fine, coarse)):
+            continue
+        names = [name for name in base.parts if (name in OUTER_PARTS) == (field == "outer_grid")]
+        merged = {name: resample(base.parts[name], fine, coarse) for name in names}
+        if all(torch.equal(raw(resample(merged[name], coarse, fine)), raw(base.parts[name])) for name in names):
+            layout = base.layout._replace(**{field: coarse})  # type: ignore[arg-type]
+            base = Packed(layout, base.codes, base.parts | merged).clone()
+    return base

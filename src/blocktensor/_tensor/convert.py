@@ -1,6 +1,6 @@
 """`quantize` and `dequantize`. Gradients pass straight through both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,21 @@ from .declare import Op, Result, library
 from .outputs import DEQUANTIZE, check_no_gradient, default_grid, mark_written, prepare, run_for_caller
 from .writes import write
 
+# How to quantize other tensor subclasses, by class name. Higher layers fill this in.
+WRAPPER_QUANTIZERS: dict[str, Callable[..., Any]] = {}
+
 
 def check_dtype(op: str, name: str, dtype: Any, way_out: str = "use one of those") -> None:
     if dtype not in LOGICAL_DTYPES:
         raise TypeError(f"{op}: {name} is {dtype}, not float32, bfloat16, float16 or float64; {way_out}")
 
 
-def layout_for(op: str, fmt: Format, shape: Sequence[int], block_size: int | Sequence[int] | None) -> Layout:
+def layout_for(
+    op: str, fmt: Format, shape: Sequence[int], block_size: int | Sequence[int] | None, phase: int | Sequence[int] = ()
+) -> Layout:
     if block_size is None:
-        return Layout.of(fmt, default_grid(op, fmt, shape))
-    return Layout.of(fmt, make_grid(op, tuple(map(int, shape)) or (1,), block_size))
+        block_size = [axis.block for axis in default_grid(op, fmt, shape)]
+    return Layout.of(fmt, make_grid(op, tuple(map(int, shape)) or (1,), block_size, phase))
 
 
 def _quantize_meta(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype) -> Result:
@@ -89,6 +94,8 @@ def quantize(
 def _quantize(
     tensor: Tensor, fmt: Format, block_size: Any, rule: str | None, out: BlockTensor | None = None
 ) -> BlockTensor:
+    if type(tensor).__name__ in WRAPPER_QUANTIZERS:
+        return WRAPPER_QUANTIZERS[type(tensor).__name__](tensor, fmt, block_size, rule, out)
     is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
     if is_foreign or tensor.layout != torch.strided or tensor.is_nested:
         kind = type(tensor).__name__ if is_foreign else "sparse or nested tensor"

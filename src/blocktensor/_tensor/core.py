@@ -33,7 +33,8 @@ class Holder:
     A write may replace `packed` with one on another grid, and the views then derive themselves again.
     """
 
-    __slots__ = ("packed", "serial")
+    was_refined = False  # by a write
+    unpadded: tuple[int, ...] | None = None  # the shape before torch.distributed padded it for a collective
 
     def __init__(self, packed: Packed) -> None:
         self.packed, self.serial = packed, next(serials)
@@ -249,6 +250,7 @@ class BlockTensor(Tensor):
     _outer_scale, _outer_divisor = _inner("outer_scale"), _inner("outer_divisor")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        _torch.key_dtensor_caches_by_shards(BlockTensor)
         packed = self._holder.packed
         return ["_codes", *(f"_{name}" for name in packed.parts)], (packed.layout, self._geometry, self.dtype)
 

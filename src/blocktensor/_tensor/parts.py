@@ -39,15 +39,14 @@ def from_parts(
     """
     op, fmt = "from_parts", get_format("from_parts", format)
     check_dtype(op, "dtype", dtype)
-    sizes = _check_shape(op, shape)
+    sizes = check_shape(op, shape)
     stored_shape = sizes or (1,)
     for name, part in (("codes", codes), ("scale", scale)):
         _check_plain(op, name, part)
     scale_dtype = fmt.scale_dtype if scale.dtype == torch.uint8 and fmt.scale_dtype.itemsize == 1 else scale.dtype
     if scale.element_size() == 1:
         scale = scale.view(torch.uint8)
-    blocks = [axis.block for axis in layout_for(op, fmt, sizes, block_size).grid]
-    layout = Layout.of(fmt, make_grid(op, stored_shape, blocks, phase))._replace(scale_dtype=scale_dtype)
+    layout = layout_for(op, fmt, sizes, block_size, phase)._replace(scale_dtype=scale_dtype)
 
     given = {
         "scale": scale,
@@ -73,7 +72,7 @@ def from_parts(
     return wrap(check_parts(op, layout, codes, parts), dtype, scalar=not sizes)
 
 
-def _check_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
+def check_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:

@@ -18,7 +18,7 @@ from .._grid.strided import Geometry, place
 from .._kernels import Layout, Packed
 from .._kernels.packed import Box
 from . import blend
-from .core import BlockTensor, is_traced
+from .core import BlockTensor, has_values, is_traced
 from .declare import Op, Result
 from .derive import view_packed
 from .pieces import boxes
@@ -49,9 +49,12 @@ def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = No
     else:
         before = holder.packed.layout
         after = _write(holder.packed, target._geometry, values, mask, rule)
+        if holder.was_refined and isinstance(values, BlockTensor) and has_values(values):
+            after = blend.heal(after, target._geometry, values._layout)
         if _is_finer(after.layout, before):
             # Before the holder changes, so that a warning turned into an error leaves the tensor as it was.
             warnings.warn(f"{op}: {_describe_change(before, after.layout)}", GridWarning, stacklevel=2)
+            holder.was_refined = True
         holder.packed = after
 
 

@@ -1,0 +1,126 @@
+"""Tensor parallelism. Parameters become DTensors, and each sharded module computes on its local shards."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from .. import _torch
+from .._tensor import BlockTensor
+from .._transport.placements import all_sum, check_agreement, chunk_span, coordinate, from_shard
+from ..distributed._execute import embed_shard
+from .parallel_plan import EMBEDDING, EXPERTS, LINEAR_STYLES, REPLICATED, expert_cuts, module_styles
+
+_OP = "parallelize"
+
+
+def shard_model(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None) -> None:
+    coordinate(_OP, mesh)
+    if mesh.ndim != 1:
+        raise ValueError(f"{_OP}: the mesh has shape {tuple(mesh.shape)}; pass one of its dims, such as mesh['tp']")
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        raise ValueError(f"{_OP}: the model is already sharded; call it once, and before fully_shard")
+    check_agreement(_OP, _describe(model), mesh)
+    done: dict[int, nn.Parameter] = {}  # by the id of a tied weight
+
+    def shard(module: nn.Module, name: str, dim: int, pairs: tuple[int, int] | None = None) -> None:
+        if (old := getattr(module, name, None)) is not None:
+            if id(old) not in done:
+                done[id(old)] = nn.Parameter(_sharded(old.detach(), mesh, dim, pairs), old.requires_grad)
+            setattr(module, name, done[id(old)])
+
+    originals = list(model.parameters())  # kept alive, so that their ids stay theirs
+    for path, style in module_styles(model, mesh.size(), plan).items():
+        module = model.get_submodule(path)
+        if style == EXPERTS:
+            cuts, twin = expert_cuts(module), copy.copy(module)
+            for name, cut in cuts.items():
+                shard(module, name, *cut)
+            _torch.own_parameters(twin)
+            module.forward = partial(_experts, module, twin, mesh, cuts)
+        elif style == EMBEDDING:
+            shard(module, "weight", 0)
+            module.forward = partial(_embedding, module, mesh)
+        elif style == REPLICATED:
+            for parameter in filter(lambda each: each.requires_grad, module.parameters()):
+                parameter.register_hook(partial(all_sum, mesh=mesh, mesh_dims=[0]))
+        else:
+            shard(module, "weight", LINEAR_STYLES[style])
+            if LINEAR_STYLES[style] == 0:
+                shard(module, "bias", 0)
+            module.forward = partial(_columns if LINEAR_STYLES[style] == 0 else _rows, module, mesh, style)
+    del originals
+
+
+def _describe(model: nn.Module) -> str:
+    kinds = {p.format.name if isinstance(p, BlockTensor) else str(p.dtype) for p in model.parameters()}
+    return f"{sum(p.numel() for p in model.parameters())} parameters in {', '.join(sorted(kinds))}"
+
+
+def _sharded(whole: Tensor, mesh: DeviceMesh, dim: int, pairs: tuple[int, int] | None) -> DTensor:
+    """With `pairs`, the DTensor has gate and up as a dim of their own, and its shard is a view of them joined."""
+    if pairs is None:
+        local = whole.narrow(dim, *chunk_span(whole.shape[dim], mesh.size(), mesh.get_local_rank()))
+        return from_shard(local.to(mesh.device_type, copy=True), mesh, [Shard(dim)], whole.shape)
+    half = whole.shape[dim] // 2
+    start, size = chunk_span(half, mesh.size(), mesh.get_local_rank())
+    if pairs == (2, -1):
+        local = torch.cat([whole.narrow(dim, start, size), whole.narrow(dim, half + start, size)], dim)
+    else:
+        local = whole.narrow(dim, 2 * start, 2 * size).clone()
+    split = [size if n == -1 else n for n in pairs]
+    shape = (*whole.shape[:dim], *(half if n == -1 else n for n in pairs), *whole.shape[dim + 1 :])
+    return from_shard(local.to(mesh.device_type).unflatten(dim, split), mesh, [Shard(dim + pairs.index(-1))], shape)
+
+
+def _local(parameter: Any) -> Any:
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def _shared(value: Any, mesh: DeviceMesh) -> Any:
+    """A replicated input of work that is shared out. Its gradient is the sum of the ranks'."""
+    if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
+        return value
+    summed = DTensor.from_local(value, mesh, [Replicate()])
+    return summed.to_local(grad_placements=[Partial()])
+
+
+def _columns(module: Any, mesh: DeviceMesh, style: str, input: Tensor) -> Tensor:
+    output = F.linear(_shared(input, mesh), _local(module.weight), _local(module.bias))
+    if style == "colwise":
+        return output
+    return from_shard(output, mesh, [Shard(output.ndim - 1)], (*output.shape[:-1], module.out_features)).full_tensor()
+
+
+def _rows(module: Any, mesh: DeviceMesh, style: str, input: Tensor) -> Tensor:
+    if style == "rowwise_split_input":
+        input = _shared(input, mesh).narrow(-1, *chunk_span(module.in_features, mesh.size(), mesh.get_local_rank()))
+    output = all_sum(F.linear(input, _local(module.weight)), mesh, [0])
+    return output if module.bias is None else output + module.bias
+
+
+def _embedding(module: Any, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    first, _ = chunk_span(module.num_embeddings, mesh.size(), mesh.get_local_rank())
+    return all_sum(
+        embed_shard(input, _local(module.weight), first, module.num_embeddings, module.padding_idx), mesh, [0]
+    )
+
+
+def _experts(
+    module: Any, twin: nn.Module, mesh: DeviceMesh, cuts: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Tensor:
+    """The module's own code, run by a twin that is given the local shards as its parameters."""
+    shards = {}
+    for name, (dim, pairs) in cuts.items():
+        local = _local(getattr(module, name))
+        shards[name] = local if pairs is None else local.flatten(dim, dim + 1)
+    if (bias := getattr(module, "down_proj_bias", None)) is not None:
+        shards["down_proj_bias"] = _shared(bias, mesh) * (mesh.get_local_rank() == 0)
+    inputs = tuple(_shared(arg, mesh) for arg in args), {key: _shared(arg, mesh) for key, arg in kwargs.items()}
+    return all_sum(torch.func.functional_call(twin, shards, *inputs), mesh, [0])

@@ -1,0 +1,17 @@
+"""Makes stock torch.distributed carry quantized tensors as packed bytes. Importing it does not import DTensor."""
+
+from typing import Any
+
+from .._tensor.convert import WRAPPER_QUANTIZERS
+from . import collectives, fsdp, padding
+
+__all__ = ["collectives", "fsdp", "padding"]
+
+
+def _quantize_dtensor(*args: Any) -> Any:
+    from .sharded import quantize_sharded
+
+    return quantize_sharded(*args)
+
+
+WRAPPER_QUANTIZERS["DTensor"] = _quantize_dtensor

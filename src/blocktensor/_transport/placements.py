@@ -1,0 +1,83 @@
+"""Where a rank's shard lies, and the small reductions that several modules need."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from .._grid.strided import row_major_strides
+from .._tensor.core import stride_order
+
+
+def chunk_span(size: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and size of a chunk, cut as `torch.chunk` cuts, with empty ones at the end."""
+    step = -(-size // parts)
+    start = min(index * step, size)
+    return start, min(step, size - start)
+
+
+def cut_dims(placements: Sequence[Placement]) -> list[int | None]:
+    return [placement.dim if type(placement) is Shard else None for placement in placements]
+
+
+def shard_box(
+    shape: Sequence[int], dims: Sequence[int | None], mesh_shape: Sequence[int], place: Sequence[int]
+) -> list[tuple[int, int]]:
+    """The start and size per dim of the shard at `place`. A dim that several mesh dims cut is cut by each in turn."""
+    box = [(0, size) for size in shape]
+    for dim, parts, index in zip(dims, mesh_shape, place, strict=True):
+        if dim is not None:
+            start, size = chunk_span(box[dim][1], parts, index)
+            box[dim] = (box[dim][0] + start, size)
+    return box
+
+
+def coordinate(op: str, mesh: DeviceMesh) -> Sequence[int]:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"{op}: the mesh is a {type(mesh).__name__}; pass a DeviceMesh, as init_device_mesh makes")
+    place = mesh.get_coordinate()
+    if place is None:
+        raise ValueError(f"{op}: rank {dist.get_rank()} is not in {mesh}; call it on the mesh's ranks only")
+    return place
+
+
+def local_box(
+    op: str, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
+) -> list[tuple[int, int]]:
+    return shard_box(shape, cut_dims(placements), mesh.shape, coordinate(op, mesh))
+
+
+def from_shard(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """A DTensor whose shards may be uneven. Its strides are in the order of the shard's."""
+    order = stride_order(local)
+    strides = row_major_strides([shape[dim] for dim in order])
+    stride = tuple(strides[order.index(dim)] for dim in range(len(shape)))
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def all_reduce(values: Tensor, mesh: DeviceMesh, mesh_dims: Iterable[int], op: dist.ReduceOp.RedOpType) -> Tensor:
+    """A reduced copy, outside autograd."""
+    values = values.detach().clone(memory_format=torch.contiguous_format)
+    for mesh_dim in mesh_dims:
+        dist.all_reduce(values, op, mesh.get_group(mesh_dim))
+    return values
+
+
+def all_sum(values: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tensor:
+    """The sum over some mesh dims. Every rank's term gets the sum's gradient."""
+    placements = [Partial() if mesh_dim in mesh_dims else Replicate() for mesh_dim in range(mesh.ndim)]
+    return DTensor.from_local(values, mesh, placements).full_tensor()
+
+
+def check_agreement(op: str, description: str, mesh: DeviceMesh) -> None:
+    """Raise on every rank of the mesh unless all give the same description."""
+    seen = {description}
+    for mesh_dim in range(mesh.ndim):
+        theirs: list[set[str]] = [set()] * mesh.size(mesh_dim)
+        dist.all_gather_object(theirs, seen, mesh.get_group(mesh_dim))
+        seen = set().union(*theirs)
+    if len(seen) > 1:
+        raise ValueError(f"{op}: the ranks differ, with {' and '.join(sorted(seen))}; make them agree")

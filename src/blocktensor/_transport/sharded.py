@@ -1,0 +1,174 @@
+"""Quantizing a DTensor shard by shard, to the same bytes as the whole tensor would get.
+
+Ranks exchange only the statistics of blocks that a cut runs through, and the largest magnitude for an outer scale.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from .. import _kernels
+from .._formats import Format, check_rule
+from .._grid import Grid, counts, whole_grid
+from .._kernels import Layout, Packed
+from .._kernels.blocks import reduce_blocks
+from .._kernels.packed import Box
+from .._kernels.rules import Blocks, encode_blocks
+from .._tensor import BlockTensor
+from .._tensor.convert import layout_for
+from .._tensor.core import is_traced, wrap
+from .._tensor.outputs import check_no_gradient
+from .._tensor.pieces import window
+from .placements import all_reduce, check_agreement, cut_dims, from_shard, local_box, shard_box
+
+_OP = "quantize"
+_MAGNITUDE = 0x7FFFFFFF
+
+
+def quantize_sharded(tensor: DTensor, fmt: Format, block_size: Any, rule: str | None, out: Any = None) -> DTensor:
+    if is_traced(tensor.to_local()):
+        raise ValueError(f"{_OP}: a compiled graph cannot quantize a DTensor; do it outside the compiled function")
+    if out is not None:
+        shard = out.to_local() if isinstance(out, DTensor) else None
+        if not isinstance(shard, BlockTensor) or shard.format != fmt or out.shape != tensor.shape:
+            raise TypeError(f"{_OP}: out is no DTensor of {fmt.name} with shape {tuple(tensor.shape)}; pass one")
+        check_no_gradient(_OP, [tensor, out])
+        return write_sharded(out, tensor, rule)
+    layout, rule = layout_for(_OP, fmt, tensor.shape, block_size), check_rule(_OP, fmt, fmt.scale_dtype, rule)
+    # An exchange whose size differs between ranks would abort them.
+    check_agreement(_OP, f"{fmt.name} by {rule} on {[tuple(axis) for axis in layout.grid]}", tensor.device_mesh)
+    placements = [placement if type(placement) is Shard else Replicate() for placement in tensor.placements]
+    tensor = tensor.redistribute(placements=placements)
+    return from_shard(
+        _StraightThrough.apply(tensor.to_local(), tensor, layout, rule), tensor.device_mesh, placements, tensor.shape
+    )
+
+
+def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTensor:
+    """Round `values` into a quantized DTensor, as they would be rounded into the whole tensor."""
+    mesh, shard = out.device_mesh, out.to_local()
+    assert isinstance(shard, BlockTensor)
+    values, box = (
+        values.redistribute(placements=out.placements),
+        local_box(_OP, out.shape, mesh, out.placements) or [(0, 1)],
+    )
+    # The whole tensor's grid, as each rank that has elements sees it.
+    seen = torch.tensor(
+        [
+            (axis.block, (axis.phase - start) % axis.block)
+            for axis, (start, _) in zip(shard._layout.grid, box, strict=True)
+        ],
+        device=shard.device,
+    )
+    bounds = torch.stack([seen, -seen]) if shard.numel() else torch.stack([seen, seen]).fill_(-(1 << 62))
+    highest, lowest = all_reduce(bounds, mesh, range(mesh.ndim), dist.ReduceOp.MAX)
+    rule = check_rule(_OP, shard.format, shard._layout.scale_dtype, rule)
+    if not torch.equal(highest, -lowest):  # the shards have grids of their own
+        shard.copy_(values.to_local())
+        return out
+    layout = layout_for(_OP, shard.format, out.shape, *highest.t().tolist())._replace(
+        scale_dtype=shard._layout.scale_dtype
+    )
+    shard.copy_(_StraightThrough.apply(values.to_local(), values, layout, rule).to(shard.dtype))
+    return out
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, whole: DTensor, layout: Layout, rule: str) -> Tensor:
+        values = shard.dequantize(torch.float32) if isinstance(shard, BlockTensor) else shard.detach()
+        return wrap(
+            _quantize_shard(values if values.ndim else values[None], whole, layout, rule),
+            shard.dtype,
+            scalar=not shard.ndim,
+        )
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient, None, None, None
+
+
+def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -> Packed:
+    mesh, dims = whole.device_mesh, cut_dims(whole.placements)
+    mesh_dims = [mesh_dim for mesh_dim, dim in enumerate(dims) if dim is not None]
+    box = local_box(_OP, layout.shape, mesh, whole.placements)
+    out = Packed.empty(layout.cut(box), values.device)
+    if layout.has_outer:
+        amax = (
+            _kernels.block_amax(values, whole_grid(values.shape))
+            if values.numel()
+            else values.new_zeros([1] * values.ndim).float()
+        )
+        # As integers, magnitudes keep their order and NaN comes out on top.
+        bits = all_reduce(amax.view(torch.int32) & _MAGNITUDE, mesh, mesh_dims, dist.ReduceOp.MAX)
+        _kernels.set_outer_scale(out, bits.view(torch.float32))
+    _kernels.encode(values, out, rule)
+
+    boxes = [shard_box(layout.shape, dims, mesh.shape, place) for place in itertools.product(*map(range, mesh.shape))]
+    for dim, axis in enumerate(layout.grid):
+        starts = {each[dim][0] for each in boxes if 0 < each[dim][0] < axis.size}
+        cut = sorted({(start + axis.phase) // axis.block for start in starts if (start + axis.phase) % axis.block})
+        if not cut or 0 in layout.shape:
+            continue
+        # For each cut block along this dim, the statistics of all blocks in its slab.
+        shape = [1 if d == dim else count for d, count in enumerate(counts(layout.grid))]
+        table = values.new_zeros((len(cut), 3 if rule == "ggml_signed" else 2, *shape), dtype=torch.int64)
+        slabs = [_Slab(values, out, layout.grid, box, dim, block) for block in cut]
+        for slab, row in zip(slabs, table, strict=True):
+            slab.report(row)
+        for slab, row in zip(slabs, all_reduce(table, mesh, mesh_dims, dist.ReduceOp.MAX), strict=True):
+            slab.encode(row, rule)
+    return out
+
+
+class _Slab:
+    """A rank's part of all the blocks that have one index along one dim. It may be empty."""
+
+    def __init__(self, values: Tensor, out: Packed, grid: Grid, box: Box, dim: int, block: int) -> None:
+        axis, (offset, size) = grid[dim], box[dim]
+        start, end = (min(max(edge * axis.block - axis.phase - offset, 0), size) for edge in (block, block + 1))
+        self.grid, self.values = grid, values.narrow(dim, start, end - start).float()
+        self.target = out.narrow(dim, start, end - start)
+        self.corner = [first + start * (d == dim) for d, (first, _) in enumerate(box)]
+        firsts = [
+            0 if d == dim else axis.cut(first, 1)[1]
+            for d, (axis, first) in enumerate(zip(grid, self.corner, strict=True))
+        ]
+        self.blocks = list(zip(firsts, counts(self.target.layout.grid), strict=True))
+
+    def report(self, row: Sequence[Tensor] | Tensor) -> None:
+        """The largest positive and negative magnitudes, and if asked a key whose maximum names the first of them."""
+        if self.values.numel() == 0:
+            return
+        bits = self.values.view(torch.int32)
+        statistics = [bits.clamp(min=0), torch.where(bits < 0, bits & _MAGNITUDE, 0)]
+        if len(row) == 3:
+            statistics.append((bits & _MAGNITUDE).long() << 32 | (_MAGNITUDE - self._positions()) << 1 | (bits < 0))
+        for target, statistic in zip(row, statistics, strict=True):
+            window(target, self.blocks).copy_(reduce_blocks(statistic, self.target.layout.grid, torch.amax))
+
+    def _positions(self) -> Tensor:
+        """Each value's place in its block, in row-major order."""
+        extents, positions = [min(axis.block, axis.size) for axis in self.grid], torch.zeros((), dtype=torch.int64)
+        for dim, (axis, first) in enumerate(zip(self.grid, self.corner, strict=True)):
+            index = torch.arange(first, first + self.values.shape[dim], device=self.values.device)
+            inside = torch.minimum((index + axis.phase) % axis.block, index) * math.prod(extents[dim + 1 :])
+            positions = positions + inside.view([-1 if d == dim else 1 for d in range(len(extents))])
+        return positions.clamp(max=_MAGNITUDE)
+
+    def encode(self, row: Sequence[Tensor] | Tensor, rule: str) -> None:
+        if self.values.numel() == 0:
+            return
+        high, low, *keys = (window(statistic, self.blocks) for statistic in row)
+        blocks = Blocks(self.values, self.target)
+        blocks.amax = torch.maximum(high, low).int().view(torch.float32)
+        blocks.range = (-low.int().view(torch.float32), high.int().view(torch.float32))
+        if keys:
+            blocks.leads_negative = keys[0] & 1 == 1
+        encode_blocks(blocks, rule)
