@@ -85,6 +85,20 @@ class CheckedKernels {
         bt::take_columns(pool(threads), source, target, rows, columns.data(), to_shape[1], size);
     }
 
+    void write_tiles(const Tensor& rows, const Tensor& tiles, int threads) const {
+        require(rows.ndim() == 2 && tiles.ndim() == 2 && tiles.shape(1) >= 64, "tiles",
+                "and their rows must be matrices");
+        const Index size = Index(tiles.shape(1)) / 64, bands = Index(rows.shape(0)) / 32,
+                    across = Index(rows.shape(1)) / (2 * size);
+        const Index rows_shape[] = {32 * bands, 2 * across * size}, tiles_shape[] = {bands * across, 64 * size};
+        const Array from = array_of("rows", rows, Number::uint8, rows_shape, 2),
+                    to = array_of("tiles", tiles, Number::uint8, tiles_shape, 2);
+        if (rows.size() == 0) return;
+        require(from.stride[1] == 1 && to.stride[1] == 1, "tiles", "and their rows must have adjacent bytes");
+        nb::gil_scoped_release released;
+        bt::write_tiles(pool(threads), from, to, bands, across, size);
+    }
+
     void gather(const CheckedOperand& op, const Indices& index, const Tensor& out, int threads) const {
         require(op.rank == 2, "the table", "is no matrix");
         const std::vector<Index> rows = checked_indices(index, op.rows);
@@ -162,6 +176,7 @@ NB_MODULE(_native, m) {
         .def("dequantize", &CheckedKernels::dequantize)
         .def("copy_codes", &CheckedKernels::copy_codes)
         .def("take_columns", &CheckedKernels::take_columns)
+        .def("write_tiles", &CheckedKernels::write_tiles)
         .def("gather", &CheckedKernels::gather)
         .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a,
              "beta"_a, "threads"_a);

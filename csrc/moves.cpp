@@ -65,8 +65,39 @@ void fill_runs(const std::vector<Run>& runs, const Byte* from, Byte* to) {
         std::fill_n(items, kItems, item);
         // Whole vectors may run into the next run, which is written afterwards, but not past the row.
         Index i = run.first;
-        for (; i < run.end && i + kItems <= columns; i += kItems) std::memcpy(to + i * sizeof item, items, sizeof items);
+        for (; i < run.end && i + kItems <= columns; i += kItems)
+            std::memcpy(to + i * sizeof item, items, sizeof items);
         for (; i < run.end; ++i) std::memcpy(to + i * sizeof item, &item, sizeof item);
+    }
+}
+
+// A Size of 0 stands for `size`, known only at run time.
+template <Index Size>
+void write_band(const Byte* rows, Index row_stride, Byte* tiles, Index tile_stride, Index across, Index size) {
+    const Index bytes = Size ? Size : size;
+    // Eight rows at a time: more would evict each other from the cache when the stride is a power of two.
+    for (Index first = 0; first < 32; first += 8) {
+        const Byte* from = rows + first * row_stride;
+        Byte* to = tiles + (first / 16 * 32 + first % 16) * bytes;
+        for (Index tile = 0; tile < across; ++tile, from += 2 * bytes, to += tile_stride) {
+            if constexpr (Size == 1) {
+                using Pairs = std::uint16_t __attribute__((vector_size(16)));
+                using Column = Byte __attribute__((vector_size(8)));
+                auto at = [&](Index row) {
+                    return std::uint16_t(from[row * row_stride] | from[row * row_stride + 1] << 8);
+                };
+                const Pairs pairs{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+                const Column left = __builtin_convertvector(pairs, Column),
+                             right = __builtin_convertvector(pairs >> 8, Column);
+                std::memcpy(to, &left, 8);
+                std::memcpy(to + 16, &right, 8);
+            } else {
+                for (Index row = 0; row < 8; ++row) {
+                    std::memcpy(to + row * bytes, from + row * row_stride, std::size_t(bytes));
+                    std::memcpy(to + (16 + row) * bytes, from + row * row_stride + bytes, std::size_t(bytes));
+                }
+            }
+        }
     }
 }
 
@@ -89,6 +120,18 @@ void take_columns(const Pool& pool, const Array& from, const Array& to, Index ro
     const auto fill = size == 1 ? fill_runs<Byte> : size == 2 ? fill_runs<std::uint16_t> : fill_runs<std::uint32_t>;
     for_each_row(pool, rows, columns * size,
                  [&](Index row) { fill(runs, from.data + row * from.stride[0], to.data + row * to.stride[0]); });
+}
+
+void write_tiles(const Pool& pool, const Array& rows, const Array& tiles, Index bands, Index across, Index size) {
+    const auto write = size == 1    ? write_band<1>
+                       : size == 4  ? write_band<4>
+                       : size == 8  ? write_band<8>
+                       : size == 16 ? write_band<16>
+                                    : write_band<0>;
+    for_each_row(pool, bands, 64 * across * size, [&](Index band) {
+        write(rows.data + 32 * band * rows.stride[0], rows.stride[0], tiles.data + band * across * tiles.stride[0],
+              tiles.stride[0], across, size);
+    });
 }
 
 }  // namespace bt

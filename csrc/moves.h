@@ -12,4 +12,7 @@ void copy_codes(const Pool& pool, const Operand& from, const Operand& to);
 void take_columns(const Pool& pool, const Array& from, const Array& to, Index rows, const Index* index, Index columns,
                   Index size);
 
+// Rows of `2 * across` items of `size` bytes, 32 rows to a band, into tiles of four faces of 16 items each.
+void write_tiles(const Pool& pool, const Array& rows, const Array& tiles, Index bands, Index across, Index size);
+
 }  // namespace bt

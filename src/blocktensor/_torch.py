@@ -156,8 +156,8 @@ def key_dtensor_caches_by_shards(shard_type: type) -> None:
     if stock is not None and stock.__module__ != __name__:
 
         def with_shard(self: Any) -> str:
-            shard: Any = self._local_tensor
-            return stock(self) + (shard._stable_hash_for_caching() if type(shard) is shard_type else "")
+            is_ours = type(self._local_tensor) is shard_type
+            return stock(self) + (self._local_tensor._stable_hash_for_caching() if is_ours else "")
 
         dtensor._stable_hash_for_caching = with_shard
 

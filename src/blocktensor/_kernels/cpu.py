@@ -162,3 +162,6 @@ class Backend:
             return reference.take(part, dim, index, out)
         buffers = (part.movedim(dim, 1), index, out.movedim(dim, 1))
         self._kernels.take_columns(*map(to_dlpack, buffers), torch.get_num_threads())  # type: ignore[call-arg]
+
+    def write_tiles(self, rows: Tensor, tiles: Tensor) -> None:
+        self._kernels.write_tiles(to_dlpack(rows), to_dlpack(tiles), torch.get_num_threads())

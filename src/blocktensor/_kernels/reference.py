@@ -53,3 +53,15 @@ def copy_codes(source: Packed, out: Packed) -> None:
 
 def take(part: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
     torch.gather(part, dim, index.view([-1 if d == dim else 1 for d in range(part.ndim)]).expand(out.shape), out=out)
+
+
+def in_tile_order(rows: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of both as [tile row, tile column, face row, face column, row of the face, its bytes]."""
+    size = tiles.shape[1] // 64
+    ordered = rows.unflatten(0, (-1, 2, 16)).unflatten(-1, (-1, 2, size)).permute(0, 3, 1, 4, 2, 5)
+    return ordered, tiles.view(ordered.shape)
+
+
+def write_tiles(rows: Tensor, tiles: Tensor) -> None:
+    source, target = in_tile_order(rows, tiles)
+    target.copy_(source)

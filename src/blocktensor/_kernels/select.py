@@ -40,6 +40,9 @@ class Backend(Protocol):
     def take(self, part: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
         """The entries of a part at `index` along one dim."""
 
+    def write_tiles(self, rows: Tensor, tiles: Tensor) -> None:
+        """Padded rows of bytes into `tiles`, which has a row of 64 face rows per tile."""
+
 
 class BackendInfo(NamedTuple):
     """What runs on CPU tensors: `cpu` with its instruction set, or `reference`."""

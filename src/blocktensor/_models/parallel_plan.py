@@ -52,9 +52,10 @@ def _can_shard(module: nn.Module, style: str, ranks: int, head_size: int | None)
         return isinstance(module, nn.Embedding) and type(module).forward is nn.Embedding.forward and not module.max_norm
     if style not in LINEAR_STYLES:
         return style == REPLICATED
-    is_plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
+        return False
     # A cut may not run through an attention head.
-    return is_plain and (head_size is None or module.weight.shape[LINEAR_STYLES[style]] % (head_size * ranks) == 0)  # type: ignore[index]
+    return head_size is None or module.weight.shape[LINEAR_STYLES[style]] % (head_size * ranks) == 0
 
 
 def _with_ties(modules: Mapping[str, nn.Module], styles: dict[str, str]) -> dict[str, str]:

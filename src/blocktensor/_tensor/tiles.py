@@ -11,11 +11,11 @@ from .._kernels import Layout, Packed
 from .._kernels.bits import raw
 from .._kernels.codec import encode_under
 from .._kernels.memory import prefer_huge_pages
+from .._kernels.reference import in_tile_order
+from .._kernels.select import backend_for
 
 TILE, FACE = 32, 16
 _FACE_ROWS = TILE * TILE // FACE
-# Face rows move as single items where torch has a dtype of their size.
-_ITEMS = {16: torch.complex128, 8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 def _as_matrix(shape: Sequence[int]) -> tuple[int, ...]:
@@ -46,33 +46,26 @@ def check_grid(op: str, layout: Layout) -> None:
         )
 
 
-def _in_tile_order(rows: Tensor, width: int) -> Tensor:
-    """A view of padded rows of bytes as [tile row, tile column, face row, face column, row of the face, its bytes]."""
-    tile_columns = width // TILE
-    return rows.view(-1, 2, FACE, tile_columns, 2, rows.shape[-1] * FACE // width).permute(0, 3, 1, 4, 2, 5)
-
-
 def _pairs(stream: Tensor, parts: Sequence[Tensor], width: int) -> list[tuple[Tensor, Tensor]]:
-    """For each part, its bytes in the stream and in its rows, as views of one shape. A tile holds the parts in turn."""
-    ordered = [_in_tile_order(part, width) for part in parts]
-    tiles = stream.view(*ordered[0].shape[:2], -1).split([_FACE_ROWS * part.shape[-1] for part in ordered], -1)
-    pairs = []
-    for tile, part in zip(tiles, ordered, strict=True):
-        size = next(n for n in _ITEMS if part.shape[-1] % n == 0 and part.data_ptr() % n == stream.data_ptr() % n == 0)
-        pairs.append((tile.unflatten(-1, part.shape[2:]).view(_ITEMS[size]), part.view(_ITEMS[size])))
-    return pairs
+    """For each part, its padded rows of bytes and its place in the tiles. A tile holds the parts in turn."""
+    if len(stream) == 0:
+        return []
+    sizes = [_FACE_ROWS * part.shape[-1] * FACE // width for part in parts]
+    places = stream.view(-1, sum(sizes)).split(sizes, 1)
+    return [(part.view(-1, part.shape[-1]), place) for part, place in zip(parts, places, strict=True)]
 
 
 def _interleave(parts: Sequence[Tensor], width: int) -> Tensor:
     stream = prefer_huge_pages(parts[0].new_empty(sum(part.numel() for part in parts)))
-    for tile, rows in _pairs(stream, [part.contiguous() for part in parts], width) if len(stream) else ():
-        tile.copy_(rows)
+    for rows, tiles in _pairs(stream, [part.contiguous() for part in parts], width):
+        backend_for(stream).write_tiles(rows, tiles)
     return stream
 
 
 def _separate(stream: Tensor, parts: Sequence[Tensor], width: int) -> None:
-    for tile, rows in _pairs(stream, parts, width) if len(stream) else ():
-        rows.copy_(tile)
+    for pair in _pairs(stream, parts, width):
+        rows, tiles = in_tile_order(*pair)
+        rows.copy_(tiles)
 
 
 def _corner(shape: Sequence[int]) -> tuple[slice, ...]:

@@ -157,9 +157,8 @@ def _run_locally(
     if call.op == "dequantize":
         return [shards[0].dequantize() if isinstance(shards[0], BlockTensor) else shards[0]]
     if call.op == "embedding":
-        return [
-            embed_shard(*shards, box(plan.inputs[1])[0][0], plan.inputs[1].shape[0], call.attributes["padding_idx"])
-        ]  # type: ignore[call-arg]
+        first, rows = box(plan.inputs[1])[0][0], plan.inputs[1].shape[0]
+        return [embed_shard(shards[0], shards[1], first, rows, call.attributes["padding_idx"])]
     # These name global positions, which a dim that is taken whole and stays sharded does not have.
     if call.op in ("narrow", "split", "split_with_sizes", "chunk") and [spec.shape for spec in plan.outputs] == [
         plan.inputs[0].shape
