@@ -91,6 +91,17 @@ void write_band(const Byte* rows, Index row_stride, Byte* tiles, Index tile_stri
                              right = __builtin_convertvector(pairs >> 8, Column);
                 std::memcpy(to, &left, 8);
                 std::memcpy(to + 16, &right, 8);
+            } else if constexpr (Size == 4) {
+                using Two = std::uint64_t __attribute__((vector_size(16)));
+                using Four = std::uint32_t __attribute__((vector_size(16)));
+                for (Index row = 0; row < 8; row += 4) {
+                    std::uint64_t pairs[4];
+                    for (Index i = 0; i < 4; ++i) std::memcpy(pairs + i, from + (row + i) * row_stride, 8);
+                    const Four a = Four(Two{pairs[0], pairs[1]}), b = Four(Two{pairs[2], pairs[3]});
+                    const Four left{a[0], a[2], b[0], b[2]}, right{a[1], a[3], b[1], b[3]};
+                    std::memcpy(to + row * 4, &left, 16);
+                    std::memcpy(to + (16 + row) * 4, &right, 16);
+                }
             } else {
                 for (Index row = 0; row < 8; ++row) {
                     std::memcpy(to + row * bytes, from + row * row_stride, std::size_t(bytes));
