@@ -264,3 +264,15 @@ def train_adapters(mesh, name):
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8_block"])
 def test_fsdp_trains_beside_frozen_weights(ranks, name):
     ranks.run(train_adapters, "3", name)
+
+
+def pending_collectives(mesh):
+    x = varied(6, 70)
+    pending = distribute_tensor(x, mesh, [Shard(0)]).redistribute(placements=[Replicate()], async_op=True)
+    assert type(pending.to_local()).__name__ == "AsyncCollectiveTensor"
+    for q in (bt.quantize(pending, "mxfp4").to_local(), bt.quantize(pending.to_local(), "mxfp4")):
+        assert_same_parts(q, bt.quantize(x, "mxfp4"))
+
+
+def test_quantize_waits_for_a_collective(ranks):
+    ranks.run(pending_collectives, "2")

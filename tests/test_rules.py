@@ -30,6 +30,7 @@ torch.where(a > 0, a, v) | a.where(b > 0, 0.0) | a.clamp(max=b) | a.t() | a.perm
 a.reshape(-1, 2, 3) | torch.cat([a, b, a], 1) | a.split(4, 1) | a.chunk(2) | a[:, 2:5] | a[:9] | a.narrow(1, 0, 6)
 F.pad(a, (1, 2)) | F.pad(a, (2, 1), 'reflect') | F.pad(a.sum(0), (1, 1), value=3.0) | a.softmax(1) | F.log_softmax(a, 0)
 F.layer_norm(a, v.shape, v, v) | F.embedding(torch.tensor([[0, 5], [3, 3]]), c) | a.cumsum(0)
+torch.div(other=(a * a).sum(0) + 1, input=v) | torch.where(other=v, input=a.sum(0), condition=v > 0)
 """
 CALLS = [call.strip() for line in CALLS.strip().splitlines() for call in line.split("|")]
 

@@ -51,8 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, TypeError, OSError, IndexError, MemoryError, RuntimeError) as error:
-        report(f"{prefix}: {str(error) or type(error).__name__}")
+    except (ValueError, TypeError, OSError) as error:
+        report(f"{prefix}: {error}")
+        return 1
+    except Exception as error:  # a model's own code and templates can raise anything
+        report(f"{prefix}: {type(error).__name__}: {error}")
         return 1
     finally:
         logging.disable(logging.NOTSET)

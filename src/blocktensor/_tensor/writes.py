@@ -41,6 +41,7 @@ def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = No
     if target.numel() == 0:
         return
     holder = target._holder
+    holder.unpadded = None
     if is_traced(target) or is_traced(values):
         # A graph can change the tensors in the holder, but not the holder itself.
         written = _WRITTEN(op, target, values, mask, rule)._holder.packed
@@ -64,7 +65,7 @@ def write_computed(op: str, target: BlockTensor, compute: Callable[[Box], Tensor
     blocks = _whole_blocks(target._holder.packed, target._geometry)
     if blocks is None or (blocks.layout.has_outer and math.prod(counts(blocks.layout.outer_grid)) > 1):
         return write(op, target, compute([(0, size) for size in target.shape]))
-    layout = blocks.layout
+    layout, target._holder.unpadded = blocks.layout, None
     pieces = list(boxes(layout.grid, layout.packed_last()))
     staged = blocks
     if layout.has_outer:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._tensor.convert import WRAPPER_QUANTIZERS
+from .._tensor.convert import WRAPPER_QUANTIZERS, quantize
 from . import collectives, fsdp, padding
 
 __all__ = ["collectives", "fsdp", "padding"]
@@ -15,3 +15,10 @@ def _quantize_dtensor(*args: Any) -> Any:
 
 
 WRAPPER_QUANTIZERS["DTensor"] = _quantize_dtensor
+WRAPPER_QUANTIZERS["AsyncCollectiveTensor"] = lambda tensor, fmt, block_size, rule, out: quantize(
+    tensor.clone(),
+    fmt,
+    block_size=block_size,
+    scale_rule=rule,
+    out=out,  # a copy waits for the collective
+)

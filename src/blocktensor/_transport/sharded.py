@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from .. import _kernels
+from .. import _kernels, _torch
 from .._formats import Format, check_rule
 from .._grid import Grid, counts, whole_grid
 from .._kernels import Layout, Packed
@@ -83,6 +83,8 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, whole: DTensor, layout: Layout, rule: str) -> Tensor:
         values = shard.dequantize(torch.float32) if isinstance(shard, BlockTensor) else shard.detach()
+        if _torch.is_wrapper(values):  # the result of a collective that is still on its way
+            values = values.clone()
         return wrap(
             _quantize_shard(values if values.ndim else values[None], whole, layout, rule),
             shard.dtype,

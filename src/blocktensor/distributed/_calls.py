@@ -28,6 +28,7 @@ _ALIASES = {
     "swapaxes": "transpose",
     "__getitem__": "slice",
 }
+_KEYWORD_ORDER = {"condition": -2, "input": -1}  # the others follow in the order given
 _Reader = Callable[..., tuple[Sequence[Any], dict[str, Any]] | None]
 
 
@@ -154,8 +155,8 @@ def read(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
         except TypeError:  # a signature that is not known here
             return None
         return found and Call(op, *found)
-    values = [*args, *kwargs.values()]
-    if name == "where" and isinstance(args[0], Tensor) and func is Tensor.where:
+    values = [*args, *(kwargs[key] for key in sorted(kwargs, key=lambda key: _KEYWORD_ORDER.get(key, 0)))]
+    if func is Tensor.where:
         values[:2] = values[1::-1]  # x.where(condition, y)
     if op in ELEMENTWISE:
         # The position of a number matters where the op is linear in some operands.

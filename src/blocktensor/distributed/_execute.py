@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import spmd
 from .._tensor import BlockTensor
-from .._tensor.declare import tensors_in
 from .._transport.placements import coordinate, from_shard, local_box
 from ..spmd._notation import wrap
 from ..spmd._ops import REDUCTION_KINDS
@@ -129,15 +128,16 @@ def execute(func: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call, 
     def take(tensor: Tensor) -> Any:
         return waiting.pop(next(index for index, (operand, _) in enumerate(waiting) if operand is tensor))[1]
 
-    local_args, local_kwargs = _substitute(args, take), _substitute(kwargs, take)
-    outputs = list(plan.outputs)
-    if call.op in REDUCTION_KINDS:
-        results, outputs = _reduce(
-            call, plan, shards[0], list(tensors_in([tuple(sample) if isinstance(sample, tuple) else sample])), mesh
+    if mesh_dims := _reduced_mesh_dims(call, plan):
+        results, spec = _reduce(
+            call, plan, shards[0], mesh, mesh_dims, sample if isinstance(sample, tuple) else [sample]
         )
-    if call.op not in REDUCTION_KINDS or not results:
-        results = _run_locally(lambda: func(*local_args, **local_kwargs), call, plan, shards, mesh)
-        outputs = outputs * (len(results) // len(outputs))  # `max` along a dim gives positions too
+        outputs = [spec] * len(results)
+    else:
+        results = _run_locally(
+            lambda: func(*_substitute(args, take), **_substitute(kwargs, take)), call, plan, shards, mesh
+        )
+        outputs = list(plan.outputs) * (len(results) // len(plan.outputs))  # `max` along a dim gives positions too
     wrapped = [
         from_shard(local, mesh, _placements(spec, mesh), spec.shape)
         for local, spec in zip(results, outputs, strict=True)
@@ -184,17 +184,24 @@ def embed_shard(ids: Tensor, table: Tensor, first: int, rows: int, padding: int 
     return F.embedding(torch.where(is_mine, ids - first, 0), table, padding).masked_fill(~is_mine[..., None], 0)
 
 
+def _reduced_dims(call: Call, rank: int) -> list[int]:
+    return sorted(wrap(() if call.attributes["dim"] is None else call.attributes["dim"], rank)) or list(range(rank))
+
+
+def _reduced_mesh_dims(call: Call, plan: spmd.Plan) -> list[int]:
+    """The mesh dims over which a reduction needs more than the same op on each shard."""
+    if call.op not in REDUCTION_KINDS or call.op == "sum":
+        return []
+    mapping = plan.inputs[0].dims_mapping
+    return [mapping[dim] for dim in _reduced_dims(call, len(mapping)) if mapping[dim] != -1]
+
+
 def _reduce(
-    call: Call, plan: spmd.Plan, shard: Tensor, samples: Sequence[Tensor], mesh: DeviceMesh
-) -> tuple[list[Tensor], list[spmd.DistSpec]]:
-    """The results of a reduction over sharded dims, and how they lie. Empty if the local op is all that it takes."""
+    call: Call, plan: spmd.Plan, shard: Tensor, mesh: DeviceMesh, mesh_dims: list[int], samples: Sequence[Any]
+) -> tuple[list[Tensor], spmd.DistSpec]:
+    """The results of a reduction over sharded dims, in the dtypes of `samples`, and how they lie."""
     source, target, attributes = plan.inputs[0], plan.outputs[0], call.attributes
-    dims = sorted(wrap(attributes["dim"] if attributes["dim"] is not None else (), shard.ndim)) or list(
-        range(shard.ndim)
-    )
-    mesh_dims = [source.dims_mapping[dim] for dim in dims if source.dims_mapping[dim] != -1]
-    if not mesh_dims or call.op == "sum":
-        return [], list(plan.outputs)
+    dims = _reduced_dims(call, shard.ndim)
     if attributes.get("dtype") is not None:
         shard = shard.to(attributes["dtype"])
     if call.op == "mean":
@@ -215,4 +222,4 @@ def _reduce(
         (values if attributes["keepdim"] else values.squeeze(dims)).to(like.dtype)
         for values, like in zip(results, samples, strict=True)
     ]
-    return results, [target] * len(results)
+    return results, target
