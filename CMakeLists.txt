@@ -14,7 +14,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/module.cpp csrc/checked.cpp csrc/moves.cpp csrc/runtime.cpp csrc/isa/portable.cpp)
 # Codes must equal the reference's bit for bit, so the compiler may not fuse a product with a sum.
-target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
+# Vector lanes past the end of a row hold junk that is never stored, so integers may wrap.
+target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off -fwrapv)
 
 # Only these files get wider instructions. module.cpp asks the processor before it calls into them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")

@@ -114,7 +114,7 @@ class Decoder {
             // In a block float, what lies above infinity under the top exponent is NaN.
             const float top = op_.element.kind == Element::magnitude ? 0x1p127f : kNan;
             apply([top](Floats value, Floats scale) {
-                return (scale == top) & (abs(value) > 2) ? splat(kNan) : value * scale;
+                return ((scale == top) & (abs(value) > 2)) ? splat(kNan) : value * scale;
             });
         } else {
             load_scales(op_, row, outer, block, blocks, per_block);
