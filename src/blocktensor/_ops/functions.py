@@ -47,14 +47,14 @@ def check_not_temporary(targets: Sequence[Tensor]) -> None:
         raise _WriteToTemporary
 
 
-def call_function(func: Any, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func in SHORTCUTS:
         for shortcut in SHORTCUTS[func]:
             if (result := shortcut(*args, **kwargs)) is not NotImplemented:
                 return result
     if kwargs and isinstance(out := kwargs.get("out"), BlockTensor) and _writes_in_steps(func):
         check_no_gradient(func.__name__, [*args, *kwargs.values()])
-        result = call_function(func, types, args, {key: value for key, value in kwargs.items() if key != "out"})
+        result = call_function(func, args, {key: value for key, value in kwargs.items() if key != "out"})
         mark_written(deliver(func.__name__, result, out))
         return out
 

@@ -76,7 +76,7 @@ class BlockTensor(Tensor):
             with torch._C.DisableTorchFunctionSubclass():  # dynamo knows it only by this name
                 return func(*args, **(kwargs or {}))
         with _torch.without_torch_function():
-            return BlockTensor._call_function(func, types, args, kwargs or {})
+            return BlockTensor._call_function(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
