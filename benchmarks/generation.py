@@ -4,6 +4,8 @@ import copy
 import statistics
 from collections.abc import Iterator
 
+import torch
+
 import blocktensor as bt
 
 from .harness import Row
@@ -14,9 +16,11 @@ TOKENS = 32
 
 
 def generation(options) -> Iterator[Row]:
-    from blocktensor._models.generation import encode_prompt, generate, load_pretrained
+    from transformers import AutoTokenizer
 
-    dense, tokenizer = load_pretrained(MODEL, "bfloat16")
+    from blocktensor._models.generation import encode_prompt, generate
+
+    dense, tokenizer = bt.load_model(MODEL, dtype=torch.bfloat16), AutoTokenizer.from_pretrained(MODEL)
     ids = encode_prompt(tokenizer, "Why is the sky blue?")
     models = [dense, *(copy.deepcopy(dense) for _ in FORMATS)]
     for model, name in zip(models[1:], FORMATS, strict=True):

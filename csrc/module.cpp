@@ -99,6 +99,23 @@ class CheckedKernels {
         bt::write_tiles(pool(threads), from, to, bands, across, size);
     }
 
+    void move_records(const Tensor& records, const Tensor& scales, const Tensor& codes, Index half, bool to_records,
+                      int threads) const {
+        require(records.ndim() == 2 && scales.ndim() == 2 && codes.ndim() == 2, "records", "must be matrices");
+        const Index count = Index(records.shape(0)), head = Index(scales.shape(1)), width = Index(codes.shape(1));
+        const auto bytes = [count](const Tensor& tensor, Index size) {
+            const Index shape[] = {count, size};
+            const Array array = array_of("records", tensor, Number::uint8, shape, 2);
+            require((count < 2 || array.stride[0] == size) && (size < 2 || array.stride[1] == 1), "records",
+                    "must be contiguous");
+            return array.data;
+        };
+        const Records r{
+            bytes(records, head + width), bytes(scales, head), bytes(codes, width), count, head, width, half};
+        nb::gil_scoped_release released;
+        require(bt::move_records(pool(threads), r, to_records), "records", "are of no known type");
+    }
+
     void gather(const CheckedOperand& op, const Indices& index, const Tensor& out, int threads) const {
         require(op.rank == 2, "the table", "is no matrix");
         const std::vector<Index> rows = checked_indices(index, op.rows);
@@ -177,6 +194,7 @@ NB_MODULE(_native, m) {
         .def("copy_codes", &CheckedKernels::copy_codes)
         .def("take_columns", &CheckedKernels::take_columns)
         .def("write_tiles", &CheckedKernels::write_tiles)
+        .def("move_records", &CheckedKernels::move_records)
         .def("gather", &CheckedKernels::gather)
         .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a,
              "beta"_a, "threads"_a);

@@ -112,7 +112,53 @@ void write_band(const Byte* rows, Index row_stride, Byte* tiles, Index tile_stri
     }
 }
 
+using Bytes = Byte __attribute__((vector_size(16)));
+using Words = std::uint16_t __attribute__((vector_size(16)));
+
+// Both nibble orders hold the same pairs of bytes, each pair with two of its nibbles swapped.
+template <Index Half, bool ToRecords>
+Bytes reorder_nibbles(Bytes b) {
+    if constexpr (ToRecords && Half == 16)
+        b = __builtin_shufflevector(b, b, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+    if constexpr (ToRecords && Half == 8)
+        b = __builtin_shufflevector(b, b, 0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15);
+    const Words differs = (Words(b) ^ Words(b) >> 4) & 0xF0;
+    b = Bytes(Words(b) ^ differs ^ differs << 4);
+    if constexpr (!ToRecords && Half == 16)
+        b = __builtin_shufflevector(b, b, 0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
+    if constexpr (!ToRecords && Half == 8)
+        b = __builtin_shufflevector(b, b, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+    return b;
+}
+
+template <Index Head, Index Width, Index Half, bool ToRecords>
+void move_records_of(const Pool& pool, const Records& r) {
+    for_each_row(pool, r.count, Head + Width, [r](Index i) {
+        Byte *const record = r.records + i * (Head + Width), *const scales = r.scales + i * Head;
+        std::memcpy(ToRecords ? record : scales, ToRecords ? scales : record, Head);
+        for (Index j = 0; j < Width; j += 16) {
+            Byte *const inside = record + Head + j, *const apart = r.codes + i * Width + j;
+            Bytes bytes;
+            std::memcpy(&bytes, ToRecords ? apart : inside, 16);
+            if constexpr (Half != 0) bytes = reorder_nibbles<Half, ToRecords>(bytes);
+            std::memcpy(ToRecords ? inside : apart, &bytes, 16);
+        }
+    });
+}
+
+template <Index Head, Index Width, Index Half>
+bool move_if_of(const Pool& pool, const Records& r, bool to_records) {
+    if (r.head != Head || r.width != Width || r.half != Half) return false;
+    (to_records ? move_records_of<Head, Width, Half, true> : move_records_of<Head, Width, Half, false>)(pool, r);
+    return true;
+}
+
 }  // namespace
+
+bool move_records(const Pool& pool, const Records& r, bool to_records) {
+    return move_if_of<2, 32, 0>(pool, r, to_records) || move_if_of<2, 16, 16>(pool, r, to_records) ||
+           move_if_of<1, 16, 16>(pool, r, to_records) || move_if_of<4, 32, 8>(pool, r, to_records);
+}
 
 void copy_codes(const Pool& pool, const Operand& from, const Operand& to) {
     const Index bits = to.element.bits;

@@ -15,4 +15,13 @@ void take_columns(const Pool& pool, const Array& from, const Array& to, Index ro
 // Rows of `2 * across` items of `size` bytes, 32 rows to a band, into tiles of four faces of 16 items each.
 void write_tiles(const Pool& pool, const Array& rows, const Array& tiles, Index bands, Index across, Index size);
 
+// Between `count` records of `head` bytes of scales and `width` bytes of codes, and the two apart. With `half`, which
+// is 8 or 16, byte j of each run of `half` code bytes in a record holds nibbles j and j + half.
+struct Records {
+    Byte *records, *scales, *codes;
+    Index count, head, width, half;
+};
+// False, with nothing done, unless the sizes are those of Q8_0, Q4_0, MXFP4 or NVFP4.
+bool move_records(const Pool& pool, const Records& r, bool to_records);
+
 }  // namespace bt

@@ -1,4 +1,7 @@
+import io
 import math
+import re
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -72,3 +75,36 @@ def rebuilt(q, **changes):
 
 def relative_error(actual, exact):
     return float((actual.double() - exact).norm() / exact.norm())
+
+
+def run(*arguments):
+    """The command line, in this process. Returns what it printed."""
+    from blocktensor_cli import main
+
+    with redirect_stdout(io.StringIO()) as out:
+        assert main(list(map(str, arguments))) == 0
+    return out.getvalue()
+
+
+def failure(*arguments):
+    """The one line with which a command fails."""
+    from blocktensor_cli import main
+
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        assert main(list(map(str, arguments))) == 1
+    assert out.getvalue() == ""
+    assert re.fullmatch(rf"blocktensor {arguments[0]}: .*; .*\n", err.getvalue())
+    return err.getvalue()
+
+
+def assert_same_tensors(actual, expected):
+    assert set(actual) == set(expected)
+    for name, tensor in expected.items():
+        assert (type(actual[name]), actual[name].dtype) == (type(tensor.detach()), tensor.dtype), name
+        if isinstance(tensor, bt.BlockTensor):
+            assert_same_parts(actual[name], tensor)
+        assert_same_bits(actual[name], tensor)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blocktensor as bt
 from blocktensor._models import generation
@@ -21,7 +22,7 @@ def folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("a modèl"))
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["generate", "--help"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["generate", "--help"], ["convert", "--help"]])
 def test_help_and_version_do_not_import_torch(arguments):
     result = subprocess.run(
         [COMMAND, *arguments], env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}, capture_output=True, text=True
@@ -35,7 +36,7 @@ def test_help_and_version_do_not_import_torch(arguments):
 def test_generate(folder, capsys):
     assert main(["generate", folder, "--format", "mxfp4", "--prompt", "hi", "--max-new-tokens", "9"]) == 0
     out, err = capsys.readouterr()
-    model, tokenizer = generation.load_pretrained(folder)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     bt.quantize_model(model, "mxfp4")
     ids = model.generate(**tokenizer("hi", return_tensors="pt"), max_new_tokens=9)[0, 2:]
     text, report = out.rsplit("\n\n", 1)
@@ -50,7 +51,7 @@ def test_generate(folder, capsys):
 
 def test_the_chat_template_is_used(tmp_path):
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}{% if add_generation_prompt %}!{% endif %}"
-    _, tokenizer = generation.load_pretrained(save_tiny_model(tmp_path, chat_template=template))
+    tokenizer = AutoTokenizer.from_pretrained(save_tiny_model(tmp_path, chat_template=template))
     assert tokenizer.decode(generation.encode_prompt(tokenizer, "hi")[0]) == "<hi>!"
 
 
@@ -83,9 +84,9 @@ def test_bad_arguments(folder, tmp_path, capsys):
     assert_fails(capsys, [folder, "--format", "fp3"], "unknown format 'fp3'; use one of mxfp8_e4m3")
     assert_fails(capsys, [folder, "--max-new-tokens", "0"], "not a positive whole number")
     assert_fails(capsys, [folder, "--prompt", ""], "has no tokens")
-    assert_fails(capsys, [str(tmp_path / "absent")], "is not a folder")
-    assert_fails(capsys, [str(tmp_path)], "has no config.json")
-    assert_fails(capsys, ["not a name"], "cannot load the model 'not a name'")
+    assert_fails(capsys, [str(tmp_path / "absent")], "no such file or folder")
+    assert_fails(capsys, [str(tmp_path)], "holds no .safetensors or .gguf file")
+    assert_fails(capsys, ["not a name"], "not a name: there is no such file or folder")
 
 
 def test_damaged_models(tmp_path, capsys):
@@ -94,7 +95,7 @@ def test_damaged_models(tmp_path, capsys):
     (tmp_path / "fewer").replace(weights)
     assert_fails(capsys, [folder], "lacks 1 weights, such as model.layers.1.mlp.up_proj.weight")
     weights.write_bytes(b"junk")
-    assert_fails(capsys, [folder], "cannot load the model")
+    assert_fails(capsys, [folder], "model.safetensors: it is neither safetensors nor GGUF")
 
 
 def test_text_cannot_drive_the_terminal(capsys):

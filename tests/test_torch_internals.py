@@ -20,7 +20,7 @@ def test_private_names_stay_in_one_module():
     found = {
         (path.name, match[0])
         for path in (ROOT / "src").rglob("*.py")
-        if not path.name.startswith("_torch")
+        if path.name not in ("_torch.py", "_transformers.py")
         for match in private.finditer(path.read_text())
     }
     assert found == {("core.py", "torch._C")}  # dynamo recognizes that context manager only when it is spelled out

@@ -12,7 +12,13 @@ SIZES = {
     "initializer_range": 0.2,
 }
 LLAMA = SIZES | {"intermediate_size": 176, "num_key_value_heads": 2, "head_dim": 16, "eos_token_id": None}
+# Whole groups of 128.
+WIDE = LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4, "head_dim": 32}
 CONFIGS = {
+    "wide": lambda: tf.LlamaConfig(**WIDE),
+    "wide_moe": lambda: tf.Qwen3MoeConfig(**WIDE, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128),
+    "wide_oss": lambda: tf.GptOssConfig(**WIDE, num_local_experts=4, num_experts_per_tok=2),
+    "qwen2": lambda: tf.Qwen2Config(**LLAMA | {"intermediate_size": 192}),
     "llama": lambda: tf.LlamaConfig(**LLAMA, tie_word_embeddings=True),
     "gpt2": lambda: tf.GPT2Config(**SIZES, n_positions=64, bos_token_id=None, eos_token_id=None),
     "gpt_oss": lambda: tf.GptOssConfig(**LLAMA, num_local_experts=4, num_experts_per_tok=2),
@@ -30,11 +36,16 @@ def greedy(model, tokens=12):
     return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)[0].tolist()
 
 
-def save_tiny_model(folder, kind="llama", chat_template=None):
+def logits(model):
+    with torch.no_grad():
+        return model(torch.tensor([[5, 17, 99, 3, 42, 200, 7]])).logits
+
+
+def save_tiny_model(folder, kind="llama", chat_template=None, **options):
     """With a tokenizer that has one token per byte."""
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template).save_pretrained(folder)
-    tiny_model(kind).save_pretrained(folder)
+    tiny_model(kind, **options).save_pretrained(folder)
     return str(folder)

@@ -1,16 +1,21 @@
 """A block-quantized tensor that behaves like a tensor."""
 
 from importlib.metadata import version as _version
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _transport  # noqa: F401  (teaches the tensor torch's collectives)
+from ._checkpoint import load, save
 from ._errors import GridWarning
 from ._formats import Format, formats, register_format
 from ._kernels import backend, backend_info
-from ._models import parallelize, quantize_model
+from ._models import load_model, parallelize, quantize_model
 from ._ops import define_op
 from ._tensor import BlockTensor, from_parts, quantize
 from ._tensor.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
 from ._tensor.torchao import from_torchao, to_torchao
+
+if _TYPE_CHECKING:
+    from ._models.hf_quantizer import BlockTensorConfig as BlockTensorConfig
 
 __version__ = _version("blocktensor")
 
@@ -27,11 +32,23 @@ __all__ = [
     "from_parts",
     "from_torchao",
     "from_vector",
+    "load",
+    "load_model",
     "parallelize",
     "quantize",
     "quantize_model",
     "register_format",
+    "save",
     "to_buffer",
     "to_torchao",
     "to_vector",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`BlockTensorConfig` needs transformers, so it is imported on first use, and `import *` leaves it out."""
+    if name != "BlockTensorConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._models.hf_quantizer import BlockTensorConfig
+
+    return BlockTensorConfig

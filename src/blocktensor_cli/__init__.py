@@ -7,13 +7,16 @@ imports what it needs when it runs.
 import argparse
 import logging
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from . import generate
+from . import checkpoints, generate, inspection
 from .terminal import report
 
 
@@ -24,12 +27,25 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="blocktensor", description="Quantize language models to block formats, and run them.")
+    parser = _Parser(prog="blocktensor", description="Quantize, convert, shard and run language models.")
     parser.add_argument("--version", action="version", version=f"blocktensor {version('blocktensor')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for command in (generate,):
+    for command in (generate, checkpoints, inspection):
         command.add_parser(commands)
     return parser
+
+
+@contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """Let SIGTERM unwind the stack, so that drafts of files are removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     logging.disable(logging.WARNING)  # the notices that libraries log as they load
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _tidy_termination() if hasattr(args, "out") else nullcontext():
             warnings.showwarning = show_warning
             args.run(args)
     except KeyboardInterrupt:

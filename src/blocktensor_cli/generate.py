@@ -1,50 +1,44 @@
 """`blocktensor generate`."""
 
 import argparse
-import importlib.util
 import sys
 from contextlib import nullcontext
 from typing import Any
 
-from . import ranks
+from . import options, ranks
 from .terminal import emit
 
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
+_DEFAULT_FORMAT = "q8_0"
 
 
 def add_parser(commands: Any) -> None:
-    summary = "quantize a language model and answer a prompt"
-    parser = commands.add_parser("generate", help=summary, description=f"{summary.capitalize()}, decoding greedily.")
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face hub name, or a folder")
+    parser = options.add_command(commands, "generate", "answer a prompt with a quantized model, greedily", run)
+    parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file, or a Hugging Face hub name")
     parser.add_argument(
-        "--format", default="q8_0", metavar="F", help="such as mxfp4, nvfp4 or mxfp8 (default: %(default)s)"
+        "--format",
+        metavar="F",
+        help=f"such as mxfp4, nvfp4 or mxfp8 (default: a quantized model's own, and otherwise {_DEFAULT_FORMAT})",
     )
     parser.add_argument(
         "--prompt", default="What is the capital of France?", metavar="TEXT", help="(default: %(default)r)"
     )
-    parser.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N", help="(default: %(default)s)")
     parser.add_argument(
-        "--skip", action="append", default=[], metavar="PATTERN", help="leave matching weights dense; repeatable"
+        "--max-new-tokens", type=options.positive, default=128, metavar="N", help="(default: %(default)s)"
     )
+    options.add_skip(parser)
     parser.add_argument(
         "--dtype",
-        choices=["auto", "float32", "bfloat16", "float16"],
+        choices=["auto", *options.DTYPES],
         default="auto",
         help="of the activations (default: auto, the checkpoint's)",
     )
     parser.add_argument(
-        "--ranks", type=_positive, metavar="N", help="run tensor parallel on N processes of this machine"
+        "--ranks", type=options.positive, metavar="N", help="run tensor parallel on N processes of this machine"
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise ValueError("transformers is not installed; install it, or blocktensor with the extra [transformers]")
+    options.need_transformers()
     count = ranks.world_size()
     if count is None and (args.ranks or 1) > 1:
         return ranks.launch(args.arguments, args.ranks)
@@ -57,33 +51,54 @@ def run(args: argparse.Namespace) -> None:
 
 def _generate(args: argparse.Namespace, mesh: Any) -> None:
     import blocktensor as bt
+    from blocktensor._checkpoint.inventory import inventory
+    from blocktensor._checkpoint.reader import open_model
     from blocktensor._formats import get_format
 
-    fmt, kernels = get_format("--format", args.format), bt.backend_info()
+    fmt, kernels = get_format("--format", args.format or _DEFAULT_FORMAT), bt.backend_info()
+    checkpoint = open_model(args.model)
 
     import torch
     import transformers
 
-    from blocktensor._models import generation
+    from blocktensor._models import generation, loading
     from blocktensor._models.quantizer import parameter_bytes
     from blocktensor._models.summary import format_size
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    model, tokenizer = generation.load_pretrained(args.model, args.dtype)
+    tokenizer = loading.tokenizer_from(checkpoint)
     ids = generation.encode_prompt(tokenizer, args.prompt)
-    sizes = bt.quantize_model(model, fmt, skip=args.skip)
-    after = format_size(sizes.bytes_after)
+    is_kept = checkpoint.is_quantized and args.format is None
+    if is_kept and args.skip:
+        raise ValueError("--skip has no effect on a model that is already quantized; drop it, or add --format")
+    has_own_file = is_kept and mesh is not None and len(checkpoint.ranks) == mesh.size()
+    dtype = options.dtype_of(args)
+    model = loading.rank_from(checkpoint, mesh, dtype) if has_own_file else loading.model_from(checkpoint, dtype)
+    if not model.can_generate():
+        raise ValueError(f"{args.model}: {type(model).__name__} does not generate text; use a causal language model")
+    if is_kept:
+        held = inventory(checkpoint)
+        names = dict.fromkeys(
+            each["format"] for each in held["tensors"] if each["block_size"] or each["loads_as_dense"]
+        )
+        size = f"{format_size(held['total']['bytes'])} in {', '.join(names)}"
+    else:
+        sizes = bt.quantize_model(model, fmt, skip=args.skip)
+        size = f"{format_size(sizes.bytes_before)} -> {format_size(sizes.bytes_after)} in {fmt.name}"
     if mesh is not None:
-        model, ids = bt.parallelize(model, mesh).to(mesh.device_type), ids.to(mesh.device_type)
-        after += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
+        model, ids = (
+            (model if has_own_file else bt.parallelize(model, mesh)).to(mesh.device_type),
+            ids.to(mesh.device_type),
+        )
+        size += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
     show = emit if mesh is None or mesh.get_local_rank() == 0 else lambda text: None
     timing = generation.generate(model, tokenizer, ids, args.max_new_tokens, show)
 
     rate = "" if timing.tokens_per_second is None else f"{timing.tokens_per_second:.1f} tokens/s, "
     threads = torch.get_num_threads()
     show(
-        f"\n\nsize:    {format_size(sizes.bytes_before)} -> {after} in {fmt.name}\n"
+        f"\n\nsize:    {size}\n"
         f"speed:   {rate}first of {timing.tokens} tokens after {timing.first_token_seconds:.2f} s\n"
         f"kernels: {kernels if ids.is_cpu else 'reference'}, {threads} thread{'s' * (threads > 1)}\n"
     )

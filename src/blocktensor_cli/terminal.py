@@ -15,7 +15,11 @@ def emit(text: str) -> None:
 
 def report(message: str) -> None:
     """One line on stderr."""
-    print(_inert(" ".join(message.split())), file=sys.stderr)
+    print(one_line(message), file=sys.stderr)
+
+
+def one_line(text: str) -> str:
+    return _inert(re.sub(r"\s*[^\S ]\s*", " ", text).strip())
 
 
 def _inert(text: str) -> str:

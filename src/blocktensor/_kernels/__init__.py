@@ -9,7 +9,7 @@ from .._grid.axis import Indices
 from .blocks import reduce_blocks
 from .codec import outer_is_nested
 from .packed import Layout, Packed
-from .rules import outer_scale
+from .rules import outer_divisor, outer_scale
 from .select import backend, backend_for, backend_info
 
 __all__ = [
@@ -23,6 +23,8 @@ __all__ = [
     "encode",
     "gather",
     "matmul",
+    "move_records",
+    "outer_divisor",
     "quantize",
     "set_outer_scale",
     "take",
@@ -103,3 +105,11 @@ def take(part: Tensor, dim: int, index: Indices, out: Tensor) -> None:
     """Fill `out` with the entries of a part at `index` along one dim."""
     if _has_values(out):
         backend_for(out).take(part, dim, torch.from_numpy(index).to(out.device), out)
+
+
+def move_records(records: Tensor, scales: Tensor, codes: Tensor, half: int, to_records: bool) -> None:
+    """Between rows of bytes that hold scales and then codes, and the two apart. All three are contiguous matrices.
+
+    With `half`, each run of so many code bytes in a record holds nibbles `j` and `j + half` in its byte `j`.
+    """
+    backend_for(records).move_records(records, scales, codes, half, to_records)

@@ -165,3 +165,7 @@ class Backend:
 
     def write_tiles(self, rows: Tensor, tiles: Tensor) -> None:
         self._kernels.write_tiles(to_dlpack(rows), to_dlpack(tiles), torch.get_num_threads())
+
+    def move_records(self, records: Tensor, scales: Tensor, codes: Tensor, half: int, to_records: bool) -> None:
+        buffers = to_dlpack(records), to_dlpack(scales), to_dlpack(codes)
+        self._kernels.move_records(*buffers, half, to_records, torch.get_num_threads())

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import bits
 from .codec import decode
 from .packed import Packed
 from .rules import Blocks, encode_blocks
@@ -65,3 +66,15 @@ def in_tile_order(rows: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
 def write_tiles(rows: Tensor, tiles: Tensor) -> None:
     source, target = in_tile_order(rows, tiles)
     target.copy_(source)
+
+
+def move_records(records: Tensor, scales: Tensor, codes: Tensor, half: int, to_records: bool) -> None:
+    heads, tails = records.split([scales.shape[1], codes.shape[1]], 1)
+    (source, target), (old, new) = (
+        ((scales, heads), (codes, tails)) if to_records else ((heads, scales), (tails, codes))
+    )
+    target.copy_(source)
+    if half:
+        nibbles = bits.unpack(old, 4, 0, 2 * old.shape[1]).unflatten(1, (-1, 2, half) if to_records else (-1, half, 2))
+        old = bits.pack(nibbles.mT.flatten(1), 4)
+    new.copy_(old)

@@ -105,6 +105,12 @@ def outer_scale(amax: Tensor, fmt: Format) -> Tensor:
     return torch.where(amax.isfinite(), torch.where(amax == 0, 1.0, outer), math.nan)
 
 
+def outer_divisor(amax: Tensor, fmt: Format) -> Tensor:
+    """As `outer_scale`, for files that divide by it."""
+    divisor = (amax.new_full((), _E4M3.max * fmt._element.max) / amax).clamp(max=2.0**121)
+    return torch.where(amax.isfinite(), torch.where(amax == 0, 1.0, divisor), math.nan)
+
+
 def _two_level(blocks: Blocks) -> Encoded:
     outer = block_outer_scales(blocks.target)
     wanted = blocks.poison(divide(blocks.amax, blocks.element.max) / outer)

@@ -43,6 +43,9 @@ class Backend(Protocol):
     def write_tiles(self, rows: Tensor, tiles: Tensor) -> None:
         """Padded rows of bytes into `tiles`, which has a row of 64 face rows per tile."""
 
+    def move_records(self, records: Tensor, scales: Tensor, codes: Tensor, half: int, to_records: bool) -> None:
+        """Between GGUF's blocks and separate scales and codes."""
+
 
 class BackendInfo(NamedTuple):
     """What runs on CPU tensors: `cpu` with its instruction set, or `reference`."""

@@ -1,16 +1,38 @@
 """Whole models."""
 
+import importlib
+import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
+import torch
+import wrapt
 from torch import nn
 
+from .._checkpoint.errors import raised_by
+from .._checkpoint.reader import open_model
+from .._tensor.convert import check_dtype
 from .quantizer import quantize_model
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-__all__ = ["parallelize", "quantize_model"]
+__all__ = ["load_model", "parallelize", "quantize_model"]
+
+
+def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> Any:
+    """A transformers model from a checkpoint in any convention, with its weights still quantized and frozen.
+
+    `path` is a folder, a GGUF file or a hub name. `dtype` is that of the activations and the dense weights, and by
+    default the checkpoint's. No code from the checkpoint runs.
+    """
+    if dtype is not None:
+        check_dtype("load_model", "dtype", dtype)
+    from .loading import model_from
+
+    with raised_by("load_model"):
+        return model_from(open_model(path), dtype)
 
 
 def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[str, str] | None = None) -> nn.Module:
@@ -25,3 +47,12 @@ def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[st
         raise TypeError(f"parallelize: got a {type(model).__name__}; pass a torch.nn.Module")
     shard_model(model, device_mesh, plan)
     return model
+
+
+def _register_quantizer(module: object) -> None:
+    with suppress(ImportError):  # a transformers that is too old must still import
+        importlib.import_module(f"{__name__}.hf_quantizer")
+
+
+# Importing transformers takes seconds, so we wait until someone does.
+wrapt.register_post_import_hook(_register_quantizer, "transformers.quantizers.auto")

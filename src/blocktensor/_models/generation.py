@@ -1,44 +1,17 @@
-"""Loading a causal language model with transformers, and timing greedy generation."""
+"""Greedy generation with a causal language model of transformers, and its timing."""
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 
 
 class Timing(NamedTuple):
     tokens: int
     first_token_seconds: float
     tokens_per_second: float | None  # after the first token, which also pays for the prompt
-
-
-def load_pretrained(name: str, dtype: str = "auto") -> tuple[Any, Any]:
-    """The model and tokenizer in a folder, or under a name on the Hugging Face hub."""
-    path = Path(name).expanduser()
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ValueError(f"the folder {name!r} has no config.json; pass the folder of a transformers model")
-    if not path.is_dir() and (path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise ValueError(f"{name!r} is not a folder; pass a model's folder, or a hub name such as 'owner/model'")
-    source = str(path) if path.is_dir() else name
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, output_loading_info=True, trust_remote_code=False
-        )
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # transformers and its back ends have many types
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise ValueError(
-            f"cannot load the model {name!r} ({cause}); check the name or the folder, and the network"
-        ) from error
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"the model {name!r} lacks {len(missing)} weights, such as {missing[0]}; use a complete checkpoint"
-        )
-    return model.eval(), tokenizer
 
 
 def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:

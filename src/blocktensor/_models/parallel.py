@@ -15,68 +15,77 @@ from .. import _torch
 from .._tensor import BlockTensor
 from .._transport.placements import all_sum, check_agreement, chunk_span, coordinate, from_shard
 from ..distributed._execute import embed_shard
-from .parallel_plan import EMBEDDING, EXPERTS, LINEAR_STYLES, REPLICATED, expert_cuts, module_styles
+from .parallel_plan import (
+    EMBEDDING,
+    EXPERTS,
+    LINEAR_STYLES,
+    REPLICATED,
+    ParameterCut,
+    expert_cuts,
+    module_styles,
+    parameter_cuts,
+)
 
 _OP = "parallelize"
 
 
-def shard_model(model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None) -> None:
+def shard_model(
+    model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None, whole: nn.Module | None = None
+) -> None:
+    """With `whole`, the same model on the meta device, parameters that are smaller than its own are already shards."""
+    whole = model if whole is None else whole
     coordinate(_OP, mesh)
     if mesh.ndim != 1:
         raise ValueError(f"{_OP}: the mesh has shape {tuple(mesh.shape)}; pass one of its dims, such as mesh['tp']")
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise ValueError(f"{_OP}: the model is already sharded; call it once, and before fully_shard")
-    check_agreement(_OP, _describe(model), mesh)
+    check_agreement(_OP, _describe(model, whole), mesh)
+    styles = module_styles(whole, mesh.size(), plan)
+    cuts = parameter_cuts(whole, styles)
+    originals = {name: (model.get_parameter(name), whole.get_parameter(name).shape) for name in cuts}
     done: dict[int, nn.Parameter] = {}  # by the id of a tied weight
+    for name, (old, shape) in originals.items():
+        if id(old) not in done:
+            done[id(old)] = nn.Parameter(_sharded(old.detach(), shape, mesh, cuts[name]), old.requires_grad)
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, done[id(old)])
 
-    def shard(module: nn.Module, name: str, dim: int, pairs: tuple[int, int] | None = None) -> None:
-        if (old := getattr(module, name, None)) is not None:
-            if id(old) not in done:
-                done[id(old)] = nn.Parameter(_sharded(old.detach(), mesh, dim, pairs), old.requires_grad)
-            setattr(module, name, done[id(old)])
-
-    originals = list(model.parameters())  # kept alive, so that their ids stay theirs
-    for path, style in module_styles(model, mesh.size(), plan).items():
+    for path, style in styles.items():
         module = model.get_submodule(path)
         if style == EXPERTS:
-            cuts, twin = expert_cuts(module), copy.copy(module)
-            for name, cut in cuts.items():
-                shard(module, name, *cut)
+            twin = copy.copy(module)
             _torch.own_parameters(twin)
-            module.forward = partial(_experts, module, twin, mesh, cuts)
+            module.forward = partial(_experts, module, twin, mesh, expert_cuts(module))
         elif style == EMBEDDING:
-            shard(module, "weight", 0)
             module.forward = partial(_embedding, module, mesh)
         elif style == REPLICATED:
             for parameter in filter(lambda each: each.requires_grad, module.parameters()):
                 parameter.register_hook(partial(all_sum, mesh=mesh, mesh_dims=[0]))
         else:
-            shard(module, "weight", LINEAR_STYLES[style])
-            if LINEAR_STYLES[style] == 0:
-                shard(module, "bias", 0)
             module.forward = partial(_columns if LINEAR_STYLES[style] == 0 else _rows, module, mesh, style)
-    del originals
 
 
-def _describe(model: nn.Module) -> str:
+def _describe(model: nn.Module, whole: nn.Module) -> str:
     kinds = {p.format.name if isinstance(p, BlockTensor) else str(p.dtype) for p in model.parameters()}
-    return f"{sum(p.numel() for p in model.parameters())} parameters in {', '.join(sorted(kinds))}"
+    return f"{sum(p.numel() for p in whole.parameters())} parameters in {', '.join(sorted(kinds))}"
 
 
-def _sharded(whole: Tensor, mesh: DeviceMesh, dim: int, pairs: tuple[int, int] | None) -> DTensor:
+def _sharded(local: Tensor, shape: torch.Size, mesh: DeviceMesh, cut: ParameterCut) -> DTensor:
     """With `pairs`, the DTensor has gate and up as a dim of their own, and its shard is a view of them joined."""
+    dim, pairs = cut
+    spans = cut.spans(shape[dim], mesh.size(), mesh.get_local_rank())
+    size = sum(length for _, length in spans)
+    if local.shape == shape:
+        pieces = [local.narrow(dim, *span) for span in spans]
+        local = pieces[0].clone() if len(pieces) == 1 else torch.cat(pieces, dim)
+    elif local.shape != (*shape[:dim], size, *shape[dim + 1 :]):
+        raise ValueError(f"{_OP}: {tuple(local.shape)} is not this rank's shard of {tuple(shape)}; shard it again")
+    local = local.to(mesh.device_type)
     if pairs is None:
-        local = whole.narrow(dim, *chunk_span(whole.shape[dim], mesh.size(), mesh.get_local_rank()))
-        return from_shard(local.to(mesh.device_type, copy=True), mesh, [Shard(dim)], whole.shape)
-    half = whole.shape[dim] // 2
-    start, size = chunk_span(half, mesh.size(), mesh.get_local_rank())
-    if pairs == (2, -1):
-        local = torch.cat([whole.narrow(dim, start, size), whole.narrow(dim, half + start, size)], dim)
-    else:
-        local = whole.narrow(dim, 2 * start, 2 * size).clone()
-    split = [size if n == -1 else n for n in pairs]
-    shape = (*whole.shape[:dim], *(half if n == -1 else n for n in pairs), *whole.shape[dim + 1 :])
-    return from_shard(local.to(mesh.device_type).unflatten(dim, split), mesh, [Shard(dim + pairs.index(-1))], shape)
+        return from_shard(local, mesh, [Shard(dim)], shape)
+    split = [size // 2 if n == -1 else n for n in pairs]
+    whole = (*shape[:dim], *(shape[dim] // 2 if n == -1 else n for n in pairs), *shape[dim + 1 :])
+    return from_shard(local.unflatten(dim, split), mesh, [Shard(dim + pairs.index(-1))], whole)
 
 
 def _local(parameter: Any) -> Any:

@@ -3,14 +3,30 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import nn
 
+from .._transport.placements import chunk_span
 from .weights import experts_are_transposed
 
 # transformers' names for the styles, with the dim of a weight that each cuts.
 LINEAR_STYLES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 EMBEDDING, REPLICATED, EXPERTS = "embedding_rowwise", "replicated_with_grad_allreduce", "experts"
+
+
+class ParameterCut(NamedTuple):
+    """`pairs` is how a dim that holds gate and up splits: (2, -1) for gate then up, and (-1, 2) for interleaved."""
+
+    dim: int
+    pairs: tuple[int, int] | None = None
+
+    def spans(self, size: int, ranks: int, rank: int) -> list[tuple[int, int]]:
+        """The start and size of each piece that a rank holds."""
+        if self.pairs is None:
+            return [chunk_span(size, ranks, rank)]
+        start, length = chunk_span(size // 2, ranks, rank)
+        return [(start, length), (size // 2 + start, length)] if self.pairs == (2, -1) else [(2 * start, 2 * length)]
 
 
 def module_styles(model: nn.Module, ranks: int, plan: Mapping[str, str] | None) -> dict[str, str]:
@@ -82,12 +98,27 @@ def _with_ties(modules: Mapping[str, nn.Module], styles: dict[str, str]) -> dict
     return styles
 
 
-def expert_cuts(module: nn.Module) -> dict[str, tuple[int, tuple[int, int] | None]]:
-    """For each parameter that has the intermediate dim: that dim, and how it splits into gate and up if it holds both.
+def parameter_cuts(model: nn.Module, styles: Mapping[str, str]) -> dict[str, ParameterCut]:
+    """How each sharded parameter is cut, by name."""
+    cuts: dict[str, ParameterCut] = {}
+    for path, style in styles.items():
+        module = model.get_submodule(path)
+        if style == EXPERTS:
+            own = expert_cuts(module)
+        elif style == REPLICATED:
+            own = {}
+        else:
+            dim = LINEAR_STYLES.get(style, 0)
+            own = {"weight": ParameterCut(dim)}
+            if dim == 0 and getattr(module, "bias", None) is not None:
+                own["bias"] = ParameterCut(0)
+        cuts |= {f"{path}.{name}" if path else name: cut for name, cut in own.items()}
+    return cuts
 
-    The split is (2, -1) for gate then up, and (-1, 2) for interleaved pairs.
-    """
+
+def expert_cuts(module: nn.Module) -> dict[str, ParameterCut]:
+    """For each parameter that has the intermediate dim."""
     pairs = (2, -1) if module.is_concatenated else (-1, 2)
     inner, outer = (1, 2) if experts_are_transposed(module) else (2, 1)
     cuts = {"gate_up_proj": (outer, pairs), "gate_up_proj_bias": (1, pairs), "down_proj": (inner, None)}
-    return {name: cut for name, cut in cuts.items() if getattr(module, name, None) is not None}
+    return {name: ParameterCut(*cut) for name, cut in cuts.items() if getattr(module, name, None) is not None}

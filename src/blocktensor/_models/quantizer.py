@@ -1,18 +1,17 @@
 """Quantizing the weights of a model in place."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._formats import Format, check_rule, get_format
+from .._checkpoint.rounding import Rounding
+from .._formats import Format
 from .._tensor import BlockTensor, quantize
-from .._tensor.convert import layout_for
 from .._tensor.pieces import boxes, unit_grid, window
+from .choices import Choices
 from .summary import Summary, WeightSummary
 from .weights import Weight, find_weights
 
@@ -46,32 +45,19 @@ def quantize_model(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"{_OP}: got a {type(model).__name__}; pass a torch.nn.Module, or use quantize for a tensor")
-    default = {"format": get_format(_OP, format), "block_size": block_size, "scale_rule": scale_rule}
-    _check_options(**default)  # type: ignore[arg-type]
-    choices: dict[str, dict[str, Any] | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip)
-    for pattern, name in (overrides or {}).items():
-        choices.setdefault(pattern, {"format": get_format(_OP, name)})
+    choices = Choices(_OP, format, block_size, scale_rule, skip, overrides)
     weights = find_weights(model)
-    for pattern in choices:
-        if not isinstance(pattern, str):
-            raise TypeError(f"{_OP}: the pattern {pattern!r} is no string; pass patterns such as 'lm_head' or '*_proj'")
-        if not any(weight.matches(pattern) for weight in weights):
-            warnings.warn(
-                f"{_OP}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=2
-            )
-
+    choices.warn_of_unused(weights)
     before, rows = parameter_bytes(model), []
     for weight in tqdm(
         weights, "quantizing", unit="weight", leave=False, disable=None if progress is None else not progress
     ):
-        rows.append(_replace(weight, next((choices[p] for p in choices if weight.matches(p)), default)))
+        rows.append(_replace(weight, choices.of(weight)))
+    if any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
+        from .hf_quantizer import attach
+
+        attach(model)
     return Summary(tuple(rows), before, parameter_bytes(model))
-
-
-def _check_options(format: Format, block_size: int | Sequence[int] | None, scale_rule: str | None) -> None:
-    """Fail before the first weight has changed."""
-    layout_for(_OP, format, (1, 1), block_size)
-    check_rule(_OP, format, format.scale_dtype, scale_rule)
 
 
 def parameter_bytes(model: nn.Module) -> int:
@@ -80,25 +66,26 @@ def parameter_bytes(model: nn.Module) -> int:
     return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in parameters)
 
 
-def _replace(weight: Weight, options: dict[str, Any] | None) -> WeightSummary:
+def _replace(weight: Weight, rounding: Rounding | None) -> WeightSummary:
     old = weight.parameter.detach()
-    if options is None:
+    if rounding is None:
         return WeightSummary(weight.names[0], tuple(old.shape), None, old.nbytes, old.nbytes, None)
-    new = quantize_weight(old, weight.is_transposed, **options)
+    new = quantize_weight(old, weight.is_transposed, rounding)
     parameter = nn.Parameter(new, requires_grad=False)
     for module, name in weight.slots:
         setattr(module, name, parameter)
     error = None if old.is_meta else _relative_error(old, new)
-    return WeightSummary(weight.names[0], tuple(old.shape), options["format"].name, old.nbytes, new.nbytes, error)
+    return WeightSummary(weight.names[0], tuple(old.shape), rounding.format.name, old.nbytes, new.nbytes, error)
 
 
-def quantize_weight(weight: Tensor, is_transposed: bool, format: Format, **options: Any) -> Tensor:
+def quantize_weight(weight: Tensor, is_transposed: bool, rounding: Rounding) -> Tensor:
     """Blocks and packing follow the contracted dim. Each expert is a matrix of its own, with its own outer scale."""
+    options = rounding._asdict()
     rows = weight.mT if is_transposed else weight
     if rows.ndim == 3 and len(rows):
-        quantized: Tensor = torch.stack([quantize(expert, format, **options) for expert in rows])
+        quantized: Tensor = torch.stack([quantize(expert, **options) for expert in rows])
     else:
-        quantized = quantize(rows, format, **options)
+        quantized = quantize(rows, **options)
     return quantized.mT if is_transposed else quantized
 
 

@@ -1,5 +1,6 @@
 """What quantizing did to a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,15 +29,17 @@ class Summary:
             error = "" if weight.error is None else f"{weight.error:.2%}"
             rows.append((weight.name, "x".join(map(str, weight.shape)), weight.format or "skipped", *sizes, error))  # type: ignore[arg-type]
         rows.append(("all parameters", "", "", format_size(self.bytes_before), format_size(self.bytes_after), ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join(
-                f"{cell:{align}{width}}" for cell, align, width in zip(row, "<<<>>>", widths, strict=True)
-            ).rstrip()
-            for row in rows
-        )
+        return table(rows, "<<<>>>")
 
     __repr__ = __str__
+
+
+def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    widths = [min(max(map(len, column)), 120) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, alignments, widths, strict=True)).rstrip()
+        for row in rows
+    )
 
 
 def format_size(size: float) -> str:

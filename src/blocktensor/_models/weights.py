@@ -34,6 +34,12 @@ def find_weights(model: nn.Module) -> list[Weight]:
         for path, module in model.named_modules(remove_duplicate=False)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
+    # While transformers loads a model, the weights that it will tie are still apart.
+    by_name = {place[0]: place[3] for place in places}
+    for name, twin in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+        if name in by_name and twin in by_name and by_name[name].is_meta:
+            by_name[name] = by_name[twin]
+    places = [(*place[:3], by_name[place[0]]) for place in places]
     weights: dict[int, Weight] = {}
     for full_name, module, name, parameter in places:
         if (

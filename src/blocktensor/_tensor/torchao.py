@@ -15,7 +15,7 @@ from .._kernels.codec import decode_scale
 from .core import BlockTensor
 from .parts import from_parts
 
-_MX_ELEMENTS: dict[str, Any] = {
+MX_ELEMENTS: dict[str, Any] = {
     "mxfp8_e4m3": torch.float8_e4m3fn,
     "mxfp8_e5m2": torch.float8_e5m2,
     "mxfp6_e2m3": "fp6_e2m3",
@@ -69,7 +69,7 @@ def from_torchao(tensor: Tensor) -> BlockTensor:
         block_size = source.block_size
         if source.is_swizzled_scales:
             scale = unswizzle(scale, math.prod(shape[:-1]), shape[-1] // block_size).unflatten(0, shape[:-1])
-        name = "nvfp4" if isinstance(source, nvfp4) else {v: k for k, v in _MX_ELEMENTS.items()}[source.elem_dtype]
+        name = "nvfp4" if isinstance(source, nvfp4) else {v: k for k, v in MX_ELEMENTS.items()}[source.elem_dtype]
         if formats()[name].bits == 6:  # torchao keeps one code per byte
             codes = bits.pack(codes, 6)
         if name == "nvfp4" and (outer := source.per_tensor_scale) is not None:
@@ -85,7 +85,7 @@ def to_torchao(tensor: BlockTensor) -> Tensor:
         raise TypeError(f"to_torchao: got a {type(tensor).__name__}; pass a BlockTensor")
     mx, nvfp4, float8 = _classes("to_torchao")
     name = tensor.format.name
-    if name not in (*_MX_ELEMENTS, "nvfp4", "fp8", "fp8_block"):
+    if name not in (*MX_ELEMENTS, "nvfp4", "fp8", "fp8_block"):
         raise ValueError(
             f"to_torchao: torchao has no tensor for {name}; quantize() to an MX float format, nvfp4 or fp8 first"
         )
@@ -120,7 +120,7 @@ def to_torchao(tensor: BlockTensor) -> Tensor:
         return nvfp4(codes, scale, block, tensor.dtype, _per_tensor_scale(tensor))
     from torchao.quantization.quantize_.common import KernelPreference
 
-    element = _MX_ELEMENTS[name]
+    element = MX_ELEMENTS[name]
     codes = codes.view(element) if tensor.format.bits == 8 else codes
     return mx(codes, scale, element, block, tensor.dtype, KernelPreference.EMULATED, None, False)
 

@@ -1,0 +1,69 @@
+"""Checkpoints: one module per convention, behind one reader and one writer."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .._formats import Format, get_format
+from .entries import Checkpoint, LazyTensors, entries_of
+from .errors import raised_by
+from .reader import open_checkpoint
+from .settings import without_settings
+from .writer import Destination, write_checkpoint
+
+__all__ = ["load", "save"]
+
+
+def load(path: str | os.PathLike[str]) -> LazyTensors:
+    """Open a file, a folder or a model on the Hugging Face hub, in any convention of docs/checkpoints.md.
+
+    The result maps logical names, such as `model.norm.weight`, to `BlockTensor`s and dense tensors. They are read on
+    demand and share memory with a private mapping of the files, so writing to them changes no file.
+    """
+    with raised_by("load"):
+        return LazyTensors(open_checkpoint(path))
+
+
+def save(
+    tensors: Mapping[str, Tensor],
+    path: str | os.PathLike[str],
+    convention: str | None = None,
+    *,
+    config: Mapping[str, Any] | None = None,
+    requantize: str | Format | None = None,
+    max_shard_size: int = 5_000_000_000,
+    overwrite: bool = False,
+) -> None:
+    """Write tensors with their codes and block scales unchanged, or raise and write nothing.
+
+    Args:
+        tensors: by name, as `state_dict()` or `load` gives them. The latter brings its config and tokenizer along.
+        path: a folder, or one file if it ends in .safetensors or .gguf.
+        convention: "blocktensor", "compressed-tensors", "fp8", "gguf" or "dense". The default is "blocktensor", or
+            "gguf" for a .gguf file.
+        config: the model's config.json, as a dict.
+        requantize: a format for the tensors that the convention cannot hold as they are. They are rounded again.
+        max_shard_size: bytes per file in a folder.
+        overwrite: whether to replace a file, or a checkpoint's whole folder.
+    """
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"save: the path is a {type(path).__name__}; pass the tensors first, and then a path")
+    if not isinstance(config, Mapping | None):
+        raise TypeError(f"save: config is a {type(config).__name__}; pass a dict, such as model.config.to_dict()")
+    if isinstance(tensors, LazyTensors):
+        source = tensors._checkpoint
+    else:
+        source = Checkpoint(Path(path), "memory", entries_of("save", tensors))
+    if config is not None:
+        source = replace(source, config=without_settings(config))
+    fmt = None if requantize is None else get_format("save", requantize)
+    with raised_by("save"):
+        destination = Destination(path, convention, overwrite, max_shard_size, progress=False)
+        notes = write_checkpoint(source, destination, requantize=fmt)
+    for note in notes:
+        warnings.warn(f"save: {note}", stacklevel=2)

@@ -1,0 +1,44 @@
+"""Plain safetensors."""
+
+from ..entries import Entry
+from ..errors import bad_file, brief
+from ..settings import Settings
+from ..stored import Pool
+from ..target import Target
+
+NAME = "dense"
+# Conventions that we do not read, by the names that give them away.
+_OTHERS = {
+    "GPTQ": (".g_idx",),
+    "GPTQ or AWQ": (".qweight", ".qzeros"),
+    "bitsandbytes": (".absmax", ".quant_map", ".SCB"),
+    "HQQ": (".W_q",),
+    "EXL2 or EXL3": (".q_invperm", ".trellis"),
+}
+WAY_OUT = "start from the model's unquantized checkpoint"
+
+
+def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
+    for convention, marks in _OTHERS.items():
+        for stored in pool.ending(*marks):
+            raise bad_file(stored.path, f"{brief(stored.name)} is of {convention}, which is not supported", WAY_OUT)
+    for stored in pool.ending(".weight"):
+        scales = (f"{stored.name}_scale", stored.name.removesuffix("weight") + "scales")
+        if stored.dtype.itemsize == 1 or not stored.dtype.is_floating_point:
+            if any(name in pool for name in scales):
+                raise stored.fault("is quantized, but nothing says how", "put the model's config.json beside it")
+            if settings.path.exists():
+                raise stored.fault("holds codes, but neither its scale nor the convention is given")
+    for stored in pool.ending(".weight_packed", "_weight_qdata", ":codes"):
+        raise stored.fault("is quantized, but nothing says how", "use the original files, with their config.json")
+    return {}
+
+
+class Dense(Target):
+    name = NAME
+
+    def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str:
+        return "the target is dense"
+
+    def keeps(self, scale_name: str, weight: Entry | None) -> bool:
+        return not self.source.is_quantized

@@ -1,0 +1,185 @@
+"""A checkpoint as every reader gives it and every writer takes it: tensors that are described but not yet read."""
+
+import math
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._formats import dtype_name
+from .._kernels import Layout
+from .._tensor import BlockTensor
+from .._tensor.core import LOGICAL_DTYPES, relabel, wrap
+from .side_files import SideFiles
+
+# What belongs to activations, by the last component of a tensor's name.
+INPUT_SCALES = ("input_scale", "input_global_scale", "input_zero_point")
+CACHE_SCALES = ("k_scale", "v_scale")
+_NUMBER = re.compile(r"(?<=\.)\d+")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """One tensor. Two names with the same entry are tied."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: Layout | None  # None if it is dense
+    read: Callable[[], Any]
+    stored: Any = None  # the GGUF tensor, for a type that is read as dense
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Entry":
+        layout = tensor._layout if isinstance(tensor, BlockTensor) else None
+        return cls(tuple(tensor.shape), tensor.dtype, layout, lambda: tensor.detach().cpu())
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        if self.stored is not None:
+            return self.stored.nbytes
+        return self.numel * self.dtype.itemsize if self.layout is None else self.layout.nbytes
+
+    @property
+    def kind(self) -> str:
+        return dtype_name(self.dtype) if self.layout is None else self.layout.format.name
+
+    def then(self, step: Callable[[Any], Any], **changes: Any) -> "Entry":
+        """The entry that `step` makes of this one when it is read."""
+        return replace(self, **{"read": lambda: step(self.read()), "stored": None, **changes})
+
+    def dense(self, dtype: torch.dtype | None = None) -> "Entry":
+        dtype = dtype or self.dtype
+        if self.layout is not None:
+            return self.then(lambda tensor: tensor.dequantize(dtype), layout=None, dtype=dtype)
+        return self if dtype == self.dtype else self.then(lambda tensor: tensor.to(dtype), dtype=dtype)
+
+    def relabelled(self, dtype: torch.dtype) -> "Entry":
+        """With another logical dtype. Dense floats are cast."""
+        if self.layout is None:
+            return self.dense(dtype) if self.dtype in LOGICAL_DTYPES else self
+        return self if dtype == self.dtype else self.then(lambda q: relabel(q, dtype), dtype=dtype)
+
+    def permuted(self, order: Sequence[int]) -> "Entry":
+        """Of a quantized entry. The codes stay as they are packed."""
+        assert self.layout is not None
+        if list(order) == sorted(order):
+            return self
+        layout = self.layout.permute(order)
+        return self.then(lambda q: wrap(q._packed.permute(order), q.dtype), shape=layout.shape, layout=layout)
+
+
+def entries_of(op: str, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+    """Entries for a caller's tensors. Names of the same data share one."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"{op}: got a {type(tensors).__name__}; pass a mapping of names to tensors, as state_dict() is")
+    known: dict[Hashable, Entry] = {}
+    entries = {}
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: {name!r} holds a {type(tensor).__name__}; pass tensors under string names")
+        if isinstance(tensor, BlockTensor):
+            place: Hashable = (id(tensor._holder), tensor._geometry)
+        elif _torch.is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise TypeError(
+                f"{op}: {name!r} is neither a plain dense tensor nor a BlockTensor; convert it, "
+                "for example with full_tensor() or from_torchao()"
+            )
+        else:
+            place = (tensor.data_ptr() or name, tensor.stride(), tensor.is_neg(), tensor.is_conj())
+        if tensor.is_meta:
+            raise ValueError(f"{op}: {name!r} is on the meta device and has no values; load them first")
+        entries[name] = known.setdefault((place, tensor.shape, tensor.dtype, tensor.device), Entry.of(tensor))
+    return entries
+
+
+def untied(entries: Mapping[str, Entry]) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Each entry under one name, and that name for each of its others. A head yields to the embedding."""
+    owners: dict[Entry, str] = {}
+    for name in sorted(entries, key=lambda name: "lm_head" in name):
+        owners.setdefault(entries[name], name)
+    ties = {name: owners[entry] for name, entry in entries.items() if owners[entry] != name}
+    return {name: entry for name, entry in entries.items() if name not in ties}, ties
+
+
+def natural_order(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """By name, with layer 2 before layer 10."""
+    return dict(sorted(entries.items(), key=lambda item: (_NUMBER.sub(lambda n: n[0].zfill(8), item[0]), item[0])))
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def leaf_of(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def is_activation_scale(name: str) -> bool:
+    return leaf_of(name) in (*INPUT_SCALES, *CACHE_SCALES)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    convention: str
+    entries: dict[str, Entry]
+    config: dict[str, Any] | None = None  # of config.json, less what describes the convention
+    side_files: SideFiles = field(default_factory=dict)  # the tokenizer and the like, by name
+    files: tuple[Path, ...] = ()  # those that hold the tensors
+    gguf_metadata: Mapping[str, Any] | None = None  # while names and rows are still those of a GGUF file
+    ranks: tuple[Mapping[str, Entry], ...] = ()  # each rank's own tensors, if it was written by `shard`
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(entry.layout or entry.stored for entry in self.entries.values())
+
+    def with_dtype(self, dtype: torch.dtype) -> "Checkpoint":
+        """The model in another dtype. Codes and all scales stay as they are."""
+        twins: dict[Entry, Entry] = {}
+        entries = {
+            name: entry if is_activation_scale(name) else twins.setdefault(entry, entry.relabelled(dtype))
+            for name, entry in self.entries.items()
+        }
+        names = [key for key in ("dtype", "torch_dtype") if key in (self.config or {})] or ["dtype"]
+        config = self.config and self.config | dict.fromkeys(names, dtype_name(dtype))
+        return replace(self, entries=entries, config=config)
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """The tensors of a checkpoint by name. Each is read when it is asked for."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+
+    @property
+    def convention(self) -> str:
+        return self._checkpoint.convention
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The contents of config.json without its quantization settings, or None."""
+        return self._checkpoint.config
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._checkpoint.entries[name].read()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._checkpoint.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._checkpoint.entries)
+
+    def __len__(self) -> int:
+        return len(self._checkpoint.entries)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors of {str(self._checkpoint.path)!r}, in the {self.convention} convention>"

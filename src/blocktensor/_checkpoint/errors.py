@@ -1,0 +1,62 @@
+"""Errors that name the file or the tensor at fault."""
+
+import os
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LONGEST = 1000
+
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxtuple, _brief.maxlist, _brief.maxlevel = 200, 16, 16, 2
+brief = _brief.repr  # for values from a file, which may be of any size
+
+DOWNLOAD_AGAIN = "download or save it again"
+
+
+class CheckpointError(ValueError):
+    """The message is complete but for the name of the function or command."""
+
+
+class NotFoundError(CheckpointError, FileNotFoundError):
+    pass
+
+
+class ExistsError(CheckpointError, FileExistsError):
+    pass
+
+
+def bad_file(
+    path: str | os.PathLike[str],
+    cause: str,
+    way_out: str = DOWNLOAD_AGAIN,
+    kind: type[CheckpointError] = CheckpointError,
+) -> CheckpointError:
+    return kind(f"{os.fspath(path)}: {cause[:_LONGEST]}; {way_out}")
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str], subject: str = "", way_out: str = DOWNLOAD_AGAIN) -> Iterator[None]:
+    """Lay a check that fails on a file's contents at that file's door."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError) as error:
+        cause = str(error).partition("; ")[0]  # its way out is for callers, not for owners of a file
+        raise bad_file(path, f"{subject}: {cause}" if subject else cause, way_out) from None
+
+
+@contextmanager
+def raised_by(op: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        raise type(error)(f"{op}: {error}") from error.__cause__
+
+
+def refusal(name: str, convention: str, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"{brief(name)} cannot go to {convention} unchanged: {reason}; "
+        "choose another convention, or allow rounding again with --requantize FORMAT (requantize= in Python)"
+    )

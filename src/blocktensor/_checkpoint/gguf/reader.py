@@ -1,0 +1,89 @@
+"""The tensors of a GGUF file, under its own names and in its own row order."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from ..._grid import make_grid
+from ..._kernels import Layout
+from ..._tensor import BlockTensor
+from ..._tensor.convert import layout_for
+from ..._tensor.pieces import PIECE
+from ..entries import Checkpoint, Entry
+from ..errors import bad_file, brief
+from ..stored import assemble, without_top_exponent
+from .header import GgufTensor, read_header
+from .records import DENSE, RECORD_TYPES
+
+NAME = "gguf"
+_Q = gguf.GGMLQuantizationType
+
+
+def read_gguf(path: Path, files: Sequence[Path]) -> Checkpoint:
+    headers = [read_header(file) for file in files]
+    metadata = headers[0][0]
+    tensors: dict[str, GgufTensor] = {}
+    if metadata.get("split.count", len(files)) not in (0, len(files)):
+        raise bad_file(files[0], "it is one of several parts", "keep the parts together, under their own names")
+    for tensor in (tensor for _, listed in headers for tensor in listed):
+        if tensors.setdefault(tensor.name, tensor) is not tensor:
+            raise bad_file(tensor.path, f"{brief(tensor.name)} is there twice")
+    outer = {
+        name: tensors.pop(outer_name(name), None) for name, tensor in list(tensors.items()) if tensor.type == _Q.NVFP4
+    }
+    entries = {name: _entry(tensor, outer.get(name)) for name, tensor in tensors.items()}
+    return Checkpoint(path, NAME, entries, files=tuple(files), gguf_metadata=metadata)
+
+
+def outer_name(name: str) -> str:
+    return name.removesuffix(".weight") + ".scale"
+
+
+def _entry(tensor: GgufTensor, outer: GgufTensor | None) -> Entry:
+    if tensor.type in DENSE:
+        return Entry(tensor.shape, DENSE[tensor.type], None, partial(_dense, tensor))
+    if tensor.type not in RECORD_TYPES:
+        return Entry(tensor.shape, torch.float32, None, partial(_dequantized, tensor), stored=tensor)
+    layout = layout_for("load", RECORD_TYPES[tensor.type].format, tensor.shape, None)
+    if outer is not None:
+        count = math.prod(outer.shape)
+        if outer.type != _Q.F32 or not (count == 1 or (count,) == tensor.shape[:-2]):
+            raise bad_file(outer.path, f"{brief(outer.name)} is not one float32 for each matrix")
+        layout = layout._replace(outer_grid=make_grid("load", tensor.shape, None if count == 1 else (-1, -1)))
+    return Entry(tensor.shape, torch.float32, layout, partial(_quantized, tensor, outer, layout))
+
+
+def _dense(tensor: GgufTensor) -> Tensor:
+    dtype = DENSE[tensor.type]
+    return tensor.read().view(dtype).view(tensor.shape) if tensor.nbytes else torch.empty(tensor.shape, dtype=dtype)
+
+
+def _quantized(tensor: GgufTensor, outer: GgufTensor | None, layout: Layout) -> BlockTensor:
+    codes, scale = RECORD_TYPES[tensor.type].split(tensor.read())
+    if tensor.type == _Q.MXFP4:
+        without_top_exponent(tensor.path, tensor.name, scale)
+    elif tensor.type == _Q.NVFP4 and scale.numel() and int(scale.max()) >= 0x7F:
+        if int(scale.max()) > 0x7F:
+            raise bad_file(tensor.path, f"{brief(tensor.name)} has a scale with a sign, which NVFP4 in GGUF lacks")
+        scale.masked_fill_(scale == 0x7F, 0)  # NaN in E4M3, but zero here
+    parts = {"scale": scale} | ({} if outer is None else {"outer_scale": _dense(outer).flatten()})
+    return assemble(layout, torch.float32, codes, parts)
+
+
+def _dequantized(tensor: GgufTensor) -> Tensor:
+    """A piece at a time, as gguf needs several times the memory of its result."""
+    block, size = gguf.GGML_QUANT_SIZES[tensor.type]
+    records, values = tensor.read().view(-1, size), torch.empty(tensor.shape)
+    try:
+        for source, target in zip(*(t.split(PIECE // block) for t in (records, values.view(-1, block))), strict=True):
+            if len(source):
+                target.copy_(torch.from_numpy(gguf.dequantize(source.numpy(), tensor.type)))
+    except NotImplementedError:
+        cause = f"{brief(tensor.name)} is {tensor.type.name}, which the gguf package cannot decode"
+        raise bad_file(tensor.path, cause, "use a file of another type") from None
+    return values

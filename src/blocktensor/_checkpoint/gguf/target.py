@@ -1,0 +1,184 @@
+"""Writing a GGUF file: a whole model if there is a config, and otherwise just the tensors."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._formats import E8M0
+from ..._kernels import Layout
+from ..._tensor import BlockTensor
+from ..entries import Entry, leaf_of, module_of
+from ..errors import CheckpointError, brief, refusal
+from ..progress import in_turn
+from ..stored import FLOATS, as_bytes
+from ..target import Target, describe, first_fitting, float_scales, is_uniform, on_grid, outer_parts
+from . import model
+from .header import MAX_ITEMS, MAX_RANK, Metadata
+from .reader import NAME, outer_name
+from .records import DENSE, RECORD_TYPES, RecordType
+
+_Q = gguf.GGMLQuantizationType
+_DENSE_TYPES = {dtype: kind for kind, dtype in DENSE.items()}
+_FILE_TYPES = {
+    _Q.F32: gguf.LlamaFileType.ALL_F32,
+    _Q.MXFP4: gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
+    **{kind: gguf.LlamaFileType[f"MOSTLY_{kind.name}"] for kind in (_Q.F16, _Q.BF16, _Q.Q8_0, _Q.Q4_0, _Q.NVFP4)},
+}
+_LONGEST_NAME = 63
+
+
+def _record_type(layout: Layout) -> RecordType | None:
+    fmt = layout.format
+    if fmt.element == "e2m1" and (layout.has_outer or layout.scale_dtype == E8M0):
+        kind = RECORD_TYPES[_Q.NVFP4 if layout.has_outer else _Q.MXFP4]
+    elif fmt.element in ("int8", "int4") and fmt._extra_part is None:
+        kind = RECORD_TYPES[_Q.Q8_0 if fmt.bits == 8 else _Q.Q4_0]
+    else:
+        return None
+    return kind if first_fitting(layout, [(kind.block,)]) else None
+
+
+def _outer_scales(tensor: BlockTensor) -> Tensor:
+    """A row for each matrix, or one row for all."""
+    multiplier, divisor = outer_parts(tensor._packed)
+    scales, grid = multiplier / divisor, tensor._layout.outer_grid
+    is_per_matrix = tensor.ndim == 3 and grid[0].blocks == grid[0].size
+    return scales.reshape(len(scales) if is_per_matrix else 1, -1)
+
+
+class Gguf(Target):
+    name = NAME
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        source = self.source
+        # Refuses an unknown architecture or tokenizer before any work is done.
+        self._model = model.ToGguf(source) if source.gguf_metadata is None and source.config is not None else None
+
+    def objection(self, entry: Entry) -> str | None:
+        layout = entry.layout
+        assert layout is not None
+        if (kind := _record_type(layout)) is None:
+            return f"it is {describe(layout)}, and {NAME} holds q8_0, q4_0, mxfp4 and nvfp4, in their usual blocks"
+        if kind.format.scale_dtype == torch.float16 != layout.scale_dtype:
+            scale = float_scales(entry.read(), (kind.block,)).float()
+            if not torch.equal(scale.half().float(), scale):
+                return f"its scales do not fit in float16, as those of {kind.type.name} must"
+        is_several = any(axis.blocks > 1 for axis in layout.outer_grid[-2:]) or len(entry.shape) > 2
+        if layout.has_outer and is_several and not is_uniform(_outer_scales(entry.read())):
+            return f"it has several outer scales in a matrix, and {NAME} holds one"
+        return None
+
+    def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
+        assert entry.layout is not None
+        kind = _record_type(entry.layout)
+        if kind and (not entry.shape or entry.shape[-1] % kind.elements or not entry.numel):
+            return f"rows of {kind.type.name} must be a multiple of {kind.elements} long"
+        if self._model and len(entry.shape) < 2:
+            return "llama.cpp takes vectors in float32"
+        if self._model and entry.layout.has_outer and "embed_tokens" in name:
+            return "llama.cpp applies no outer scale to an embedding"
+        return None
+
+    def own_form(self, layout: Layout) -> Layout:
+        return layout._replace(scale_dtype=torch.float16) if layout.scale_dtype in FLOATS else layout
+
+    def keeps(self, scale_name: str, weight: Entry | None) -> bool:
+        is_nvfp4 = weight is not None and weight.layout is not None and weight.layout.has_outer
+        return self._model is None or (is_nvfp4 and leaf_of(scale_name) in ("input_scale", "input_global_scale"))
+
+    def write(self, entries: Mapping[str, Entry], path: Path, progress: bool) -> None:
+        writer = gguf.GGUFWriter(path, self._model.architecture if self._model else "blocktensor")
+        if self._model:
+            entries = self._model.translate(self._with_multipliers(entries))
+            self._model.add_metadata(writer)
+            largest = max(entries.values(), key=lambda entry: (entry.layout is not None, entry.numel))
+            writer.add_file_type(_FILE_TYPES.get(self._type(largest), gguf.LlamaFileType.ALL_F32))
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        elif isinstance(self.source.gguf_metadata, Metadata):
+            _copy_metadata(self.source.gguf_metadata, writer)
+        else:
+            self.notes.add("there is no config, so the file holds tensors but no model that llama.cpp can run")
+        if self.source.gguf_metadata is not None:  # other types go back as they came
+            entries = {n: replace(e, read=e.stored.read) if e.stored else e for n, e in entries.items()}
+        self._declare(entries, writer)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name, tensor in in_turn(entries, "writing", progress):
+                for data in self._data(name, tensor):
+                    writer.write_tensor_data(as_bytes(data).numpy())
+        finally:
+            writer.close()
+
+    def _with_multipliers(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+        result = {}
+        for name, entry in entries.items():
+            if leaf_of(name) == "input_global_scale":
+                self.notes.add(f"{NAME} multiplies by an input scale, so it was inverted", name)
+                name, entry = f"{module_of(name)}.input_scale", entry.then(torch.reciprocal)
+            result[name] = entry.then(torch.flatten, shape=(entry.numel,)) if leaf_of(name) == "input_scale" else entry
+        return result
+
+    def _type(self, entry: Entry) -> Any:
+        if entry.layout is not None and (kind := _record_type(entry.layout)):
+            return kind.type
+        is_raw = entry.stored is not None and self.source.gguf_metadata is not None
+        return entry.stored.type if is_raw else _DENSE_TYPES.get(entry.dtype)
+
+    def _declare(self, entries: Mapping[str, Entry], writer: gguf.GGUFWriter) -> None:
+        tensors = [(name, entry.shape, self._type(entry), entry) for name, entry in entries.items()]
+        for name, shape, kind, entry in tensors:
+            has_outer = entry.layout is not None and entry.layout.has_outer
+            names = [name, outer_name(name)] if has_outer else [name]
+            if kind is None or len(shape) > MAX_RANK or max(len(each.encode()) for each in names) > _LONGEST_NAME:
+                raise CheckpointError(
+                    f"{NAME} cannot hold {brief(name)}, {entry.kind} of shape {list(shape)}; keep to floats and signed "
+                    f"integers, {MAX_RANK} dims, and names of {_LONGEST_NAME} bytes"
+                )
+            if (has_outer and names[1] in entries) or len(writer.tensors[0]) + len(names) > MAX_ITEMS:
+                raise CheckpointError(f"{NAME} has no room for {brief(names[-1])}; rename it, or save fewer tensors")
+            block, size = gguf.GGML_QUANT_SIZES[kind]
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), math.prod(shape) // block * size, kind)
+            if has_outer:
+                count = shape[0] if len(shape) == 3 else 1
+                writer.add_tensor_info(names[1], (count,), np.dtype(np.float32), 4 * count)
+
+    def _data(self, name: str, tensor: Tensor) -> list[Tensor]:
+        if not isinstance(tensor, BlockTensor):
+            return [tensor]
+        kind = _record_type(tensor._layout)
+        assert kind is not None
+        if kind.format.scale_dtype == torch.float16:
+            return [kind.join(tensor.codes, float_scales(tensor, (kind.block,)).half())]
+        scale = on_grid(tensor, "scale", (kind.block,))
+        if int(scale.max()) >= (0x7F if kind.type == _Q.NVFP4 else 0xFF):
+            raise refusal(name, NAME, f"it has scales that are NaN or negative, which {kind.type.name} cannot be")
+        if kind.type == _Q.MXFP4:
+            return [kind.join(tensor.codes, scale)]
+        if not bool((outer_parts(tensor._packed)[1] == 1).all()):
+            self.notes.add(f"{NAME} multiplies by the outer scale, so it was inverted, which can move last bits", name)
+        return [
+            kind.join(tensor.codes, scale),
+            _outer_scales(tensor)[:, 0].expand(len(tensor) if tensor.ndim == 3 else 1),
+        ]
+
+
+def _copy_metadata(metadata: Metadata, writer: gguf.GGUFWriter) -> None:
+    def as_stored(value: Any) -> Any:
+        return value.encode("utf-8", "surrogateescape") if isinstance(value, str) else value
+
+    writer.kv_data[0].clear()
+    for key, stored in metadata.stored.items():
+        if stored.size and not key.startswith(("split.", "general.alignment")):
+            value = stored.decode()
+            value = list(map(as_stored, value)) if isinstance(value, list) else as_stored(value)
+            writer.add_key_value(as_stored(key), value, stored.type, stored.item_type)

@@ -1,0 +1,279 @@
+"""A tokenizer, between GGUF's keys and the files of transformers: byte-level BPE, and SentencePiece's BPE."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+
+from ..entries import Checkpoint
+from ..errors import bad_file, blaming, brief
+from ..fields import field, items, json_bytes
+from ..side_files import SideFiles, side_json, side_text
+
+_KEY = "tokenizer.ggml."
+_TEMPLATE = "tokenizer.chat_template"
+_SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")  # llama.cpp stops at these too
+_SPACE = "\u2581"
+_LONGEST_PIECE = 256
+
+
+def _split(digits: str) -> list[dict[str, Any]]:
+    pattern = (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    return [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}, _bytes(False)]
+
+
+def _bytes(use_regex: bool) -> dict[str, Any]:
+    return {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": use_regex}
+
+
+# For each value of tokenizer.ggml.pre: how text is split, and whether a word in the vocabulary skips the merges.
+_PRE = {
+    "gpt-2": ([_bytes(True)], False),
+    "smollm": ([{"type": "Digits", "individual_digits": True}, _bytes(True)], False),
+    "llama-bpe": (_split(r"\p{N}{1,3}"), True),
+    "smaug-bpe": (_split(r"\p{N}{1,3}"), False),
+    "qwen2": (_split(r"\p{N}"), False),
+}
+_PRE_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2", "dbrx": "smaug-bpe"}
+
+
+def _steps(tokenizer: dict[str, Any], key: str, inner: str) -> list[dict[str, Any]]:
+    stage = field(tokenizer, key, dict, None)
+    return [] if stage is None else list(items(stage, inner, dict, [stage]))
+
+
+def _essence(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"use_regex": True} | step | {"trim_offsets": None} for step in steps]
+
+
+def to_gguf(source: Checkpoint, size: int) -> dict[str, Any]:
+    """The keys for a model whose embedding has `size` rows."""
+    files = source.side_files
+    path = file if isinstance(file := files.get("tokenizer.json"), Path) else source.path
+    if file is None:
+        raise bad_file(path, "there is no tokenizer.json", "add the model's tokenizer, since GGUF holds it")
+    tokenizer, config = side_json(files, "tokenizer.json"), side_json(files, "tokenizer_config.json")
+    with blaming(path, way_out="choose another convention"):
+        model = field(tokenizer, "model", dict)
+        keys = _kind(tokenizer, model)
+        is_pieces = keys["model"] == "llama"
+        tokens, types = _tokens(tokenizer, model, size, is_pieces)
+        ids = {token: index for index, token in enumerate(tokens)}
+        pairs = [_pair(merge) for merge in field(model, "merges", list)]
+        keys |= {"tokens": tokens, "token_type": types}
+        if is_pieces:
+            # llama.cpp merges the pair whose result has the highest score.
+            ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(pairs)))}
+            keys["scores"] = [-float(ranks.get(token, len(pairs))) for token in tokens]
+        else:  # llama.cpp needs a merge, so a vocabulary without any gets one that never applies
+            keys["merges"] = [" ".join(pair) for pair in pairs] or [f"{_SPACE} {_SPACE}"]
+        keys |= _special_keys(tokenizer, side_json(files, "special_tokens_map.json") | config, source, ids)
+        template = side_text(files, "chat_template.jinja") or config.get("chat_template")
+        if isinstance(template, list):
+            named = items(config, "chat_template", dict)
+            template = next((each.get("template") for each in named if each.get("name") == "default"), None)
+    template_key = {_TEMPLATE: template} if isinstance(template, str) and template else {}
+    return {_KEY + key: value for key, value in keys.items()} | template_key
+
+
+def _pair(merge: Any) -> Sequence[str]:
+    pair = merge.split(" ") if isinstance(merge, str) else merge
+    if not (isinstance(pair, list) and len(pair) == 2 and type(pair[0]) is type(pair[1]) is str):
+        raise ValueError(f"the merge {brief(merge)} is no pair")
+    return pair
+
+
+def _kind(tokenizer: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    normalizers, splits = (
+        _steps(tokenizer, "normalizer", "normalizers"),
+        _steps(tokenizer, "pre_tokenizer", "pretokenizers"),
+    )
+    kinds = [field(step, "type", str) for step in (*normalizers, *splits)]
+    is_bpe = model.get("type") == "BPE" and not (
+        model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    )
+    if is_bpe and model.get("byte_fallback") and kinds in (["Metaspace"], ["Prepend", "Replace"], ["Replace"]):
+        has_prefix = kinds[0] == "Prepend" or (bool(splits) and splits[0].get("prepend_scheme") != "never")
+        return {"model": "llama", "pre": "default", "add_space_prefix": has_prefix}
+    if is_bpe and kinds[: len(normalizers)] in ([], ["NFC"]):
+        for pre, (steps, skips_merges) in _PRE.items():
+            if _essence(steps) == _essence(splits) and skips_merges == bool(model.get("ignore_merges")):
+                return {"model": "gpt2", "pre": pre}
+    raise ValueError(f"the tokenizer, {brief(model.get('type'))} with {brief(kinds)}, is unknown to us for GGUF")
+
+
+def _tokens(
+    tokenizer: dict[str, Any], model: dict[str, Any], size: int, is_pieces: bool
+) -> tuple[list[str], list[int]]:
+    if size > 1 << 22:
+        raise ValueError(f"an embedding of {size} rows is too large")
+    tokens, types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED.value] * size
+    listed = [
+        (token, index, TokenType.BYTE if is_pieces and re.fullmatch(r"<0x[0-9A-F]{2}>", token) else TokenType.NORMAL)
+        for token, index in field(model, "vocab", dict).items()
+    ]
+    for added in items(tokenizer, "added_tokens", dict, ()):
+        token, kind = (
+            field(added, "content", str),
+            TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED,
+        )
+        is_unknown = is_pieces and token == (model.get("unk_token") or "<unk>")
+        listed.append((token, field(added, "id", int), TokenType.UNKNOWN if is_unknown else kind))
+    for token, index, kind in listed:
+        if type(index) is not int or not 0 <= index < size:
+            raise ValueError(f"the token {brief(token)} has id {brief(index)}, but the embedding has {size} rows")
+        tokens[index], types[index] = token, kind.value
+    return tokens, types
+
+
+def _special_keys(
+    tokenizer: dict[str, Any], config: dict[str, Any], source: Checkpoint, ids: Mapping[str, int]
+) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for name, key in _SPECIAL.items():
+        token, given = config.get(f"{name}_token"), (source.config or {}).get(f"{name}_token_id")
+        token = token.get("content") if isinstance(token, dict) else token
+        index = ids.get(token) if isinstance(token, str) else given[0] if given and isinstance(given, list) else given
+        if type(index) is int and 0 <= index < len(ids):
+            keys[f"{key}_token_id"] = index
+    templates = [step for step in _steps(tokenizer, "post_processor", "processors") if "single" in step]
+    pieces = items(templates[0], "single", dict) if templates else ()
+    for name, piece in (("bos", pieces[:1]), ("eos", pieces[-1:])):
+        token = field(field(piece[0], "SpecialToken", dict, {}), "id", str, None) if piece else None
+        keys[f"add_{name}_token"] = token in ids
+        if token in ids:
+            keys[f"{name}_token_id"] = ids[token or ""]
+    return keys
+
+
+def special_ids(metadata: Mapping[str, Any]) -> dict[str, int | None]:
+    return {f"{n}_token_id": field(metadata, f"{_KEY}{_SPECIAL[n]}_token_id", int, None) for n in ("bos", "eos", "pad")}
+
+
+def from_gguf(path: Path, metadata: Mapping[str, Any]) -> SideFiles:
+    """The tokenizer's files. They are made when they are needed."""
+    if f"{_KEY}tokens" not in metadata:
+        return {}
+    makers = {"tokenizer.json": _tokenizer, "tokenizer_config.json": _config, "generation_config.json": _generation}
+
+    def make(maker: Any) -> bytes:
+        with blaming(path):
+            return json_bytes(
+                maker(path, metadata, items(metadata, f"{_KEY}tokens", str)), is_compact=maker is _tokenizer
+            )
+
+    return {name: partial(make, maker) for name, maker in makers.items()}
+
+
+def _special_token(metadata: Mapping[str, Any], tokens: Sequence[str], key: str) -> str | None:
+    index = field(metadata, f"{_KEY}{key}_token_id", int, -1)
+    return tokens[index] if 0 <= index < len(tokens) else None
+
+
+def _config(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:
+    config = {f"{name}_token": _special_token(metadata, tokens, key) for name, key in _SPECIAL.items()}
+    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": field(metadata, _TEMPLATE, str, None)}
+    return {key: value for key, value in config.items() if value is not None or key != "chat_template"}
+
+
+def _generation(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:
+    ends = {*_ENDS, *(_special_token(metadata, tokens, key) for key in ("eos", "eot", "eom"))}
+    return special_ids(metadata) | {
+        "eos_token_id": [index for index, token in enumerate(tokens) if token in ends] or None
+    }
+
+
+def _tokenizer(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:
+    kind, pre = field(metadata, f"{_KEY}model", str), field(metadata, f"{_KEY}pre", str, "default")
+    pre = _PRE_ALIASES.get(pre, pre)
+    if kind != "llama" and (kind != "gpt2" or pre not in _PRE):
+        cause = f"its tokenizer, {brief(kind)} with the pre-tokenizer {brief(pre)}, is unknown to us"
+        raise bad_file(path, cause, "use the model's transformers checkpoint")
+    types = items(metadata, f"{_KEY}token_type", int, (TokenType.NORMAL,) * len(tokens), count=len(tokens))
+    used = max((index + 1 for index, each in enumerate(types) if each != TokenType.UNUSED), default=0)
+    vocabulary = {token: index for index, token in enumerate(tokens[:used])}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [
+        {"id": index, "content": tokens[index], **flags, "special": each != TokenType.USER_DEFINED}
+        for index, each in enumerate(types)
+        if each in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+    ]
+    parts = _pieces(metadata, tokens, vocabulary) if kind == "llama" else _byte_level(metadata, pre, vocabulary)
+    post_processor = _post_processor(metadata, tokens, vocabulary, adds_bos=kind == "llama" or pre == "llama-bpe")
+    return {"version": "1.0", "added_tokens": added, "post_processor": post_processor, **parts}
+
+
+def _byte_level(metadata: Mapping[str, Any], pre: str, vocabulary: dict[str, int]) -> dict[str, Any]:
+    steps, skips_merges = _PRE[pre]
+    merges = [pair for pair in map(_pair, items(metadata, f"{_KEY}merges", str)) if "".join(pair) in vocabulary]
+    return {
+        "normalizer": {"type": "NFC"} if pre == "qwen2" else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": _bytes(True),
+        "model": {"type": "BPE", "ignore_merges": skips_merges, "vocab": vocabulary, "merges": merges},
+    }
+
+
+def _pieces(metadata: Mapping[str, Any], tokens: Sequence[str], vocabulary: dict[str, int]) -> dict[str, Any]:
+    scores = items(metadata, f"{_KEY}scores", float, count=len(tokens))
+    merges = [
+        [token[:place], token[place:]]
+        for token in sorted(vocabulary, key=lambda token: -scores[vocabulary[token]])
+        for place in range(1, len(token) if len(token) <= _LONGEST_PIECE else 0)
+        if token[:place] in vocabulary and token[place:] in vocabulary
+    ]
+    has_prefix = field(metadata, f"{_KEY}add_space_prefix", bool, True)
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    decoders = [space | {"pattern": {"String": _SPACE}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"}]
+    return {
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": _SPACE}] * has_prefix + [space],
+        },
+        "decoder": {
+            "type": "Sequence",
+            "decoders": decoders + [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * has_prefix,
+        },
+        "model": {
+            "type": "BPE",
+            "unk_token": _special_token(metadata, tokens, "unknown"),
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": vocabulary,
+            "merges": merges,
+        },
+    }
+
+
+def _post_processor(
+    metadata: Mapping[str, Any], tokens: Sequence[str], vocabulary: dict[str, int], adds_bos: bool
+) -> dict[str, Any]:
+    before, after = (
+        [token] if field(metadata, f"{_KEY}add_{name}_token", bool, usual) and token in vocabulary else []
+        for name, usual, token in (
+            ("bos", adds_bos, _special_token(metadata, tokens, "bos") or ""),
+            ("eos", False, _special_token(metadata, tokens, "eos") or ""),
+        )
+    )
+
+    def template(name: str) -> list[dict[str, Any]]:
+        pieces = (
+            [("SpecialToken", each) for each in before]
+            + [("Sequence", name)]
+            + [("SpecialToken", each) for each in after]
+        )
+        return [{kind: {"id": each, "type_id": 0}} for kind, each in pieces]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": template("A"),
+        "pair": template("A") + template("B"),
+        "special_tokens": {each: {"id": each, "ids": [vocabulary[each]], "tokens": [each]} for each in before + after},
+    }

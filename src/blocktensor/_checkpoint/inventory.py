@@ -1,0 +1,49 @@
+"""What a checkpoint holds, from its headers alone, as plain data."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from .._formats import dtype_name
+from .entries import Checkpoint, Entry, untied
+
+
+def _format(entry: Entry) -> str:
+    return entry.kind if entry.stored is None else entry.stored.type.name
+
+
+def _size(entries: Sequence[Entry]) -> dict[str, Any]:
+    weights, nbytes = sum(entry.numel for entry in entries), sum(entry.nbytes for entry in entries)
+    return {"weights": weights, "bytes": nbytes, "bits_per_weight": 8 * nbytes / weights if weights else None}
+
+
+def inventory(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Tied tensors count once in the totals."""
+    unique, ties = untied(checkpoint.entries)
+    by_format = defaultdict(list)
+    for entry in unique.values():
+        by_format[_format(entry)].append(entry)
+    tensors = []
+    for name, entry in checkpoint.entries.items():
+        grid = entry.layout.grid[: len(entry.shape)] if entry.layout else None
+        tensors.append(
+            {
+                "name": name,
+                "format": _format(entry),
+                "shape": list(entry.shape),
+                "dtype": dtype_name(entry.dtype),
+                "block_size": grid and [axis.block for axis in grid],
+                "phase": grid and [axis.phase for axis in grid],
+                **_size([entry]),
+                "loads_as_dense": entry.stored is not None,
+                "tied_to": ties.get(name),
+            }
+        )
+    return {
+        "convention": checkpoint.convention,
+        "files": [file.name for file in checkpoint.files],
+        "ranks": len(checkpoint.ranks) or None,
+        "total": {"tensors": len(unique), **_size(list(unique.values()))},
+        "formats": {name: {"tensors": len(entries), **_size(entries)} for name, entries in by_format.items()},
+        "tensors": tensors,
+    }

@@ -1,0 +1,171 @@
+"""What a convention that can be written tells the writer, and what such conventions share."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._grid import Grid, make_grid
+from .._grid.refine import refines
+from .._kernels import Layout, Packed
+from .._kernels.blocks import resample
+from .._kernels.codec import decode_scale
+from .._tensor import BlockTensor
+from .entries import Checkpoint, Entry, leaf_of, module_of
+
+# Matrices that servers do not run through their quantized linear layers.
+_NOT_LINEAR = re.compile(
+    r"(.*\.)?(\w*embed(ding)?s?|embed_\w+|token_embd|wte|wpe|shared|relative_attention_bias|lm_head|output"
+    r"|gate|router(\.\w+)?|shared_expert_gate)"
+)
+# Linear layers that vLLM joins into one.
+_FUSED = {
+    member: group
+    for group in (
+        ("q_proj", "k_proj", "v_proj"),
+        ("gate_proj", "up_proj"),
+        ("w1", "w3"),
+        ("q_a_proj", "kv_a_proj_with_mqa"),
+    )
+    for member in group
+}
+
+
+class Notes:
+    """What a user should know about a conversion, with the tensors that it concerns."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, dict[str, None]] = defaultdict(dict)
+
+    def add(self, text: str, name: str = "") -> None:
+        self._names[text][name] = None
+
+    def lines(self) -> list[str]:
+        lines = []
+        for text, (first, *others) in self._names.items():
+            lines.append(text + f": {first}" * bool(first) + f" and {len(others)} more" * bool(others))
+        return lines
+
+
+class Target:
+    """The defaults are those of a convention that can hold anything."""
+
+    name: str
+    needs_config = False
+    keeps_ties = False
+
+    def __init__(self, source: Checkpoint, notes: Notes) -> None:
+        self.source, self.notes = source, notes
+
+    def objection(self, entry: Entry) -> str | None:
+        """Why the convention has no place for the format or the grid of a quantized entry."""
+        return None
+
+    def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
+        """Why this weight is stored dense, whatever its format. A fresh one has not been rounded yet."""
+        return None
+
+    def groups(self, entries: Mapping[str, Entry]) -> list[list[str]]:
+        """Weights that must have one format and one outer scale."""
+        return []
+
+    def scheme(self, entry: Entry) -> object:
+        """Equal for entries that count as one format."""
+        return entry.layout is None
+
+    def own_form(self, layout: Layout) -> Layout:
+        """The layout to round to, so that the convention's readers need not round the scales again."""
+        return layout
+
+    def keeps(self, scale_name: str, weight: Entry | None) -> bool:
+        """Whether there is a place for an activation scale. `weight` is that of its module."""
+        return True
+
+    # For safetensors files.
+
+    def flatten(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        return {name: tensor}
+
+    def metadata(self, names: Sequence[str], ties: Mapping[str, str]) -> dict[str, str]:
+        """For the header of a file with these flattened tensors. One key only: several come out in random order."""
+        return {"format": "pt"}
+
+    def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
+        """The `quantization_config` of config.json."""
+        return None
+
+
+class LinearOnly(Target):
+    """A convention for servers that quantize their linear layers, and join some of them."""
+
+    needs_config = True
+
+    def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
+        assert entry.layout is not None
+        is_conv1d = self.source.config is not None and entry.layout.dim == 0
+        if len(entry.shape) > 2 and not is_fresh:
+            return None  # refused: as dense, the experts would be most of the model
+        if len(entry.shape) != 2 or leaf_of(name) != "weight" or is_conv1d or _NOT_LINEAR.fullmatch(module_of(name)):
+            return f"{self.name} quantizes no embeddings, heads, routers or other layers that are not linear"
+        return None
+
+    def groups(self, entries: Mapping[str, Entry]) -> list[list[str]]:
+        groups = defaultdict(list)
+        for name in entries:
+            if is_fused(name):
+                groups[module_of(module_of(name)), _FUSED[leaf_of(module_of(name))]].append(name)
+        return [names for names in groups.values() if len(names) > 1]
+
+
+def is_fused(name: str) -> bool:
+    return leaf_of(name) == "weight" and leaf_of(module_of(name)) in _FUSED
+
+
+def dense_modules(entries: Mapping[str, Entry]) -> list[str]:
+    """What a config lists as not quantized. A tied head has no tensor."""
+    matrices = [name for name, entry in entries.items() if entry.layout is None and len(entry.shape) > 1]
+    return list(dict.fromkeys([*map(module_of, matrices), "lm_head"]))
+
+
+def is_ragged(shape: Sequence[int], block_size: Sequence[int]) -> bool:
+    return any(size % block for size, block in zip(reversed(shape), reversed(block_size), strict=False))
+
+
+def first_fitting(layout: Layout, block_sizes: Iterable[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """The first of these regular grids whose every block has a single scale in `layout`."""
+    return next((size for size in block_sizes if all(map(refines, _grid(layout, size), layout.grid))), None)
+
+
+def _grid(layout: Layout, block_size: Sequence[int]) -> Grid:
+    return make_grid("save", layout.shape, block_size)
+
+
+def describe(layout: Layout) -> str:
+    phase = tuple(axis.phase for axis in layout.grid)
+    blocks = " x ".join(str(axis.block) for axis in layout.grid)
+    return f"{layout.format.name} in blocks of {blocks}" + f" with phase {phase}" * any(phase)
+
+
+def on_grid(tensor: BlockTensor, part: str, block_size: Sequence[int]) -> Tensor:
+    """A part, repeated to fit a grid that `first_fitting` has chosen."""
+    packed = tensor._packed
+    return resample(packed.parts[part], packed.layout.grid, _grid(packed.layout, block_size))
+
+
+def float_scales(tensor: BlockTensor, block_size: Sequence[int]) -> Tensor:
+    scale = on_grid(tensor, "scale", block_size)
+    return scale if scale.is_floating_point() else decode_scale(scale, tensor._layout.scale_dtype)
+
+
+def outer_parts(packed: Packed) -> tuple[Tensor, Tensor]:
+    """The outer scale's multiplier and divisor."""
+    multiplier = packed.parts["outer_scale"]
+    return multiplier, packed.parts.get("outer_divisor", torch.ones_like(multiplier))
+
+
+def is_uniform(values: Tensor) -> bool:
+    """Whether each row holds one value."""
+    return bool((values == values[..., :1]).all())

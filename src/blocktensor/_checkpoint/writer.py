@@ -1,0 +1,205 @@
+"""Writing a checkpoint in any convention: what fits is kept bit for bit, and what does not is refused."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from .._formats import Format, dtype_name
+from .conventions import block_fp8, compressed_tensors_target, dense, native
+from .entries import INPUT_SCALES, Checkpoint, Entry, is_activation_scale, leaf_of, module_of, natural_order, untied
+from .errors import CheckpointError, bad_file, brief, refusal
+from .fields import MAX_TENSORS, json_bytes
+from .locate import CONFIG, INDEX, WEIGHT_SUFFIXES, WEIGHTS, numbered
+from .output import check_output, staged
+from .progress import in_turn
+from .rounding import Rounding, rounded
+from .side_files import write_side_files
+from .sink import Sink
+from .target import Notes, Target
+
+GGUF = "gguf"
+_TARGETS: dict[str, type[Target]] = {
+    each.name: each
+    for each in (native.Native, compressed_tensors_target.CompressedTensors, block_fp8.BlockFp8, dense.Dense)
+}
+_TENSORS_PER_FILE = 50_000  # keeps a header well under its limit
+
+
+class Destination(NamedTuple):
+    path: str | os.PathLike[str]
+    convention: str | None = None  # by default GGUF for a path that ends in .gguf, and otherwise ours
+    overwrite: bool = False
+    max_shard_size: int = 5_000_000_000
+    progress: bool = True
+
+    @property
+    def is_file(self) -> bool:
+        return os.fspath(self.path).endswith(WEIGHT_SUFFIXES)
+
+    def checked(self) -> "Destination":
+        """With the convention filled in."""
+        is_gguf = os.fspath(self.path).endswith(".gguf")
+        convention = self.convention or (GGUF if is_gguf else native.NAME)
+        if not isinstance(convention, str) or convention not in (*_TARGETS, GGUF):
+            raise CheckpointError(f"cannot write the convention {convention!r}; use {', '.join(_TARGETS)} or {GGUF}")
+        if is_gguf and convention != GGUF:
+            raise bad_file(self.path, f"the name is that of a GGUF file, not of {convention}", "change one of them")
+        if self.is_file and not is_gguf and (convention == GGUF or _TARGETS[convention].needs_config):
+            cause = f"{convention} is not a lone safetensors file"
+            raise bad_file(self.path, cause, "name a .gguf file" if convention == GGUF else "name a folder")
+        if type(self.max_shard_size) is not int or self.max_shard_size <= 0:
+            raise CheckpointError(f"max_shard_size is {self.max_shard_size!r}; pass a positive number of bytes")
+        if not os.fspath(self.path):
+            raise CheckpointError("the output's path is empty; name a file or a folder")
+        return self._replace(convention=convention)
+
+
+@contextmanager
+def output_for(source: Checkpoint, destination: Destination) -> Iterator[Path]:
+    """Where to write. It becomes the destination at the end."""
+    beside = [file for file in source.side_files.values() if isinstance(file, Path)]
+    path = check_output(destination.path, destination.is_file, destination.overwrite, [*source.files, *beside])
+    with staged(path, destination.is_file, destination.overwrite) as draft:
+        yield draft
+
+
+def write_checkpoint(
+    source: Checkpoint,
+    destination: Destination,
+    *,
+    weights: Mapping[str, bool] | None = None,
+    rounding: Rounding | None = None,
+    requantize: Format | None = None,
+) -> list[str]:
+    """Write `source`, and return notes for the user.
+
+    `weights` are rounded by `rounding`, as `rounded` describes. Others are rounded to `requantize` if they do not fit.
+    """
+    destination = destination.checked()
+    with output_for(source, destination) as draft:
+        notes = Notes()
+        if destination.convention == GGUF:
+            from .gguf.target import Gguf  # importing gguf takes a while
+
+            target: Target = Gguf(source, notes)
+        else:
+            target = _TARGETS[destination.convention or ""](source, notes)
+        fresh = rounded(target, source.entries, weights, rounding) if weights and rounding else {}
+        if weights and not fresh:
+            raise CheckpointError(f"no weight can be quantized ({notes.lines()[0]}); choose another target or format")
+        entries = natural_order(_fitted(target, fresh, requantize))
+        if len(entries) > MAX_TENSORS // 5:
+            raise CheckpointError(f"there are {len(entries)} tensors; save at most {MAX_TENSORS // 5} together")
+        if destination.convention == GGUF:
+            target.write(entries, draft if destination.is_file else draft / "model.gguf", destination.progress)  # type: ignore[attr-defined]
+        else:
+            _write_safetensors(target, entries, draft, destination)
+    return notes.lines()
+
+
+def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) -> dict[str, Entry]:
+    """The entries as the target will hold them."""
+    source, notes = target.source.entries, target.notes
+    entries, misfits, reasons = source | fresh, {}, {}
+    for name, entry in entries.items():
+        if entry.stored is not None and name not in fresh and target.name != GGUF:
+            notes.add(f"GGUF's {entry.stored.type.name} is read as dense", name)
+        if entry.layout is None or name in fresh:
+            continue
+        if reason := target.dense_reason(name, entry, is_fresh=False):
+            reasons[name] = reason
+        elif reason := target.objection(entry):
+            misfits[name] = reason
+    for group in target.groups(entries):
+        if any(name in reasons for name in group):
+            joined = "vLLM joins it to a weight that cannot stay quantized"
+            reasons = {name: joined for name in group if entries[name].layout and name not in misfits} | reasons
+        elif any(name in misfits for name in group) or (
+            group[0] not in fresh and len({target.scheme(entries[name]) for name in group}) > 1
+        ):
+            others = " and ".join(leaf_of(module_of(name)) for name in group)
+            misfits |= {
+                name: f"vLLM joins {others}, but they differ in format or outer scale"
+                for name in group
+                if name not in misfits
+            }
+    for name, reason in misfits.items():
+        if requantize is None:
+            raise refusal(name, target.name, reason)
+    if requantize is not None and misfits:
+        again = rounded(target, entries, dict.fromkeys(misfits, False), Rounding(requantize))
+        entries |= again
+        fresh = fresh | again
+        for name in again:
+            notes.add(f"rounded again, to {requantize.name}", name)
+        reasons |= {
+            name: f"it fits neither in {entries[name].kind} nor in {requantize.name}"
+            for name in misfits
+            if name not in again
+        }
+    twins: dict[Entry, Entry] = {}
+    for name, reason in reasons.items():
+        if entries[name].layout is not None:
+            entries[name] = twins.setdefault(entries[name], entries[name].dense())
+            notes.add(f"dequantized to {dtype_name(entries[name].dtype)}, as {reason}", name)
+    for name in list(filter(is_activation_scale, entries)):
+        weight = f"{module_of(name)}.weight"
+        is_stale = leaf_of(name) in INPUT_SCALES and weight in fresh and fresh[weight].kind != source[weight].kind
+        if is_stale or not target.keeps(name, entries.get(weight)):
+            notes.add(f"left out, as {target.name} has no use for this activation scale here", name)
+            del entries[name]
+    return entries
+
+
+def _write_safetensors(target: Target, entries: dict[str, Entry], draft: Path, destination: Destination) -> None:
+    source, folder = target.source, draft.parent if destination.is_file else draft
+    unique, ties = untied(entries)
+    if not target.keeps_ties:
+        is_implied = (source.config or {}).get("tie_word_embeddings")
+        entries = {
+            name: entry for name, entry in entries.items() if not (is_implied and "lm_head" in name and name in ties)
+        }
+        unique, ties = entries, {}
+    files: list[Path] = []
+    places: dict[str, int] = {}
+    total = 0
+    with ExitStack() as cleanup:
+        sink = Sink(folder, cleanup)
+
+        def finish() -> None:
+            files.append(draft if destination.is_file else folder / f"{len(files)}.part")
+            own_ties = {name: twin for name, twin in ties.items() if twin in sink.tensors}
+            sink.write(files[-1], target.metadata(list(sink.tensors), own_ties))
+
+        for name, tensor in in_turn(unique, "writing", destination.progress):
+            parts = target.flatten(name, tensor)
+            size = sum(part.nbytes for part in parts.values())
+            is_full = sink.nbytes + size > destination.max_shard_size or len(sink.tensors) > _TENSORS_PER_FILE
+            if is_full and sink.tensors and not destination.is_file:
+                finish()
+                sink = Sink(folder, cleanup)
+            for clash in parts.keys() & places.keys() or (parts.keys() - {name}) & entries.keys():
+                raise CheckpointError(f"the name {brief(clash)} is needed for a part of {brief(name)}; rename one")
+            sink.add(parts)
+            places |= dict.fromkeys(parts, len(files))
+            total += size
+            del tensor, parts
+        finish()
+    if destination.is_file:
+        return
+    names = [WEIGHTS] if len(files) == 1 else [numbered("model", place + 1, len(files)) for place in range(len(files))]
+    for file, name in zip(files, names, strict=True):
+        file.rename(folder / name)
+    if len(files) > 1:
+        weight_map = {name: names[place] for name, place in places.items()}
+        (folder / INDEX).write_bytes(json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map}))
+    write_config(source, target.settings(entries), folder, target.needs_config)
+
+
+def write_config(source: Checkpoint, settings: object, folder: Path, is_needed: bool = False) -> None:
+    if source.config is not None or is_needed:
+        config = (source.config or {}) | ({"quantization_config": settings} if settings else {})
+        (folder / CONFIG).write_bytes(json_bytes(config))
+    write_side_files(source.side_files, folder)

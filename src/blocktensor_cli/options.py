@@ -1,0 +1,51 @@
+"""Arguments that several commands take."""
+
+import argparse
+import importlib.util
+import re
+from typing import Any
+
+CONVENTIONS = ["blocktensor", "compressed-tensors", "fp8", "gguf", "dense"]
+DTYPES = ["float32", "bfloat16", "float16"]
+SOURCE = "a folder, a .safetensors or .gguf file, or a Hugging Face hub name"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def block_size(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"(-1|[1-9]\d*)([x,](-1|[1-9]\d*))?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a block size such as 32, 128x128, or -1 for a whole row")
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9]\d*) ?([KMG]?)B?", text.upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 5GB")
+    return int(match[1]) * 1000 ** " KMG".index(match[2] or " ")
+
+
+def add_command(commands: Any, name: str, summary: str, run: Any) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_skip(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--skip", action="append", default=[], metavar="PATTERN", help="leave matching weights as they are; repeatable"
+    )
+
+
+def dtype_of(args: argparse.Namespace) -> Any:
+    import torch
+
+    return None if args.dtype == "auto" else getattr(torch, args.dtype)
+
+
+def need_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise ValueError("transformers is not installed; install it, or blocktensor with the extra [transformers]")
