@@ -10,7 +10,7 @@ import torch
 
 import blocktensor as bt
 
-from . import algebra, distribution, generation, kernels
+from . import algebra, checkpoints, distribution, generation, kernels
 from .harness import HEADER
 
 PARTS = {
@@ -19,6 +19,7 @@ PARTS = {
         *(kernels.batch_one, kernels.batch_256, kernels.quantize, kernels.dequantize, generation.generation),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
+        checkpoints.checkpoints,
     )
 }
 

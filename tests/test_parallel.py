@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,11 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 import blocktensor as bt
+from blocktensor._checkpoint.reader import open_model
+from blocktensor._models import loading
 from blocktensor._models.quantizer import parameter_bytes
 
-from .helpers import ROOT
+from .helpers import ROOT, assert_same_bits, run
 from .test_cli import COMMAND
 from .tiny_models import greedy, save_tiny_model, tiny_model
 
@@ -114,6 +117,26 @@ def test_a_sharded_model_loads_on_another_world_size(ranks, kind, tmp_path):
     assert ranks.run(save_model, "2", kind, tmp_path) == ranks.run(load_model, "3", kind, tmp_path)
 
 
+def from_rank_files(mesh, folder):
+    checkpoint = open_model(folder)
+    expected = bt.parallelize(bt.load_model(folder), mesh)
+    others = [share if rank == mesh.get_local_rank() else None for rank, share in enumerate(checkpoint.ranks)]
+    unread = {name: replace(entry, read=None) for name, entry in checkpoint.entries.items()}
+    model = loading.rank_from(replace(checkpoint, entries=unread, ranks=others), mesh)
+    for (name, ours), theirs in zip(model.named_parameters(), expected.parameters(), strict=True):
+        assert (type(ours), ours.shape) == (type(theirs), theirs.shape), name
+        assert_same_bits(*(each.to_local() if isinstance(each, DTensor) else each for each in (ours, theirs)))
+    assert greedy(model, 4) == greedy(expected, 4)
+
+
+@on_ranks
+@pytest.mark.parametrize(("kind", "mesh"), [("llama", "2"), ("qwen2", "2"), ("gpt_oss", "3"), ("qwen3_moe", "3")])
+def test_a_rank_loads_from_its_own_file_alone(ranks, kind, mesh, tmp_path):
+    run("quantize", save_tiny_model(tmp_path, kind), tmp_path / "whole", "--format", "nvfp4")
+    run("shard", tmp_path / "whole", tmp_path / "ranks", "--ranks", mesh)
+    ranks.run(from_rank_files, mesh, tmp_path / "ranks")
+
+
 def refusals(mesh):
     with pytest.raises(ValueError, match="has no tensor-parallel plan"):
         bt.parallelize(tiny_model("gpt2"), mesh)
@@ -141,10 +164,10 @@ def compiled_run(name):
 
 
 def test_compiled_on_a_warm_cache(tmp_path):
-    for run, name in enumerate(["mxfp8_e4m3", "mxfp8_e4m3", "mxfp8_e5m2"]):
+    for number, name in enumerate(["mxfp8_e4m3", "mxfp8_e4m3", "mxfp8_e5m2"]):
         shared = {
             "TORCHINDUCTOR_CACHE_DIR": f"{tmp_path}/cache",
-            "BLOCKTENSOR_STORE": f"{tmp_path}/{run}",
+            "BLOCKTENSOR_STORE": f"{tmp_path}/{number}",
             "WORLD_SIZE": "2",
         }
         command = [sys.executable, "-c", f"from tests.test_parallel import compiled_run; compiled_run({name!r})"]
@@ -164,10 +187,12 @@ def generate(tmp_path_factory):
     return [COMMAND, "generate", save_tiny_model(tmp_path_factory.mktemp("model")), "--format", "mxfp4"]
 
 
-def test_the_command_gives_the_same_text_on_any_ranks(generate):
+def test_the_command_gives_the_same_text_on_any_ranks(generate, tmp_path):
+    run("quantize", generate[2], tmp_path / "whole", "--format", "mxfp4")
+    run("shard", tmp_path / "whole", tmp_path / "ranks", "--ranks", 2)
     torchrun = [str(Path(sys.executable).with_name("torchrun")), "--nproc-per-node=2", "--no-python"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    commands = [generate, [*generate, "--ranks", "3"], [*torchrun, *generate]]
+    commands = [generate, [*generate, "--ranks", "3"], [*torchrun, COMMAND, "generate", tmp_path / "ranks"]]
     one, three, two = (
         subprocess.check_output([*c, "--max-new-tokens", "8"], text=True).rsplit("\n\n", 1) for c in commands
     )

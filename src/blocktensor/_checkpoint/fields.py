@@ -10,7 +10,7 @@ from typing import Any
 from .errors import NotFoundError, bad_file, blaming, brief
 
 # docs/checkpoints.md states these.
-MAX_HEADER_BYTES = 25_000_000
+MAX_HEADER_BYTES = 16_000_000
 MAX_JSON_BYTES = 64_000_000
 MAX_JSON_VALUES = 3_000_000
 MAX_TENSORS = 500_000
@@ -39,8 +39,9 @@ def first_bytes(path: Path, count: int) -> bytes:
     except FileNotFoundError:
         cause = "it is a link to nothing" if path.is_symlink() else "the file is missing"
         raise bad_file(path, cause, "download the checkpoint again", NotFoundError) from None
-    except OSError as error:
-        raise bad_file(path, f"it cannot be read ({error.strerror})", "check the path and its permissions") from None
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "its name is no text")
+        raise bad_file(path, f"it cannot be read ({cause})", "check the path and its permissions") from None
     if start.startswith(b"version https://git-lfs"):
         raise bad_file(path, "it is a Git LFS pointer, not the data", "run git lfs pull")
     return start[:count]

@@ -33,7 +33,7 @@ DTYPES = {
 }
 U8, E4M3, F32 = torch.uint8, torch.float8_e4m3fn, torch.float32
 FLOATS = (F32, torch.bfloat16, torch.float16)
-_MAX_HEADERS_BYTES = 4 * MAX_HEADER_BYTES
+_MAX_HEADERS_BYTES = 100_000_000
 
 
 def mark_mapped(tensor: Tensor) -> Tensor:

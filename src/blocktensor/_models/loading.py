@@ -1,6 +1,7 @@
 """A transformers model and its tokenizer from a checkpoint. No code from the checkpoint runs."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -136,6 +137,11 @@ def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtyp
         )
     if report["missing_keys"]:
         raise _lacking(checkpoint, sorted(report["missing_keys"]))
+    if unused := sorted(report["unexpected_keys"]):
+        warnings.warn(
+            f"{checkpoint.path}: the model has no place for {len(unused)} tensors, such as {brief(unused[0])}",
+            stacklevel=4,
+        )
     if hasattr(model, "hf_quantizer"):
         model.hf_quantizer.activation_scales = scales
     model.config.name_or_path = model.name_or_path = str(checkpoint.path)
