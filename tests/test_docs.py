@@ -38,4 +38,6 @@ def test_the_op_table_is_current():
 def test_every_format_and_public_name_is_documented():
     assert [name for name in FORMATS if f"`{name}`" not in (ROOT / "docs/formats.md").read_text()] == []
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in (*bt.__all__, *distributed.__all__, *spmd.__all__) if name not in text] == []
+    assert [
+        name for name in (*bt.__all__, "BlockTensorConfig", *distributed.__all__, *spmd.__all__) if name not in text
+    ] == []

@@ -53,8 +53,11 @@ class Value(NamedTuple):
             return struct.unpack(f"<{_CODES[self.type]}", self.data)[0]
         if self.type == _T.ARRAY and self.item_type != _T.STRING:
             return np.frombuffer(self.data, f"<{_CODES[self.item_type or self.type]}").tolist()
-        cursor = _Cursor(self.data)
-        texts = [cursor.text() for _ in range(self.size)]
+        data, end, texts = bytes(self.data), 0, []
+        for _ in range(self.size):  # the lengths were checked when the header was read
+            start = end + 8
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            texts.append(data[start:end].decode("utf-8", "surrogateescape"))
         return texts if self.type == _T.ARRAY else texts[0]
 
 

@@ -106,7 +106,9 @@ class ToGguf:
         keys = {f"{self.architecture}.{key}": value for key, value in self._rope.keys.items()}
         for key, value in (keys | {f"{self.architecture}.{_EPSILON}": float(self._epsilon)} | self._vocabulary).items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+            writer.add_key_value(
+                key, value, kind, gguf.GGUFValueType.get_type(value[0]) if isinstance(value, list) else None
+            )
 
     def translate(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         factors = self._rope.factors

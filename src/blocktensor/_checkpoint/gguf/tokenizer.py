@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -163,11 +163,11 @@ def from_gguf(path: Path, metadata: Mapping[str, Any]) -> SideFiles:
         return {}
     makers = {"tokenizer.json": _tokenizer, "tokenizer_config.json": _config, "generation_config.json": _generation}
 
+    tokens = cache(partial(items, metadata, f"{_KEY}tokens", str))
+
     def make(maker: Any) -> bytes:
         with blaming(path):
-            return json_bytes(
-                maker(path, metadata, items(metadata, f"{_KEY}tokens", str)), is_compact=maker is _tokenizer
-            )
+            return json_bytes(maker(path, metadata, tokens()), is_compact=maker is _tokenizer)
 
     return {name: partial(make, maker) for name, maker in makers.items()}
 
