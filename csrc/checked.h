@@ -9,19 +9,13 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels.h"
+#include "element.h"
 
 namespace bt {
 
 using Tensor = nanobind::ndarray<nanobind::device::cpu>;
 using Indices = nanobind::ndarray<const Index, nanobind::ndim<1>, nanobind::c_contig, nanobind::device::cpu>;
 using GridSpec = std::vector<std::tuple<Index, Index, Index>>;  // size, block and phase per dim
-
-// Raises ValueError unless `condition` holds.
-void require(bool condition, const char* subject, const char* problem);
-
-Element make_element(const std::string& kind, int bits, int exponent_bits, int bias, int flip, float unit,
-                     bool has_nan_code, const std::vector<float>& values);
 
 // Raises IndexError unless all are below `size`. A copy, so that no other thread can change them afterwards.
 std::vector<Index> checked_indices(const Indices& indices, Index size);

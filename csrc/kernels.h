@@ -33,10 +33,12 @@ struct Element {
     float unit, min, max;
     bool has_nan_code;  // E4M3
 
-    // For 4-bit codes whose values are small multiples of one step: value = (lookup[code] - lookup_bias) * lookup_step.
+    // For 2- and 4-bit codes whose values are small multiples of one step: value = (lookup[code] - lookup_bias) *
+    // lookup_step.
     bool has_lookup;
     Byte lookup[16];
     float lookup_bias, lookup_step;
+    float nibble_values[16];  // of any 4-bit codes
 };
 
 // Element i is in block (i + phase) / block.
@@ -66,8 +68,24 @@ struct Product {
     const Operand* weight;
     bool transposed;  // the operand's rows are k, not n
     Index m, n, k;
+    Index first_row = 0;  // of x, out and bias
     Array x, out, bias;
+    const Operand* quantized_x = nullptr;  // takes the place of x
     float alpha, beta;
+};
+
+// One trial of a scale search.
+struct Move {
+    float scale;     // added to a one-byte scale, or a factor for a float one
+    float shift;     // for the zero point or the offset
+    bool from_best;  // whether this and the next ones start from the best so far
+};
+
+// Improves on the scales of a published rule, if there are moves.
+struct Search {
+    const Move* moves = nullptr;
+    Index count = 0;
+    const float* importance = nullptr;  // per column, from 0 to 1, and readable for a vector beyond
 };
 
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void*);
@@ -75,6 +93,7 @@ using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (
 struct Pool {
     ParallelFor parallel_for;  // torch's; null runs everything on the calling thread
     int threads;
+    bool has_bfloat16;  // whether the processor multiplies pairs of bfloat16, faster than float32
 };
 
 // Calls `task(context, i, worker)` for each i below `count`. `worker` is below `pool.threads`. Tasks must not throw.
@@ -93,7 +112,7 @@ class Scratch {
 
 struct Kernels {
     float (*amax)(const Pool&, const Array& values, Index count);
-    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int carry);
+    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int carry, const Search&);
     // Row i of `out` is row index[i] of the operand, or row i without an index.
     void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);
     void (*matmul)(const Pool&, const Product&);
@@ -103,6 +122,15 @@ namespace portable {
 extern const Kernels kernels;
 }
 namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx2_vnni {
+extern void (*const product)(const Pool&, const Product&);
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace neon {
 extern const Kernels kernels;
 }
 

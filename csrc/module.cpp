@@ -5,13 +5,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-
-#ifdef BT_X86
-#include <cpuid.h>
-#endif
+#include <cstring>
 
 #include "checked.h"
 #include "moves.h"
+#include "sets.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,24 +17,12 @@ using namespace nb::literals;
 namespace bt {
 namespace {
 
-// Narrowest first.
-std::vector<std::pair<std::string, const Kernels*>> available_sets() {
-    std::vector<std::pair<std::string, const Kernels*>> sets{{"portable", &portable::kernels}};
-#ifdef BT_X86
-    unsigned a, b, c, d;
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        sets.emplace_back("avx2", &avx2::kernels);
-#endif
-    return sets;
-}
-
 class CheckedKernels {
   public:
     CheckedKernels(const std::string& name, std::uintptr_t parallel_for)
         : parallel_for_(reinterpret_cast<ParallelFor>(parallel_for)) {
-        for (const auto& [known, kernels] : available_sets()) {
-            if (known == name) kernels_ = kernels;
+        for (const InstructionSet& set : available_sets()) {
+            if (set.name == name) kernels_ = &set.kernels, has_bfloat16_ = set.has_bfloat16;
         }
         require(kernels_, name.c_str(), "is no instruction set of this machine");
     }
@@ -49,13 +35,23 @@ class CheckedKernels {
         return kernels_->amax(pool(threads), array, count);
     }
 
-    void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int carry, int threads) const {
+    void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int carry,
+                  const std::vector<std::tuple<float, float, bool>>& trials, const std::optional<Tensor>& importance,
+                  int threads) const {
         const Array array = dense_array("values", values, out.shape, out.rank);
         if (values.size() == 0) return;
         check_rule(out, rule, carry);
         require(array.stride[out.rank - 1] == Index(values.itemsize()), "values", "must be adjacent along a row");
+        std::vector<Move> moves;
+        for (const auto& [scale, shift, from_best] : trials) moves.push_back({scale, shift, from_best});
+        std::vector<float> weights(moves.empty() ? 0 : std::size_t(out.columns) + 64, 1.0f);
+        if (importance && !moves.empty()) {
+            const Array given = dense_array("importance", *importance, &out.columns, 1);
+            require(given.type == Number::float32 && given.stride[0] == 4, "importance", "must be adjacent float32");
+            std::memcpy(weights.data(), given.data, std::size_t(out.columns) * sizeof(float));
+        }
         nb::gil_scoped_release released;
-        kernels_->quantize(pool(threads), array, out, rule, carry);
+        kernels_->quantize(pool(threads), array, out, rule, carry, {moves.data(), Index(moves.size()), weights.data()});
     }
 
     void dequantize(const CheckedOperand& op, const Tensor& out, int threads) const {
@@ -125,13 +121,19 @@ class CheckedKernels {
         if (out.size()) kernels_->dequantize(pool(threads), op, rows.data(), shape[0], array);
     }
 
-    void matmul(const Tensor& x, const CheckedOperand& weight, bool transposed, const Tensor& out,
+    template <class Activations>
+    void matmul(const Activations& x, const CheckedOperand& weight, bool transposed, const Tensor& out,
                 const std::optional<Tensor>& bias, float alpha, float beta, int threads) const {
         require(weight.rank == 2, "the weight", "is no matrix");
         Product p;
         p.weight = &weight, p.transposed = transposed, p.alpha = alpha, p.beta = beta;
-        p.m = row_count(x), p.n = weight.shape[transposed], p.k = weight.shape[!transposed];
-        p.x = dense_rows("x", x, p.m, p.k);
+        p.m = row_count(out), p.n = weight.shape[transposed], p.k = weight.shape[!transposed];
+        if constexpr (std::is_same_v<Activations, Tensor>) {
+            p.x = dense_rows("x", x, p.m, p.k);
+        } else {
+            require(x.rows == p.m && x.columns == p.k, "x", "does not fit the product");
+            p.quantized_x = &x, p.x.type = Number::float32;
+        }
         p.out = dense_rows("out", out, p.m, p.n);
         p.bias.data = nullptr;
         if (bias && bias->ndim() == 1) {
@@ -144,11 +146,30 @@ class CheckedKernels {
         if (out.size()) kernels_->matmul(pool(threads), p);
     }
 
+    // `F.linear` on bare addresses, for products so small that describing their buffers would take most of the time.
+    // The caller vouches that x, out and any bias are contiguous arrays of `type`, with `rows` rows that fit the
+    // weight.
+    void linear(const CheckedOperand& weight, bool transposed, Number type, Index rows, std::uintptr_t x,
+                std::uintptr_t out, std::uintptr_t bias, int threads) const {
+        require(weight.rank == 2 && rows > 0 && x && out, "a product", "has no memory");
+        Product p;
+        p.weight = &weight, p.transposed = transposed, p.alpha = p.beta = 1;
+        p.m = rows, p.n = weight.shape[transposed], p.k = weight.shape[!transposed];
+        const auto describe = [type](Array& array, std::uintptr_t address, Index columns) {
+            array.data = reinterpret_cast<Byte*>(address), array.type = type;
+            array.stride[1] = type == Number::float32 ? 4 : 2, array.stride[0] = columns * array.stride[1];
+        };
+        describe(p.x, x, p.k), describe(p.out, out, p.n), describe(p.bias, bias, 0);
+        nb::gil_scoped_release released;
+        kernels_->matmul(pool(threads), p);
+    }
+
   private:
-    Pool pool(int threads) const { return {parallel_for_, std::max(threads, 1)}; }
+    Pool pool(int threads) const { return {parallel_for_, std::max(threads, 1), has_bfloat16_}; }
 
     ParallelFor parallel_for_;
     const Kernels* kernels_ = nullptr;
+    bool has_bfloat16_ = false;
 };
 
 }  // namespace
@@ -189,19 +210,23 @@ NB_MODULE(_native, m) {
     nb::class_<CheckedKernels>(m, "Kernels")
         .def(nb::init<const std::string&, std::uintptr_t>())
         .def("amax", &CheckedKernels::amax)
-        .def("quantize", &CheckedKernels::quantize)
+        .def("quantize", &CheckedKernels::quantize, "values"_a, "out"_a, "rule"_a, "carry"_a, "moves"_a,
+             "importance"_a.none(), "threads"_a)
+        .def("linear", &CheckedKernels::linear)
         .def("dequantize", &CheckedKernels::dequantize)
         .def("copy_codes", &CheckedKernels::copy_codes)
         .def("take_columns", &CheckedKernels::take_columns)
         .def("write_tiles", &CheckedKernels::write_tiles)
         .def("move_records", &CheckedKernels::move_records)
         .def("gather", &CheckedKernels::gather)
-        .def("matmul", &CheckedKernels::matmul, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(), "alpha"_a,
-             "beta"_a, "threads"_a);
+        .def("matmul", &CheckedKernels::matmul<CheckedOperand>, "x"_a, "weight"_a, "transposed"_a, "out"_a,
+             "bias"_a.none(), "alpha"_a, "beta"_a, "threads"_a)
+        .def("matmul", &CheckedKernels::matmul<Tensor>, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(),
+             "alpha"_a, "beta"_a, "threads"_a);
 
     m.def("instruction_sets", [] {
         std::vector<std::string> names;
-        for (const auto& set : available_sets()) names.push_back(set.first);
+        for (const auto& set : available_sets()) names.push_back(set.name);
         return names;
     });
 }

@@ -9,6 +9,9 @@ from blocktensor._kernels import reference, select
 
 from .helpers import FORMATS
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

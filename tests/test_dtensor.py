@@ -121,6 +121,21 @@ def test_quantizing_shards_gives_the_bytes_of_the_whole(ranks, mesh, record):
     ranks.run(quantize_sharded, mesh, record)
 
 
+def search_sharded(mesh):
+    x, options = varied(11, 75), {"scale_rule": "search", "importance": torch.rand(75)}
+    expected = bt.quantize(x, "nvfp4", **options)
+    for placements in placements_of(mesh):
+        sharded = distribute_tensor(x.clone(), mesh, placements, src_data_rank=None).requires_grad_()
+        q = bt.quantize(sharded, "nvfp4", **options)
+        assert_same_tensor(q.detach().full_tensor(), expected)
+        (q.to_local() * 3).sum().backward()
+        assert torch.equal(sharded.grad.full_tensor(), torch.full_like(x, 3))
+
+
+def test_a_search_gives_the_bytes_of_the_whole(ranks):
+    ranks.run(search_sharded, "2x2")
+
+
 def only_statistics_travel(mesh):
     x = varied(8, 4096)
     x[2, 2050] = math.nan

@@ -143,8 +143,8 @@ def test_the_extension_checks_dense_buffers():
     for call in (
         lambda: kernels.dequantize(operand, buffer(4, 63), 1),
         lambda: kernels.dequantize(operand, buffer(4, 64, dtype=torch.float64), 1),
-        lambda: kernels.quantize(buffer(3, 64), operand, _native.Rule.power_of_two, 0, 1),
-        lambda: kernels.quantize(buffer(4, 64), operand, _native.Rule.asymmetric, 0, 1),
+        lambda: kernels.quantize(buffer(3, 64), operand, _native.Rule.power_of_two, 0, [], None, 1),
+        lambda: kernels.quantize(buffer(4, 64), operand, _native.Rule.asymmetric, 0, [], None, 1),
         lambda: kernels.matmul(buffer(2, 63), operand, False, buffer(2, 4), None, 1, 1, 1),
         lambda: kernels.matmul(buffer(2, 64), operand, False, buffer(1, 4), None, 1, 1, 1),
         lambda: kernels.matmul(buffer(2, 64), operand, False, buffer(2, 4), buffer(3), 1, 1, 1),
@@ -185,7 +185,7 @@ def test_backend_context():
     with bt.backend("reference"):
         assert bt.backend_info().name == "reference"
     assert bt.backend_info().name == "cpu"
-    with pytest.raises(ValueError, match="use 'reference' or 'cpu'"), bt.backend("gpu"):
+    with pytest.raises(ValueError, match="use 'reference', 'cpu' or 'triton'"), bt.backend("gpu"):
         pass
 
 

@@ -1,11 +1,14 @@
 import logging
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import blocktensor as bt
+from blocktensor._kernels import cpu
 
 from .helpers import ALL_FORMATS, DTYPES, dense, rebuilt, relative_error, varied
 
@@ -174,3 +177,85 @@ def test_bad_operands():
     for index in (9, -1):
         with pytest.raises(IndexError, match=f"embedding: index {index} is out of range"):
             F.embedding(torch.tensor([index]), q)
+
+
+@pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+def test_q8_0_activations_give_the_product_of_the_dequantized_operands(backend, record):
+    whole = bt.quantize(varied(70, 700), record)
+    for batch in (1, 2, 9):
+        x = bt.quantize(varied(batch, 700), "q8_0")
+        x.codes[0, :64] = 0x80 if batch == 2 else x.codes[0, :64]
+        for a, w in ((x, whole), (x[:, :640], whole[:, 48:688]), (x[:, 6:], whole[1:, 6:]), (x[:, :-5], whole[:, 5:])):
+            exact = a.dequantize().double() @ w.dequantize().double().T
+            assert relative_error(F.linear(a, w), exact) <= 2e-6
+            assert relative_error(a @ w.T, exact) <= 2e-6
+            assert relative_error(F.linear(a.bfloat16(), w.bfloat16()), exact) <= 1.1 * relative_error(
+                exact.bfloat16(), exact
+            )
+
+
+@pytest.mark.parametrize("batch", [1, 9])
+def test_nan_and_inf_with_q8_0_activations(backend, batch):
+    weight, x = torch.randn(40, 96), torch.randn(2, batch, 96)
+    x[1, 0, 50] = math.nan
+    q = bt.quantize(weight, "q4_0")
+    q.scale[3, 1], q.scale[20, 0] = math.inf, math.nan
+    for rounded in bt.quantize(x, "q8_0"):
+        expected = (rounded.dequantize()[:, None] * q.dequantize()).sum(-1)
+        torch.testing.assert_close(F.linear(rounded, q), expected, equal_nan=True, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("name", ["q4_0", "int4", "mxfp8", "bfp8"])
+def test_every_batch_size_around_a_change_of_kernel(instruction_set, name):
+    q = bt.quantize(varied(100, 9000, dtype=torch.bfloat16), name)
+    for batch in (2, 3, 8, 9, 16, 17, 40, 41):
+        assert_accurate(torch.randn(batch, 9000).bfloat16(), q)
+    for weight in (q[:, :200], q[:5, :200], q[:, :600].t()):
+        assert_accurate(torch.randn(1030, weight.shape[1]).bfloat16(), weight)
+
+
+def test_torch_multiplies_panels_where_it_has_matrix_units(monkeypatch):
+    monkeypatch.setattr(cpu, "TILE_ROWS", 4)
+    monkeypatch.setattr(cpu, "_PANEL", 64 * 300)
+    q, c = bt.quantize(varied(150, 300, dtype=torch.bfloat16), "nvfp4"), torch.randn(5, 150).bfloat16()
+    for weight in (q, q.t(), q[3:, 7:]):
+        assert_accurate(torch.randn(2, 5, weight.shape[1]).bfloat16(), weight)
+    x = torch.randn(5, 300).bfloat16()
+    torch.testing.assert_close(
+        torch.addmm(c, x, q.t(), alpha=2, beta=3), torch.addmm(c, x, q.dequantize().t(), alpha=2, beta=3)
+    )
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_calls_from_several_threads_at_once():
+    q = bt.quantize(varied(300, 1000, dtype=torch.bfloat16), "q4_0")
+
+    def work(batch):
+        x = torch.arange(batch * 1000.0).sin().view(batch, 1000).bfloat16()
+        return torch.cat(
+            [
+                F.linear(x, q),
+                F.linear(bt.quantize(x, "q8_0"), q[:]),
+                x[:, :300] @ q[:, :300],
+                q[:batch, :300].dequantize(),
+            ]
+        )
+
+    batches = [1, 3, 50, 8] * 10
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(work, batches), map(work, batches)))
+
+
+@pytest.mark.skipif("LARGE_TESTS" not in os.environ, reason="needs 6 GB of memory; set LARGE_TESTS=1")
+def test_more_than_2_to_the_31_elements():
+    values = torch.zeros(66_000, 32_768, dtype=torch.bfloat16)
+    values[-2:] = torch.randn(2, 32_768)
+    q, tail = bt.quantize(values, "nvfp4"), bt.quantize(values[-2:], "nvfp4")
+    assert torch.equal(q.dequantize(out=values)[-2:], tail.dequantize())
+    assert torch.equal(F.embedding(torch.tensor([65_999]), q), tail[1:].dequantize())
+    for batch in (1, 4, 41):
+        x = torch.randn(batch, 32_768).bfloat16()
+        for a in (x, bt.quantize(x, "q8_0")):
+            torch.testing.assert_close(F.linear(a, q)[:, -2:], F.linear(a, tail), rtol=0.02, atol=2)
+    torch.testing.assert_close(values.new_ones(1, 66_000) @ q, values.new_ones(1, 2) @ tail)

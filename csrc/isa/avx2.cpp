@@ -1,12 +1,18 @@
-// AVX2 with FMA and F16C. portable.cpp says what each function does.
+// AVX2 with FMA and F16C, and built again with AVX-VNNI. portable.cpp says what the basic functions do.
 #include <immintrin.h>
+
+#include <utility>
 
 #include "../kernels.h"
 
+#ifdef __AVXVNNI__
+namespace bt::avx2_vnni {
+#else
 namespace bt::avx2 {
+#endif
 namespace {
 
-constexpr int kLanes = 8;
+constexpr int kLanes = 8, kRegisters = 16;
 #include "types.h"
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -15,16 +21,6 @@ BT_INLINE float sum_lanes(Floats v) {
     __m128 sum = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     sum += _mm_movehl_ps(sum, sum);
     return sum[0] + sum[1];
-}
-
-BT_INLINE Ints max_of_each(const Ints* v) {
-    auto fold = [](Ints a, Ints b) {
-        return max(Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0x88)),
-                   Ints(_mm256_shuffle_ps(Floats(a), Floats(b), 0xDD)));
-    };
-    const __m256i low = __m256i(fold(fold(v[0], v[1]), fold(v[2], v[3])));
-    const __m256i high = __m256i(fold(fold(v[4], v[5]), fold(v[6], v[7])));
-    return max(Ints(_mm256_blend_epi32(low, high, 0xF0)), Ints(_mm256_permute2x128_si256(low, high, 0x21)));
 }
 
 template <class T>
@@ -55,55 +51,60 @@ BT_INLINE Halves low_bytes_times_16(Halves pairs) {
     return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(16), __m256i(pairs)));
 }
 
-// A byte shuffle fetches the two bytes that hold each code, and a product shifts it up: one decoder for every width.
-struct Unpacker {
+struct Unpacker : ShuffledCodes {
     static constexpr int kReach = 16;
-    Halves bytes, factors;
-
-    void init(int bits, int first_bit) {
-        for (int i = 0; i < 2 * kLanes; ++i) {
-            const int position = first_bit + i * bits;
-            bytes[i] = std::uint16_t(position / 8 * 0x101 + 0x100);
-            factors[i] = std::uint16_t(1 << max(16 - bits - position % 8, 0));
-        }
-    }
 
     BT_INLINE Halves operator()(const Byte* from) const {
         return Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(bytes))) * factors;
     }
 };
 
-// Integer products, for loops/dot_integer.h.
 #define BT_INTEGER_PRODUCTS
 
-// Per 32-bit lane, the sum of two products of a signed byte with a 16-bit integer.
-BT_INLINE Ints dot_shorts(const Byte* bytes, const std::int16_t* shorts) {
-    return Ints(_mm256_madd_epi16(_mm256_cvtepi8_epi16(load<__m128i>(bytes)), load<__m256i>(shorts)));
-}
+// Signed bytes as 16-bit integers.
+BT_INLINE Shorts widen_bytes(const Byte* from) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
 
-BT_INLINE Ints repeat_table(const Byte* table) { return Ints(_mm256_broadcastsi128_si256(load<__m128i>(table))); }
-BT_INLINE Ints look_up(Ints table, Ints nibbles) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(nibbles))); }
+// Per 32-bit lane, the sum of its two products.
+BT_INLINE Ints dot_shorts(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 
-// Per 32-bit lane, weight * (a . x + b . y) over its four bytes. a and b are unsigned and below 64; x and y are signed.
-BT_INLINE Ints dot_bytes(Ints a, Ints x, Ints b, Ints y, short weight) {
-    const __m256i pairs =
-        _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(x)), _mm256_maddubs_epi16(__m256i(b), __m256i(y)));
-    return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(weight)));
-}
+// Each byte of `places` picks one of the 16 bytes of `table` that lie beside it.
+BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(places))); }
 
-// Lane i is from[i / Repeats].
-template <int Repeats>
-BT_INLINE Floats repeat_each(const float* from) {
-    static_assert(Repeats == 2 || Repeats == 4);
-    const __m256i order =
-        Repeats == 2 ? _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3) : _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
-    return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)), order);
+// Per 32-bit lane, sum + a . x + b . y over its four bytes. x and y are signed. a and b are from 0 to 63 or, if Wide,
+// any signed byte plus kWideBias. Without kHasWideDot, Wide is slower and x and y may not be -128.
+#ifdef __AVXVNNI__
+constexpr bool kHasWideDot = true;
+constexpr int kWideBias = 128;
+
+template <bool Wide>
+BT_INLINE Ints dot_bytes(Ints sum, Ints a, Ints x, Ints b, Ints y) {
+    const __m256i first = _mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(x));
+    return Ints(_mm256_dpbusd_avx_epi32(first, __m256i(b), __m256i(y)));
 }
+#else
+constexpr bool kHasWideDot = false;
+constexpr int kWideBias = 0;
+
+template <bool Wide>
+BT_INLINE Ints dot_bytes(Ints sum, Ints a, Ints x, Ints b, Ints y) {
+    auto pairs = [](__m256i w, __m256i v) {
+        return Shorts(Wide ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(v, w))
+                           : _mm256_maddubs_epi16(w, v));
+    };
+    const Shorts first = pairs(__m256i(a), __m256i(x)), second = pairs(__m256i(b), __m256i(y)), ones = Shorts{} + 1;
+    return sum + (Wide ? dot_shorts(first, ones) + dot_shorts(second, ones) : dot_shorts(first + second, ones));
+}
+#endif
 
 #include "../loops/all.h"
 
 }  // namespace
 
+#ifdef __AVXVNNI__
+// Only products gain from VNNI, so the other loops are not built twice.
+void (*const product)(const Pool&, const Product&) = matmul;
+#else
 const Kernels kernels = {amax, quantize, dequantize, matmul};
+#endif
 
-}  // namespace bt::avx2
+}  // namespace

@@ -1,20 +1,16 @@
 // Four lanes in the compiler's generic vectors, for any little-endian processor.
+#include <utility>
+
 #include "../kernels.h"
 
 namespace bt::portable {
 namespace {
 
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 #include "types.h"
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 BT_INLINE float sum_lanes(Floats v) { return (v[0] + v[1]) + (v[2] + v[3]); }
-
-// Lane i is the greatest lane of v[i].
-BT_INLINE Ints max_of_each(const Ints* v) {
-    auto column = [v](int i) { return Ints{v[0][i], v[1][i], v[2][i], v[3][i]}; };
-    return max(max(column(0), column(1)), max(column(2), column(3)));
-}
 
 template <class T>
 BT_INLINE Ints widen(const Byte* from) {

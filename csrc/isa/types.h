@@ -7,9 +7,11 @@ using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = std::uint8_t __attribute__((vector_size(4 * kLanes)));
+using Chars = std::int8_t __attribute__((vector_size(4 * kLanes)));
 using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 
 #define BT_INLINE inline __attribute__((always_inline))
+#define BT_UNROLL _Pragma("GCC unroll 16")
 
 template <class T>
 BT_INLINE T load(const void* from) {
@@ -38,3 +40,16 @@ BT_INLINE Ints splat(int value) { return value + Ints{}; }
 BT_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 BT_INLINE Ints truncate(Floats values) { return __builtin_convertvector(values, Ints); }
 BT_INLINE Floats abs(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }
+
+// For an Unpacker with a byte shuffle, which fetches the two bytes that hold each code. A product then shifts it up.
+struct ShuffledCodes {
+    Halves bytes, factors;
+
+    void init(int bits, int first_bit) {
+        for (int i = 0; i < 2 * kLanes; ++i) {
+            const int position = first_bit + i * bits;
+            bytes[i] = std::uint16_t(position / 8 * 0x101 + 0x100);
+            factors[i] = std::uint16_t(1 << max(16 - bits - position % 8, 0));
+        }
+    }
+};

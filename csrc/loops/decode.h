@@ -50,7 +50,8 @@ class Decoder {
 
     // Up to kChunk values of a row. May write a few vectors past out[count - 1].
     void operator()(const Row& row, Index first, Index count, float* out) const {
-        if (stream(row, first, count, [out](Index i, Floats values) { store(out + i, values); })) return;
+        auto write = [out](Index i, Floats low, Floats high) { store(out + i, low), store(out + i + kLanes, high); };
+        if (stream<true>(row, first, count, write)) return;
         const Axis& outer = op_.outer_grid[op_.rank - 1];
         while (count > 0) {
             const Index block = block_of(outer, first);
@@ -61,29 +62,40 @@ class Decoder {
         }
     }
 
-    // The usual case in one pass: `use(i, vector)` gets each vector of values, straight from registers. Returns false,
-    // having done nothing, unless each pair of vectors lies in one block and needs only its scale.
-    template <class Use>
+    // The usual case in one pass: `use(i, low, high)` gets each pair of vectors, straight from registers. Returns
+    // false, having done nothing, unless each vector lies in one block.
+    template <bool Prefetch, class Use>
     BT_INLINE bool stream(const Row& row, Index first, Index count, Use use) const {
         const Axis& axis = op_.grid[op_.rank - 1];
         const bool is_single = axis.blocks == 1, is_power_of_two = (axis.block & (axis.block - 1)) == 0;
-        if (count % kPair || !(is_single || (is_power_of_two && (axis.block | (first + axis.phase)) % kPair == 0)))
+        if (count % kPair || !(is_single || (is_power_of_two && (axis.block | (first + axis.phase)) % kLanes == 0)))
             return false;
-        if (row.zero_point || row.offset || op_.element.kind == Element::magnitude ||
-            op_.outer_grid[op_.rank - 1].blocks > 1)
-            return false;
+        if (op_.outer_grid[op_.rank - 1].blocks > 1) return false;
         const int shift = is_single ? 62 : __builtin_ctzll(axis.block);
         const Index position = is_single ? 0 : first + axis.phase, block = position >> shift,
-                    phase = position - (block << shift);
-        Buffer<float> scales;
-        load_scales(op_, row, 0, block, ((phase + count - 1) >> shift) + 1, scales);
-        auto scaled = [&, use](Index i, Floats low, Floats high) {
-            const Floats scale = splat(scales[(phase + i) >> shift]);
-            use(i, low * scale);
-            use(i + kLanes, high * scale);
+                    phase = position - (block << shift), blocks = ((phase + count - 1) >> shift) + 1;
+        Buffer<float> scales, extras;
+        load_scales(op_, row, 0, block, blocks, scales);
+        if (op_.element.kind == Element::magnitude) {
+            int has_top_exponent = 0;
+            for (Index b = 0; b < blocks; ++b) has_top_exponent |= scales[b] == 0x1p127f;
+            if (has_top_exponent) return false;
+        }
+        auto run = [&](auto has_nan_code, auto value_of) __attribute__((always_inline)) {
+            read_pairs<has_nan_code, Prefetch>(row, first, count, [=](Index i, Floats low, Floats high) {
+                use(i, value_of(low, (phase + i) >> shift), value_of(high, (phase + i + kLanes) >> shift));
+            });
         };
-        op_.element.has_nan_code ? read_pairs<true>(row, first, count, scaled)
-                                 : read_pairs<false>(row, first, count, scaled);
+        const auto scaled = [&](Floats codes, Index b) { return codes * scales[b]; };
+        if (row.zero_point) {
+            load_part(op_, op_.zero_point, row.zero_point, block, blocks, extras);
+            run(std::false_type{}, [&](Floats codes, Index b) { return (codes - extras[b]) * scales[b]; });
+        } else if (row.offset) {
+            load_part(op_, op_.offset, row.offset, block, blocks, extras);
+            run(std::false_type{}, [&](Floats codes, Index b) { return codes * scales[b] + extras[b]; });
+        } else {
+            op_.element.has_nan_code ? run(std::true_type{}, scaled) : run(std::false_type{}, scaled);
+        }
         return true;
     }
 
@@ -130,11 +142,11 @@ class Decoder {
 
     template <bool HasNanCode, class Use>
     BT_INLINE void read_codes(const Row& row, Index first, Index count, Use use) const {
-        read_pairs<HasNanCode>(row, first, count,
-                               [use](Index i, Floats low, Floats high) { use(i, low), use(i + kLanes, high); });
+        read_pairs<HasNanCode, true>(row, first, count,
+                                     [use](Index i, Floats low, Floats high) { use(i, low), use(i + kLanes, high); });
     }
 
-    template <bool HasNanCode, class Use>
+    template <bool HasNanCode, bool Prefetch, class Use>
     BT_INLINE void read_pairs(const Row& row, Index first, Index count, Use use) const {
         const Index position = (op_.start + first) * op_.element.bits, step = kPair * op_.element.bits / 8;
         const CodeReader reader = readers_[position % 8];
@@ -146,7 +158,7 @@ class Decoder {
         const Byte *codes = row.codes + position / 8, *end = op_.codes_end;
         Index i = 0;
         for (; i < count && end - codes >= Unpacker::kReach; i += kPair, codes += step) {
-            prefetch_ahead(codes);
+            if constexpr (Prefetch) prefetch_ahead(codes);
             read(codes, i);
         }
         for (; i < count; i += kPair, codes += step) {

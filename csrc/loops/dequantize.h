@@ -14,11 +14,13 @@ void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Inde
             for (Index first = i % chunks * kChunk; first < op.columns && i < end; first += kChunk, ++i) {
                 const Index count = min<Index>(kChunk, op.columns - first);
                 Byte* const to = start + first * stride;
-                auto write = [to](Index at, Floats vector) {
-                    prefetch_ahead(to + at * Tag<Type>::size);
-                    store_vector<Type>(to + at * Tag<Type>::size, vector);
+                auto write = [to](Index at, Floats low, Floats high) {
+                    for (int byte = 0; byte < kPair * Tag<Type>::size; byte += 64)
+                        prefetch_ahead(to + at * Tag<Type>::size + byte);
+                    store_vector<Type>(to + at * Tag<Type>::size, low);
+                    store_vector<Type>(to + (at + kLanes) * Tag<Type>::size, high);
                 };
-                if (stride == Tag<Type>::size && decode.stream(row, first, count, write)) continue;
+                if (stride == Tag<Type>::size && decode.stream<true>(row, first, count, write)) continue;
                 decode(row, first, count, values);
                 store_floats(Type, to, stride, count, values);
             }
@@ -26,7 +28,7 @@ void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Inde
     });
 }
 
-void dequantize(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
+inline void dequantize(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
     if (out.type == Number::float32) dequantize_as<Number::float32>(pool, op, index, rows, out);
     else if (out.type == Number::bfloat16) dequantize_as<Number::bfloat16>(pool, op, index, rows, out);
     else dequantize_as<Number::float16>(pool, op, index, rows, out);

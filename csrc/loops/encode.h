@@ -12,6 +12,7 @@ struct Encoder {
     Rule rule;
     int carry;
     Number scale_type;
+    bool is_searched;  // then the factor is the scale itself, and each code is the nearest under it
 
     // `high` and `low` are the largest magnitudes among the positive and the negative values. `first_is_negative`
     // says which of them comes first, where they are equal.
@@ -80,12 +81,16 @@ struct Encoder {
         if (e.kind == Element::floating) {
             const FloatRounder round(e.max, e.bias, mantissa_bits);
             auto code = [=](Floats v) { return round(abs(v)) | (Ints(v) >> 31 & sign); };
-            if (rule == Rule::absmax)
+            if (rule == Rule::absmax || is_searched)
                 return each([=](Floats x, Floats scale, Index) { return code(number(x / scale)); });
             return each([=](Floats x, Floats factor, Index) { return code(number(x * factor)); });
         }
         if (e.kind == Element::magnitude) {
-            return each([=](Floats x, Floats shared, Index) {
+            return each([=, clamps = is_searched](Floats x, Floats shared, Index) {
+                if (clamps) {
+                    const Floats most = e.max * round_to(Number::exponent, shared);
+                    x = abs(x) > most ? Floats(Ints(most) | (Ints(x) & INT32_MIN)) : x;
+                }
                 const Ints exponent = Ints(x) >> 23 & 0xFF,
                            significand = ((Ints(x) & 0x7FFFFF) | 0x800000) & (exponent > 0);
                 const Ints aligned = significand >> ((min(truncate(shared) - exponent, splat(31))) & 31);
@@ -97,6 +102,13 @@ struct Encoder {
         auto bounded = [=](Floats v) { return min(max(number(v), splat(-1024.0f)), splat(1024.0f)); };
         auto code = [=](Ints whole) { return min(max(whole + e.bias, Ints{}), splat(2 * sign - 1)) ^ e.flip; };
         auto nearest = [=](Floats v) { return truncate(round_even(bounded(v))); };
+        if (is_searched) {
+            return each([=, steps = 1 / e.unit, kind = rule](Floats x, Floats scale, Index i) {
+                if (kind == Rule::offset) x -= load<Floats>(extras + i);
+                return code(nearest(x / scale * steps) +
+                            (kind == Rule::asymmetric ? truncate(load<Floats>(extras + i)) : Ints{}));
+            });
+        }
         switch (rule) {
             case Rule::asymmetric:
                 return each([=](Floats x, Floats factor, Index i) {

@@ -1,7 +1,12 @@
-// The last step of a product: alpha, beta and the bias in float32, then one rounding to the output's type.
+// The first and the last step of a product: reading activations, and writing results.
 
+// The most activation rows that a loop takes at a time.
+constexpr Index kMaxBatch = 512;
+
+// Alpha, beta and the bias in float32, then one rounding to the output's type.
 // `sums` are up to kChunk results of row m from column n, in a Buffer or with as much room. They are overwritten.
 inline void finish(const Product& p, Index m, Index n, Index count, float* sums) {
+    m += p.first_row;
     if (p.alpha != 1) {
         for (Index i = 0; i < count; i += kLanes) store(sums + i, load<Floats>(sums + i) * p.alpha);
     }
@@ -15,6 +20,19 @@ inline void finish(const Product& p, Index m, Index n, Index count, float* sums)
     store_floats(p.out.type, p.out.data + m * p.out.stride[0] + n * p.out.stride[1], p.out.stride[1], count, sums);
 }
 
+__attribute__((noinline)) inline void decode_activations(const Operand& x, Index m, Index k, Index count, float* out) {
+    const Decoder decode(x);
+    const Row row(x, m);
+    Buffer<float> values;
+    for (Index i = 0; i < count; i += kChunk) {
+        decode(row, k + i, min<Index>(kChunk, count - i), values);
+        __builtin_memcpy(out + i, values, std::size_t(min<Index>(kChunk, count - i)) * sizeof(float));
+    }
+}
+
+// May write up to a whole vector past out[count - 1].
 BT_INLINE void load_activations(const Product& p, Index m, Index k, Index count, float* out) {
+    m += p.first_row;
+    if (p.quantized_x) return decode_activations(*p.quantized_x, m, k, count, out);
     load_floats(p.x.type, p.x.data + m * p.x.stride[0] + k * p.x.stride[1], p.x.stride[1], count, out);
 }

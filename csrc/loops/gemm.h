@@ -1,122 +1,216 @@
-// Products with many activation rows, in either orientation. A tile of weights is decoded into the second-level cache
-// and then used by every row. Vectors run along the batch and weights are broadcast, so tiles need no transposing.
+// Products with many activation rows, in either orientation. Weights are decoded into a tile whose vectors run along
+// the outputs, and activations are broadcast. A 32-bit lane holds one float32, or two bfloat16 that are adjacent in
+// depth.
 
+// Activation rows whose sums are in registers together.
+constexpr Index kRowsPerBlock = 6;
+
+// Memory that a task will need next, fetched a little in each turn of a loop that computes.
+struct Lookahead {
+    std::uintptr_t at = 0, step = 0;
+
+    BT_INLINE void operator()() { __builtin_prefetch(reinterpret_cast<const void*>(at += step), 0, 2); }
+
+    // For the rows that follow `rows` rows from `first`, in as many turns.
+    static Lookahead after(const Operand& op, Index first, Index rows, Index turns) {
+        const Index stride = op.codes.stride[0];
+        if (stride > 2 * op.columns) return {std::uintptr_t(op.codes.data), 0};
+        return {std::uintptr_t(op.codes.data) + (first + rows) * stride,
+                std::uintptr_t(min<Index>(divide_up(rows * stride, turns), 64))};
+    }
+};
+
+template <int Most, class Body>
+BT_INLINE void with_constant(Index count, Body body) {
+    if constexpr (Most > 1) {
+        if (count < Most) return with_constant<Most - 1>(count, body);
+    }
+    body(std::integral_constant<int, Most>{});
+}
+
+// Calls `body(first, length)` for runs of at most Most rows, as even as can be. The length is a constant.
+template <int Most, class Body>
+BT_INLINE void in_runs(Index count, Body body) {
+    for (Index first = 0, runs = divide_up(count, Most); runs; --runs) {
+        const Index length = divide_up(count - first, runs);
+        with_constant<Most>(length, [&](auto tag) { body(first, tag); });
+        first += length;
+    }
+}
+
+struct Float32Lanes {
+    static constexpr int kValues = 1;
+
+    static BT_INLINE void put(Byte* to, Floats low, Floats high) { store(to, low), store(to + sizeof low, high); }
+    static BT_INLINE Ints join(Floats first, Floats) { return Ints(first); }
+    static BT_INLINE Floats add(Floats sum, Ints w, Ints x) { return fma(Floats(w), Floats(x), sum); }
+};
+
+#ifdef BT_BFLOAT16_PRODUCTS
+struct Bfloat16Lanes {
+    static constexpr int kValues = 2;
+
+    struct Alternating {
+        static constexpr int of(int i) { return i / 2 + i % 2 * kLanes; }
+    };
+
+    static BT_INLINE void put(Byte* to, Floats low, Floats high) { store(to, to_bfloat16(low, high)); }
+    static BT_INLINE Ints join(Floats first, Floats second) {
+        return Ints(pick<Alternating>(Halves(to_bfloat16(first, second)), Halves{}));
+    }
+    static BT_INLINE Floats add(Floats sum, Ints w, Ints x) { return dot_bfloat16(sum, w, x); }
+};
+#endif
+
+template <class Lanes>
 class Gemm {
   public:
     Gemm(const Pool& pool, const Product& p)
         : pool_(pool),
           p_(p),
-          decode_(*p.weight),
-          batch_(round_up(divide_up(p.m, divide_up(p.m, kMaxBatch)), kPair)),
-          panels_(batch_ * p.k * Index(sizeof(float))),
-          workspaces_(pool.threads * Index(sizeof(Workspace))) {}
+          op_(*p.weight),
+          decode_(op_),
+          depth_(p.transposed ? kDepth / 2 : kDepth),
+          chunks_(divide_up(p.k, depth_ * kValues)),
+          width_(p.transposed ? min(round_up(divide_up(p.n, pool.threads), kPanel), kWidest) : kPanel),
+          workspace_bytes_((depth_ + p.m) * width_ * 4),
+          packed_(chunks_ * p.m * kRowBytes),
+          workspaces_(pool.threads * workspace_bytes_) {}
 
     void run() const {
-        const Index width = min(round_up(divide_up(p_.n, 4 * pool_.threads), kColumns), kWidth);
-        for (Index m = 0; m < p_.m; m += batch_) {
-            const Index rows = min(batch_, p_.m - m);
-            for_each_task(pool_, divide_up(rows, kPair), [&](Index panel, int) { pack_panel(m, rows, panel); });
-            for_each_task(pool_, divide_up(p_.n, width), [&](Index task, int worker) {
-                multiply(static_cast<Workspace*>(workspaces_.data)[worker], m, rows, task * width,
-                         min(width, p_.n - task * width));
-            });
-        }
+        const Index per_task = divide_up(kTaskElements, p_.k + 1);
+        for_each_task(pool_, divide_up(p_.m, per_task), [&](Index task, int) {
+            for (Index m = task * per_task; m < min(p_.m, (task + 1) * per_task); ++m) pack(m);
+        });
+        for_each_task(pool_, divide_up(p_.n, width_), [&](Index task, int worker) {
+            Ints* const tile =
+                reinterpret_cast<Ints*>(static_cast<Byte*>(workspaces_.data) + worker * workspace_bytes_);
+            multiply(tile, reinterpret_cast<float*>(tile) + depth_ * width_, task * width_,
+                     min(width_, p_.n - task * width_));
+        });
     }
 
   private:
-    static constexpr int kColumns = 6;  // outputs per register block, each two vectors of batch rows
-    static constexpr Index kDepth = 256, kWidth = 16 * kColumns, kMaxBatch = 384;
-    // Padding takes what a decoder writes past a row, and keeps rows out of each other's cache sets.
-    static constexpr Index kPadding = 48;
+    static constexpr int kValues = Lanes::kValues, kVectors = kRegisters / 8;
+    static constexpr Index kPanel = kVectors * kLanes, kWidest = 512;  // outputs
+    static constexpr Index kDepth = 256,
+                           kRowBytes = 4 * kDepth + 64;  // in lanes; rows stay out of each other's cache sets
 
-    struct alignas(64) Workspace {
-        float tile[(kDepth + kPadding) * (kWidth + kPadding)];
-        float sums[kMaxBatch / kPair][kWidth][kPair];
-    };
-
-    // The activations from depth k of a panel of kPair rows, stored [k][row].
-    float* panel_at(Index panel, Index k) const {
-        return static_cast<float*>(panels_.data) + (panel * p_.k + k) * kPair;
+    Byte* packed(Index chunk, Index m) const {
+        return static_cast<Byte*>(packed_.data) + (chunk * p_.m + m) * kRowBytes;
     }
 
-    void pack_panel(Index m, Index rows, Index panel) const {
-        const Index filled = min<Index>(kPair, rows - panel * kPair);
-        float x[kPair][kDepth + kLanes] = {};
-        for (Index k = 0; k < p_.k; k += kDepth) {
-            const Index depth = min(kDepth, p_.k - k);
-            for (Index r = 0; r < filled; ++r) load_activations(p_, m + panel * kPair + r, k, depth, x[r]);
-            float* const out = panel_at(panel, k);
-            for (Index i = 0; i < depth; ++i) {
-                for (int r = 0; r < kPair; ++r) out[i * kPair + r] = x[r][i];
+    // `count` floats as lanes, with zeros up to a whole pair of vectors.
+    static BT_INLINE void put(float* values, Index count, Byte* to) {
+        store(values + count, Floats{}), store(values + count + kLanes, Floats{});
+        for (Index i = 0; i < count; i += kPair)
+            Lanes::put(to + i * 4 / kValues, load<Floats>(values + i), load<Floats>(values + i + kLanes));
+    }
+
+    void pack(Index m) const {
+        Buffer<float> x;
+        for (Index chunk = 0, k = 0; chunk < chunks_; ++chunk, k += depth_ * kValues) {
+            const Index count = min(depth_ * kValues, p_.k - k);
+            load_activations(p_, m, k, count, x);
+            put(x, count, packed(chunk, m));
+        }
+    }
+
+    void multiply(Ints* tile, float* sums, Index n, Index width) const {
+        const Index panels = divide_up(width, kPanel),
+                    turns = divide_up(p_.k, kValues) * divide_up(p_.m, kRowsPerBlock);
+        Lookahead ahead =
+            p_.transposed || !turns ? Lookahead{std::uintptr_t(tile)} : Lookahead::after(op_, n, kPanel, turns);
+        __builtin_memset(sums, 0, std::size_t(p_.m * width_) * sizeof(float));
+        for (Index chunk = 0, k = 0; chunk < chunks_; ++chunk, k += depth_ * kValues) {
+            const Index count = min(depth_ * kValues, p_.k - k);
+            p_.transposed ? decode_across(tile, n, width, k, count) : decode_along(tile, n, width, k, count);
+            for (Index panel = 0; panel < panels; ++panel) {
+                in_runs<kRowsPerBlock>(p_.m, [&](Index m, auto rows) {
+                    accumulate<rows>(tile + panel * depth_ * kVectors, packed(chunk, m), divide_up(count, kValues),
+                                     sums + m * width_ + panel * kPanel, ahead);
+                });
+            }
+        }
+        for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, sums + m * width_);
+    }
+
+    // The operand's rows are outputs: squares of lanes are transposed.
+    void decode_along(Ints* tile, Index n, Index width, Index k, Index count) const {
+        alignas(64) Byte rows[kLanes][kRowBytes];
+        for (Index v = 0; v < kVectors; ++v) {
+            for (Index i = 0; i < kLanes; ++i) {
+                Byte* const to = rows[i];
+                if (v * kLanes + i >= width) {
+                    __builtin_memset(to, 0, kRowBytes);
+                    continue;
+                }
+                const Row row = Row::of_matrix(op_, n + v * kLanes + i);
+                if (k == 0) prefetch_scales(op_, n + kPanel + v * kLanes + i, 0, p_.k);
+                const Byte* const codes = row.codes + k * op_.element.bits / 8;
+                for (Index byte = 0; byte < count * op_.element.bits / 8; byte += 64)
+                    prefetch_ahead(codes + byte, 2 * op_.codes.stride[0]);
+                auto write = [to](Index at, Floats low, Floats high) { Lanes::put(to + at * 4 / kValues, low, high); };
+                if (decode_.stream<false>(row, k, count, write)) continue;
+                Buffer<float> values;
+                decode_(row, k, count, values);
+                put(values, count, to);
+            }
+            for (Index j = 0; j * kValues < count; j += kLanes) {
+                transpose([&](int i) { return load<Ints>(rows[i] + 4 * j); },
+                          [&](int i, Ints column) { tile[(j + i) * kVectors + v] = column; });
             }
         }
     }
 
-    void multiply(Workspace& space, Index m, Index rows, Index n, Index width) const {
-        const Index panels = divide_up(rows, kPair), padded = round_up(width, kColumns);
-        __builtin_memset(space.sums, 0, std::size_t(panels) * sizeof space.sums[0]);
-        for (Index k = 0; k < p_.k; k += kDepth) {
-            const Index depth = min(kDepth, p_.k - k);
-            if (p_.transposed) {
-                for (Index i = 0; i < depth; ++i) {
-                    float* const row = space.tile + i * (kWidth + kPadding);
-                    decode_(Row(*p_.weight, k + i), n, width, row);
-                    for (Index j = width; j < padded; ++j) row[j] = 0;
-                }
-                accumulate<1, kWidth + kPadding>(space, panels, padded, k, depth);
-            } else {
-                for (Index j = 0; j < padded; ++j) {
-                    float* const row = space.tile + j * (kDepth + kPadding);
-                    if (j < width) decode_(Row(*p_.weight, n + j), k, depth, row);
-                    else __builtin_memset(row, 0, kDepth * sizeof(float));
-                }
-                accumulate<kDepth + kPadding, 1>(space, panels, padded, k, depth);
+    // The operand's rows run along the depth.
+    void decode_across(Ints* tile, Index n, Index width, Index k, Index count) const {
+        constexpr Index kRowsAhead = 8;
+        Buffer<float> values[kValues];
+        const Index padded = round_up(width, kPanel), bits = op_.element.bits;
+        for (Index j = 0; j * kValues < count; ++j) {
+            for (Index i = 0, r = k + j * kValues; i < kValues; ++i, ++r) {
+                const Row later = Row::of_matrix(op_, min(r + kRowsAhead, p_.k - 1));
+                for (Index byte = 0; byte < width * bits / 8; byte += 64)
+                    __builtin_prefetch(later.codes + n * bits / 8 + byte);
+                __builtin_prefetch(later.scale + block_of(op_.grid[1], n) * op_.scale.stride[1]);
+                if (r < k + count) decode_(Row::of_matrix(op_, r), n, width, values[i]);
+                for (Index at = r < k + count ? width : 0; at < padded; ++at) values[i][at] = 0;
             }
-        }
-        Buffer<float> results;
-        for (Index r = 0; r < rows; ++r) {
-            for (Index j = 0; j < width; ++j) results[j] = space.sums[r / kPair][j][r % kPair];
-            finish(p_, m + r, n, width, results);
+            for (Index v = 0; v < padded / kLanes; ++v) {
+                tile[(v / kVectors * depth_ + j) * kVectors + v % kVectors] =
+                    Lanes::join(load<Floats>(values[0] + v * kLanes), load<Floats>(values[kValues - 1] + v * kLanes));
+            }
         }
     }
 
-    template <Index ColumnStride, Index DepthStride>
-    __attribute__((noinline)) void accumulate(Workspace& space, Index panels, Index width, Index k, Index depth) const {
-        for (Index panel = 0; panel < panels; ++panel) {
-            const float* const x = panel_at(panel, k);
-            const float* const next = panel_at(panel + 1 < panels ? panel + 1 : panel, k);
-            for (Index j = 0; j < width; j += kColumns) {
-                // Each register block fetches its share of the next panel.
-                constexpr Index kShare = kDepth * kPair * kColumns / kWidth;
-                for (Index i = j / kColumns * kShare; i < min((j / kColumns + 1) * kShare, depth * kPair); i += 16) {
-                    __builtin_prefetch(next + i, 0, 2);
-                }
-                const float* const w = space.tile + j * ColumnStride;
-                Floats low[kColumns] = {}, high[kColumns] = {};
-#pragma GCC unroll 4
-                for (Index i = 0; i < depth; ++i) {
-                    const Floats x_low = load<Floats>(x + i * kPair), x_high = load<Floats>(x + i * kPair + kLanes);
-                    for (int c = 0; c < kColumns; ++c) {
-                        const Floats weight = splat(w[c * ColumnStride + i * DepthStride]);
-                        low[c] = fma(weight, x_low, low[c]);
-                        high[c] = fma(weight, x_high, high[c]);
-                    }
-                }
-#pragma GCC unroll 6
-                for (int c = 0; c < kColumns; ++c) {
-                    float* const sums = space.sums[panel][j + c];
-                    store(sums, load<Floats>(sums) + low[c]);
-                    store(sums + kLanes, load<Floats>(sums + kLanes) + high[c]);
-                }
+    template <int Rows>
+    __attribute__((noinline)) void accumulate(const Ints* w, const Byte* x, Index depth, float* sums,
+                                              Lookahead& lookahead) const {
+        Floats totals[Rows][kVectors] = {};
+        Lookahead ahead = lookahead;
+#pragma GCC unroll 2
+        for (const Byte* const end = x + 4 * depth; x < end; x += 4, w += kVectors) {
+            ahead();
+            BT_UNROLL for (int r = 0; r < Rows; ++r) {
+                const Ints value = splat(load<int>(x + r * kRowBytes));
+                BT_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Lanes::add(totals[r][v], w[v], value);
+            }
+        }
+        lookahead = ahead;
+        BT_UNROLL for (int r = 0; r < Rows; ++r) {
+            BT_UNROLL for (int v = 0; v < kVectors; ++v) {
+                float* const sum = sums + r * width_ + v * kLanes;
+                store(sum, load<Floats>(sum) + totals[r][v]);
             }
         }
     }
 
     const Pool& pool_;
     const Product& p_;
+    const Operand& op_;
     const Decoder decode_;
-    const Index batch_;  // activation rows packed at a time
-    Scratch panels_, workspaces_;
+    const Index depth_, chunks_, width_;  // lanes per chunk of the depth, and outputs per task
+    const Index workspace_bytes_;
+    Scratch packed_, workspaces_;
 };
-
-inline void gemm(const Pool& pool, const Product& p) { Gemm(pool, p).run(); }

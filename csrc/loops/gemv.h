@@ -1,36 +1,25 @@
 // Products with a few activation rows, which are bound by reading the weights once.
 
-constexpr int kMaxGemvBatch = 12;
+constexpr int kMaxGemvBatch = 8;
 
 class Gemv {
   public:
-    Gemv(const Pool& pool, const Product& p)
+    Gemv(const Pool& pool, const Product& p, const Cells& cells)
         : pool_(pool),
           p_(p),
           op_(*p.weight),
-          axis_(op_.grid[1]),
+          cells_(cells),
           decode_(op_),
-          cell_(axis_.blocks == 1 || axis_.block % 32 == 0 ? 32 : 16),
-          lead_(axis_.blocks == 1 ? op_.start : axis_.phase % cell_),
-          width_(round_up(lead_ + p.k, kStep)),
-          memory_((p.m * width_ + kLanes) * Index(sizeof(float))) {
+          memory_((p.m * cells.width + kLanes) * Index(sizeof(float))) {
         float* const x = static_cast<float*>(memory_.data);
-        for (Index m = 0; m < p.m; ++m) {
-            float* const row = x + m * width_;
-            load_activations(p, m, 0, p.k, row + lead_);
-            for (Index i = 0; i < lead_; ++i) row[i] = 0;
-            for (Index i = lead_ + p.k; i < width_; ++i) row[i] = 0;
-        }
-        x_ = {x, p.m, width_};
+        for (Index m = 0; m < p.m; ++m) cells.activations(m, 0, cells.width, x + m * cells.width);
+        x_ = {x, p.m, cells.width};
     }
 
     void run() const {
-        const bool has_cells = (axis_.blocks == 1 || axis_.block % 16 == 0) &&
-                               (op_.start - lead_) * op_.element.bits % 8 == 0 && op_.outer_grid[1].blocks == 1 &&
-                               !op_.offset.data;
-        if (!has_cells) return for_each_row([](const Row&, float*) { return false; });
-        if (op_.zero_point.data) cell_ == 32 ? choose_dot<32, true>() : choose_dot<16, true>();
-        else cell_ == 32 ? choose_dot<32, false>() : choose_dot<16, false>();
+        if (!cells_.fit_weight) return for_each_row([](const Row&, float*) { return false; });
+        if (op_.zero_point.data || op_.offset.data) cells_.size == 32 ? choose_dot<32, true>() : choose_dot<16, true>();
+        else cells_.size == 32 ? choose_dot<32, false>() : choose_dot<16, false>();
     }
 
   private:
@@ -38,45 +27,44 @@ class Gemv {
     static constexpr Index kSpan = 8192;
     static constexpr Index kMaxRows = 256;  // per task
 
-    template <int Cell, bool HasZeroPoint>
+    template <int Cell, bool HasExtra>
     void choose_dot() const {
         const Element& e = op_.element;
-        const bool is_int8 = e.flip == 0x80 && e.bias == 128;
 #ifdef BT_INTEGER_PRODUCTS
-        if (p_.x.type != Number::float32 && (e.has_lookup || (is_int8 && !HasZeroPoint))) {
-            const IntegerActivations x(x_, Cell, p_.x.type);
-            if (x.is_accurate)
-                return is_int8 ? run_fused(ByteDot<Cell>(e, x)) : run_fused(LookupDot<Cell, HasZeroPoint>(e, x));
+        const bool has_nibbles = e.has_lookup && e.bits == 4, has_bytes = ByteCodes::suit(e) && !op_.offset.data;
+        if ((has_nibbles || has_bytes) && has_integer_activations(p_, cells_)) {
+            const IntegerActivations<Cell> x(p_, cells_);
+            if (x.is_accurate) {
+                if (has_nibbles && p_.quantized_x) return run_fused(LookupDot<Cell, HasExtra, 1>(e, x));
+                if (has_nibbles) return run_fused(LookupDot<Cell, HasExtra, 2>(e, x));
+                if (HasExtra) return run_fused(ByteDot<Cell, Signs::zero_point>(e, x));
+                if (is_int8(e)) return run_fused(ByteDot<Cell, Signs::twos_complement>(e, x));
+                return run_fused(ByteDot<Cell, Signs::magnitude>(e, x));
+            }
         }
 #endif
-        if (is_int8) run_fused(FloatDot<Codes::int8, Cell, HasZeroPoint>(e, x_));
-        else if (e.kind == Element::integer) run_fused(FloatDot<Codes::integers, Cell, HasZeroPoint>(e, x_));
+        if (op_.offset.data) run_fused(FloatDot<Codes::offset, Cell, true>(e, x_));
+        else if (e.kind == Element::integer) run_fused(FloatDot<Codes::integers, Cell, HasExtra>(e, x_));
         else if (e.has_nan_code && Cell == 32) run_fused(E4m3Dot(x_));
         else if (e.has_nan_code) run_fused(FloatDot<Codes::floats_with_nan, 16, false>(e, x_));
+        else if (e.exponent_bits == 5) run_fused(FloatDot<Codes::e5m2, Cell, false>(e, x_));
         else run_fused(FloatDot<Codes::floats, Cell, false>(e, x_));
     }
 
     template <class Dot>
     void run_fused(const Dot& dot) const {
         const int bits = op_.element.bits;
-        const Index shift = (op_.start - lead_) * bits / 8;
-        // The 4- and 8-bit loops that matter most read no further than they decode.
-        const Index reach = shift + width_ * bits / 8 + (bits == 8 ? 0 : Unpacker::kReach);
+        const Index shift = cells_.shift, width = cells_.width;
         for_each_row([&](const Row& row, float* sums) {
-            // Padding reads the neighbouring rows' codes and multiplies them by zero. The buffer's ends have none.
-            if (row.codes - op_.codes.data < -shift || op_.codes_end - row.codes < reach) return false;
-            Buffer<float> scales, zero_points;
-            for (Index first = 0; first < width_; first += kSpan) {
-                const Span span{row.codes + shift + first * bits / 8, scales, zero_points, first,
-                                min(kSpan, width_ - first)};
-                load_cells<Dot::kCell>(span, scales, [&](Index block, Index count, float* out) {
-                    load_scales(op_, row, 0, block, count, out);
-                });
-                if (row.zero_point) {
-                    load_cells<Dot::kCell>(span, zero_points, [&](Index block, Index count, float* out) {
-                        load_part(op_, op_.zero_point, row.zero_point, block, count, out);
-                    });
-                }
+            if (!cells_.can_read(row)) return false;
+            Buffer<float> scales, extras;
+            for (Index first = 0; first < width; first += kSpan) {
+                const Span span{row.codes + shift + first * bits / 8, scales, extras, first, min(kSpan, width - first)};
+                prefetch_ahead(row.scale, 512);
+                prefetch_ahead(row.scale, 576);
+                cells_.scales<Dot::kCell>(op_, row, first, span.count, scales);
+                if (row.zero_point || row.offset) cells_.extras<Dot::kCell>(row, first, span.count, extras);
+                if (row.offset && Dot::kIsInteger) offsets_to_zero_points(scales, extras, span.count / Dot::kCell);
                 Index m = 0;
                 for (; m + 4 <= p_.m; m += 4) dot.template add<4>(span, m, sums + m);
                 if (p_.m & 2) dot.template add<2>(span, m, sums + m), m += 2;
@@ -88,71 +76,31 @@ class Gemv {
         });
     }
 
-    // A per-block part for each cell of a span, through `load_blocks(first, count, out)`. Cells beyond the row get
-    // zeros.
-    template <int Cell, class Load>
-    BT_INLINE void load_cells(const Span& span, float* out, Load load_blocks) const {
-        const Index first = span.first / Cell, cells = divide_up(min(span.count, lead_ + p_.k - span.first), Cell);
-        if (axis_.block == Cell && axis_.blocks > 1) {
-            load_blocks(first, cells, out);
-        } else {
-            const Index per_block = axis_.blocks == 1 ? width_ : axis_.block / Cell;
-            const Index cell = first + (axis_.blocks == 1 ? 0 : axis_.phase / Cell), block = cell / per_block;
-            Buffer<float> values;
-            load_blocks(block, (cell + cells - 1) / per_block - block + 1, values);
-            spread(values, per_block, cell % per_block, cells, out);
-        }
-        if (cells < span.count / Cell) store(out + cells, Floats{});
-    }
-
-    // `fused(row, sums)` adds a row's products to zeroed sums, or returns false. Then the row is decoded, which suits
-    // every grid and treats NaN and Inf as a dense product does.
+    // `fused(row, sums)` adds a row's products to zeroed sums, or returns false to have it done exactly.
     template <class Fused>
     BT_INLINE void for_each_row(const Fused& fused) const {
-        const Index per_task = min(round_up(divide_up(2 * kTaskElements, width_ * p_.m), 16), kMaxRows);
+        const Index per_task = min(round_up(divide_up(2 * kTaskElements, cells_.width * p_.m), 16), kMaxRows);
+        const auto activations = [x = x_, lead = cells_.lead](Index m, Index first, Index) {
+            return x.data + m * x.width + lead + first;
+        };
         for_each_task(pool_, divide_up(p_.n, per_task), [&](Index task, int) {
             float results[kMaxGemvBatch][kMaxRows + kLanes];
             const Index first = task * per_task, count = min(per_task, p_.n - first);
             for (Index i = 0; i < count; ++i) {
-                const Row row(op_, first + i);
+                const Row row = Row::of_matrix(op_, first + i);
                 float sums[kMaxGemvBatch] = {};
-                if (!fused(row, sums)) decoded_dot(row, sums);
+                if (!fused(row, sums)) exact_dot(decode_, row, p_.k, p_.m, activations, sums, 1);
                 for (Index m = 0; m < p_.m; ++m) results[m][i] = sums[m];
             }
             for (Index m = 0; m < p_.m; ++m) finish(p_, m, first, count, results[m]);
         });
     }
 
-    __attribute__((noinline)) void decoded_dot(const Row& row, float* sums) const {
-        double totals[kMaxGemvBatch] = {};
-        Buffer<float> w;
-        for (Index first = 0; first < p_.k; first += kChunk) {
-            const Index count = min<Index>(kChunk, p_.k - first);
-            decode_(row, first, count, w);
-            for (Index m = 0; m < p_.m; ++m) {
-                const float* const x = x_.data + m * width_ + lead_ + first;
-                Floats parts[4] = {};
-                Index i = 0;
-                for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-                    for (int v = 0; v < 4; ++v)
-                        parts[v] = fma(load<Floats>(w + i + v * kLanes), load<Floats>(x + i + v * kLanes), parts[v]);
-                }
-                totals[m] += sum_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]));
-                for (; i < count; ++i) totals[m] += w[i] * x[i];
-            }
-        }
-        for (Index m = 0; m < p_.m; ++m) sums[m] = float(totals[m]);
-    }
-
     const Pool& pool_;
     const Product& p_;
     const Operand& op_;
-    const Axis axis_;
+    const Cells& cells_;
     const Decoder decode_;
-    const int cell_;
-    const Index lead_, width_;  // zeros before the activations, and their padded length
     Scratch memory_;
     Activations x_;
 };
-
-inline void gemv(const Pool& pool, const Product& p) { Gemv(pool, p).run(); }

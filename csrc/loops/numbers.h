@@ -17,8 +17,8 @@ BT_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 BT_INLINE bool is_finite(float value) { return value - value == 0; }
 
 // Fetches what a stream will reach soon. The address need not be valid.
-BT_INLINE void prefetch_ahead(const Byte* at) {
-    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + 2048));
+BT_INLINE void prefetch_ahead(const Byte* at, Index bytes = 3072) {
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + bytes));
 }
 
 // To nearest, ties to even, for magnitudes below 2^22.
@@ -150,6 +150,10 @@ inline void spread(const float* values, Index block, Index phase, Index count, f
         for (Index i = 0, shift = block == 16 ? 4 : 5; i < count; i += 16) {
             for (int j = 0; j < 16; j += kLanes) store(out + i + j, splat(values[i >> shift]));
         }
+        return;
+    }
+    if (phase == 0 && block == 4) {
+        for (Index i = 0; i < count; i += kLanes) store(out + i, repeat_each<4>(values + i / 4));
         return;
     }
     for (Index i = 0, edge = block - phase; i < count; i = edge, edge += block) {

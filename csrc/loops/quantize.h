@@ -32,37 +32,105 @@ class Band {
 
 class TileQuantizer {
   public:
-    static constexpr int kMaxBlocks = 128;
+    static constexpr int kMaxBlocks = 128, kSlots = kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks;
 
     static Index blocks_per_tile(const Axis& axis) {
         return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
     }
 
-    TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder)
+    TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder, const Search& search)
         : values_(values),
           op_(out),
           encoder_(encoder),
+          search_(search),
           axis_(out.grid[out.rank - 1]),
           stride_(values.stride[out.rank - 1]) {}
 
     void operator()(const Band& band, Index first_block, Index blocks) {
-        first_block_ = first_block, blocks_ = blocks;
-        begin_ = max<Index>(first_block * axis_.block - axis_.phase, 0);
-        end_ = min((first_block + blocks) * axis_.block - axis_.phase, axis_.size);
-        measure(band);
-        choose(band);
-        encode(band);
+        select(band, first_block, blocks, 0, band.rows);
+        measure();
+        choose();
+        encode();
+    }
+
+    // A tensor that is one block, with its rows shared out among the threads.
+    void quantize_whole(const Pool& pool, const Band& band) {
+        const Index per_task = divide_up(8 * kTaskElements, axis_.size), tasks = divide_up(band.rows, per_task);
+        auto in_parallel = [&](auto body) {
+            for_each_task(pool, tasks, [&](Index task, int) {
+                TileQuantizer part(values_, op_, encoder_, search_);
+                part.select(band, 0, 1, task * per_task, min((task + 1) * per_task, band.rows));
+                body(part, static_cast<Index>(task));
+            });
+        };
+        const Scratch memory(2 * tasks * Index(sizeof(Ints)));
+        Ints* const extremes = static_cast<Ints*>(memory.data);
+        in_parallel([&](TileQuantizer& part, Index task) {
+            part.measure();
+            extremes[2 * task] = part.high_[0], extremes[2 * task + 1] = part.low_[0];
+        });
+        select(band, 0, 1, 0, band.rows);
+        for (int i = 0; i < kLanes; ++i) high_[i] = low_[i] = Ints{};
+        for (Index task = 0; task < tasks; ++task)
+            high_[0] = max(high_[0], extremes[2 * task]), low_[0] = max(low_[0], extremes[2 * task + 1]);
+        choose();
+        in_parallel([&](TileQuantizer& part, Index) {
+            part.factors_[0] = factors_[0], part.extras_[0] = extras_[0];
+            part.encode();
+        });
     }
 
   private:
+    friend class ScaleSearch<TileQuantizer>;
+
+    void select(const Band& band, Index first_block, Index blocks, Index first_row, Index end_row) {
+        band_ = &band, first_block_ = first_block, blocks_ = blocks, first_row_ = first_row, end_row_ = end_row;
+        begin_ = max<Index>(first_block * axis_.block - axis_.phase, 0);
+        end_ = min((first_block + blocks) * axis_.block - axis_.phase, axis_.size);
+    }
+
+    Index blocks() const { return blocks_; }
+    bool is_elementwise() const { return axis_.block == 1; }
+
+    // As many as a whole block has, but no more than the tensor has along each dim.
+    Index block_elements() const {
+        Index count = 1;
+        for (int dim = 0; dim < op_.rank; ++dim) count *= min(op_.grid[dim].block, op_.grid[dim].size);
+        return count;
+    }
+
     // Calls body(row, first, count) for each chunk of the tile. The tile has several only if it is one block wide.
     template <class Body>
-    BT_INLINE void for_each_chunk(const Band& band, Body body) {
-        for (Index r = 0; r < band.rows; ++r) {
-            const Row row(op_, band.row(r), &values_);
+    BT_INLINE void for_each_chunk(Body body) {
+        for (Index r = first_row_; r < end_row_; ++r) {
+            const Row row(op_, band_->row(r), &values_);
             for (Index first = begin_; first < end_; first += kChunk)
                 body(row, first, min<Index>(kChunk, end_ - first));
         }
+    }
+
+    // A slot is a block of a chunk, or a vector of blocks of one element. `start(part)` is called for each, where
+    // `part(per_block)` is its value of something. What that returns folds in each vector: `(total, i, mask)`.
+    template <class Start>
+    BT_INLINE void for_each_slot(Index first, Index count, Ints* totals, Start start) const {
+        Ints lane;
+        for (int i = 0; i < kLanes; ++i) lane[i] = i;
+        Index slot = 0;
+        if (is_elementwise()) {
+            for (Index i = 0; i < count; i += kLanes)
+                totals[slot++] =
+                    start([i](const float* part) { return load<Floats>(part + i); })(Ints{}, i, lane < int(count - i));
+            return;
+        }
+        for (Index i = 0, edge = (first_block_ + 1) * axis_.block - axis_.phase - first; i < count;
+             i = edge, edge += axis_.block) {
+            const auto fold = start([slot](const float* part) { return splat(part[slot]); });
+            const Index stop = min(edge, count);
+            Ints total{};
+            for (; i + kLanes <= stop; i += kLanes) total = fold(total, i, splat(-1));
+            totals[slot++] = i < stop ? fold(total, i, lane < int(stop - i)) : total;
+        }
+        for (; slot % kLanes; ++slot) totals[slot] = Ints{};
     }
 
     // A chunk as float32, readable in whole vectors from any element.
@@ -76,13 +144,13 @@ class TileQuantizer {
     }
 
     // As integers, floats of one sign order by magnitude, and NaN and Inf come out on top.
-    void measure(const Band& band) {
+    void measure() {
         const bool elementwise = axis_.block == 1;
         const Index slots = elementwise ? divide_up(blocks_, kLanes) : round_up(blocks_, kLanes);
         for (Index i = 0; i < slots; ++i) high_[i] = low_[i] = Ints{};
         Ints lane;
         for (int i = 0; i < kLanes; ++i) lane[i] = i;
-        for_each_chunk(band, [&](const Row& row, Index first, Index count) {
+        for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = fetch(row, first, count);
             const Index width = elementwise ? kLanes : axis_.block;
             Index edge = elementwise ? kLanes : (first_block_ + 1) * width - axis_.phase - first;
@@ -97,10 +165,12 @@ class TileQuantizer {
         });
     }
 
-    void choose(const Band& band) {
+    void choose() {
+        const Band& band = *band_;
         const Row row(op_, band.row(0), &values_);
-        float outer = row.outer_scale ? load<float>(row.outer_scale) : 1;
-        if (row.outer_divisor) outer /= load<float>(row.outer_divisor);
+        const float multiplier = row.outer_scale ? load<float>(row.outer_scale) : 1;
+        const float divisor = row.outer_divisor ? load<float>(row.outer_divisor) : 1, outer = multiplier / divisor;
+        Buffer<float> amax;
         for (Index b = 0; b < blocks_; b += kLanes) {
             const Floats high = Floats(axis_.block == 1 ? high_[b / kLanes] : max_of_each(high_ + b));
             const Floats low = Floats(axis_.block == 1 ? low_[b / kLanes] : max_of_each(low_ + b));
@@ -111,10 +181,12 @@ class TileQuantizer {
                 }
             }
             const Choice choice = encoder_.choose(high, low, negative, outer);
+            store(amax + b, max(Ints(high), Ints(low)));
             store(scales_ + b, choice.scale);
             store(factors_ + b, choice.factor);
             store(extras_ + b, choice.extra);
         }
+        if (search_.count) improve(amax, multiplier, divisor);
         auto save = [&](const Array& part, Byte* to, const float* values) {
             const Index stride = part.stride[op_.rank - 1];
             if (to) store_floats(part.type, to + first_block_ * stride, stride, blocks_, values);
@@ -122,6 +194,12 @@ class TileQuantizer {
         save(op_.scale, row.scale, scales_);
         save(op_.zero_point, row.zero_point, extras_);
         save(op_.offset, row.offset, extras_);
+    }
+
+    __attribute__((noinline)) void improve(const float* amax, float multiplier, float divisor) {
+        ScaleSearch<TileQuantizer>(*this, search_, encoder_, multiplier, divisor).run(amax, scales_, extras_, factors_);
+        if (encoder_.rule == Rule::max_exponent)
+            __builtin_memcpy(factors_, scales_, std::size_t(round_up(blocks_, kLanes)) * sizeof(float));
     }
 
     // The sign of the first value in a block that has this magnitude.
@@ -141,7 +219,7 @@ class TileQuantizer {
         return false;
     }
 
-    void encode(const Band& band) {
+    void encode() {
         auto per_element = [&](const float* per_block, float* out) {
             if (axis_.block == 1) return per_block;
             const Index phase = blocks_ > 1 && first_block_ == 0 ? axis_.phase : 0;
@@ -151,7 +229,7 @@ class TileQuantizer {
         const float* const factors = per_element(factors_, scales_);
         const float* const extras =
             op_.zero_point.data || op_.offset.data ? per_element(extras_, spread_extras_) : nullptr;
-        for_each_chunk(band, [&](const Row& row, Index first, Index count) {
+        for_each_chunk([&](const Row& row, Index first, Index count) {
             const Byte* const next = row.dense + (first + count) * stride_;
             encoder_.encode(fetch(row, first, count), factors, extras, count, codes_, next, stride_);
             pack_codes(codes_, count, op_.element.bits, row.codes, op_.start + first);
@@ -161,28 +239,33 @@ class TileQuantizer {
     const Array& values_;
     const Operand& op_;
     const Encoder& encoder_;
+    const Search& search_;
     const Axis axis_;
     const Index stride_;
-    Index first_block_, blocks_, begin_, end_;  // the tile
-    Ints high_[kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks], low_[sizeof high_ / sizeof(Ints)];
+    const Band* band_;
+    Index first_block_, blocks_, begin_, end_, first_row_, end_row_;  // the tile
+    Ints high_[kSlots], low_[kSlots];
     Buffer<float> staged_, scales_, factors_, extras_, spread_extras_;
     Buffer<Byte> codes_;
     const Byte* staged_from_ = nullptr;
     Index staged_count_ = 0;
 };
 
-void quantize(const Pool& pool, const Array& values, const Operand& out, Rule rule, int carry) {
-    const Encoder encoder{out.element, rule, carry, out.scale.type};
+inline void quantize(const Pool& pool, const Array& values, const Operand& out, Rule rule, int carry,
+                     const Search& search) {
+    const Encoder encoder{out.element, rule, carry, out.scale.type, search.count > 0};
     const Axis& axis = out.grid[out.rank - 1];
     const Index per_tile = TileQuantizer::blocks_per_tile(axis);
     Index bands = 1;
     for (int dim = 0; dim < out.rank - 1; ++dim) bands *= out.grid[dim].blocks;
+    if (bands == 1 && axis.blocks == 1 && out.rows > 1)
+        return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
     // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
     const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
     const Index per_piece = splits ? 32 * per_tile : axis.blocks, pieces = divide_up(axis.blocks, per_piece);
     const Index per_task = max<Index>(kTaskElements / (out.rows / bands * divide_up(axis.size, pieces)), 1);
     for_each_task(pool, divide_up(bands * pieces, per_task), [&](Index task, int) {
-        TileQuantizer quantize_tile(values, out, encoder);
+        TileQuantizer quantize_tile(values, out, encoder, search);
         for (Index i = task * per_task; i < min((task + 1) * per_task, bands * pieces); ++i) {
             const Band band(out, i / pieces);
             const Index begin = i % pieces * per_piece, end = min(begin + per_piece, axis.blocks);
@@ -193,7 +276,7 @@ void quantize(const Pool& pool, const Array& values, const Operand& out, Rule ru
 }
 
 // The largest magnitude among adjacent values, or NaN.
-float amax(const Pool& pool, const Array& values, Index count) {
+inline float amax(const Pool& pool, const Array& values, Index count) {
     struct alignas(64) Slot {
         Ints bits;
     };

@@ -18,7 +18,11 @@ BT_INLINE Index block_of(const Axis& axis, Index i) {
 struct Row {
     Byte *codes, *scale, *zero_point, *offset, *outer_scale, *outer_divisor, *dense;
 
-    BT_INLINE Row(const Operand& op, Index row, const Array* array = nullptr)
+    BT_INLINE Row(const Operand& op, Index row, const Array* array = nullptr) : Row(op, row, array, op.rank) {}
+    static BT_INLINE Row of_matrix(const Operand& op, Index row) { return Row(op, row, nullptr, 2); }
+
+  private:
+    BT_INLINE Row(const Operand& op, Index row, const Array* array, int rank)
         : codes(op.codes.data),
           scale(op.scale.data),
           zero_point(op.zero_point.data),
@@ -26,7 +30,7 @@ struct Row {
           outer_scale(op.outer_scale.data),
           outer_divisor(op.outer_divisor.data),
           dense(array ? array->data : nullptr) {
-        for (int dim = op.rank - 2; dim >= 0; --dim) {
+        for (int dim = rank - 2; dim >= 0; --dim) {
             const Index i = dim ? row % op.grid[dim].size : row, block = block_of(op.grid[dim], i);
             if (dim) row /= op.grid[dim].size;
             codes += i * op.codes.stride[dim];
@@ -57,4 +61,13 @@ BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index
         const float divisor = load<float>(row.outer_divisor + outer * op.outer_divisor.stride[op.rank - 1]);
         for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) / divisor);
     }
+}
+
+// Fetches the scales of some elements of a matrix's row, if there is such a row.
+BT_INLINE void prefetch_scales(const Operand& op, Index row, Index first, Index count) {
+    if (row >= op.rows) return;
+    const Byte* const scales = op.scale.data + block_of(op.grid[0], row) * op.scale.stride[0];
+    const Index last = block_of(op.grid[1], min(first + count, op.columns) - 1) * op.scale.stride[1];
+    for (Index byte = block_of(op.grid[1], first) * op.scale.stride[1]; byte <= last; byte += 64)
+        __builtin_prefetch(scales + byte, 0, 2);
 }

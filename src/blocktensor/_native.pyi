@@ -46,7 +46,20 @@ class Operand:
 class Kernels:
     def __init__(self, instruction_set: str, parallel_for: int, /) -> None: ...
     def amax(self, values: _Buffer, threads: int, /) -> float: ...
-    def quantize(self, values: _Buffer, out: Operand, rule: Rule, carry: int, threads: int, /) -> None: ...
+    def quantize(
+        self,
+        values: _Buffer,
+        out: Operand,
+        rule: Rule,
+        carry: int,
+        moves: Sequence[tuple[float, float, bool]],
+        importance: _Buffer | None,
+        threads: int,
+        /,
+    ) -> None: ...
+    def linear(
+        self, weight: Operand, transposed: bool, type: Number, rows: int, x: int, out: int, bias: int, threads: int, /
+    ) -> None: ...
     def dequantize(self, operand: Operand, out: _Buffer, threads: int, /) -> None: ...
     def copy_codes(self, source: Operand, out: Operand, threads: int, /) -> None: ...
     def take_columns(self, part: _Buffer, index: _Buffer, out: _Buffer, threads: int, /) -> None: ...
@@ -57,7 +70,7 @@ class Kernels:
     def gather(self, operand: Operand, index: _Buffer, out: _Buffer, threads: int, /) -> None: ...
     def matmul(
         self,
-        x: _Buffer,
+        x: _Buffer | Operand,
         weight: Operand,
         transposed: bool,
         out: _Buffer,

@@ -28,6 +28,8 @@ without_dispatch = _C._DisableTorchDispatch
 
 is_any_autocast_enabled = _C._is_any_autocast_enabled
 
+GROUPED_PRODUCTS = (torch._grouped_mm, torch.nn.functional.grouped_mm)
+
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 
@@ -40,6 +42,16 @@ def parallel_for_address() -> int:
     with suppress(OSError, AttributeError):  # distributions that keep libtorch elsewhere
         return ctypes.cast(ctypes.CDLL(_C.__file__).torch_parallel_for, ctypes.c_void_p).value or 0
     return 0
+
+
+def cpu_has(feature: str) -> bool:
+    """False also where torch is too old to say."""
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def make_wrapper(
@@ -94,6 +106,16 @@ def in_plain_eager_mode() -> bool:
         or forward_ad._current_level >= 0
         or _C._is_tracing()
     )
+
+
+def may_skip_dispatch() -> bool:
+    """As `in_plain_eager_mode`, and without autocast."""
+    return in_plain_eager_mode() and not is_any_autocast_enabled()
+
+
+def is_plain_cpu(tensor: Tensor) -> bool:
+    """Whether its values lie in the processor's memory as its strides say: not sparse, nested or negated."""
+    return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
 
 
 def is_composite(op: OpOverload) -> bool:

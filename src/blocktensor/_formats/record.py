@@ -9,6 +9,8 @@ import torch
 from .elements import Element, element_type
 
 E8M0 = torch.float8_e8m0fnu
+SEARCH = "search"  # a rule for every format, which starts from the format's own
+PUBLISHED = "published"  # stands for the format's own
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -113,9 +115,10 @@ def rule_for(fmt: Format, scale_dtype: torch.dtype) -> str:
 
 def check_rule(op: str, fmt: Format, scale_dtype: torch.dtype, rule: str | None) -> str:
     """Return `rule`, or the format's own if it is None."""
-    if rule is None:
+    if rule is None or rule == PUBLISHED:
         return rule_for(fmt, scale_dtype)
     known = [name for name in _fitting_rules(fmt.element, scale_dtype) if _RULES[name].extra_part == fmt._extra_part]
+    known += [SEARCH, PUBLISHED]
     if rule not in known:
         raise ValueError(f"{op}: {fmt.name} has no scale rule {rule!r}; use one of {', '.join(known)}")
     return rule

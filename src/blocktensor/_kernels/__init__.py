@@ -22,6 +22,7 @@ __all__ = [
     "dequantize",
     "encode",
     "gather",
+    "linear",
     "matmul",
     "move_records",
     "outer_divisor",
@@ -50,19 +51,24 @@ def set_outer_scale(out: Packed, amax: Tensor) -> None:
         out.parts["outer_divisor"].fill_(1)
 
 
-def encode(values: Tensor, out: Packed, rule: str) -> None:
-    """Round `values` into `out` with fresh block scales, under the outer scale that `out` already has."""
+def encode(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
+    """Round `values` into `out` with fresh block scales, under the outer scale that `out` already has.
+
+    `importance` weights the errors of a search along the last dim, and may have any scale.
+    """
     if _has_values(values):
-        backend_for(values).quantize(values, out, rule)
+        if importance is not None:
+            importance = importance.double() / importance.amax().clamp(min=torch.finfo(importance.dtype).tiny)
+        backend_for(values).quantize(values, out, rule, None if importance is None else importance.float().contiguous())
 
 
-def quantize(values: Tensor, out: Packed, rule: str) -> None:
+def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
     """Round `values` into `out` with fresh scales."""
     if out.layout.has_outer and _has_values(values):
         set_outer_scale(
             out, block_amax(values, out.layout.outer_grid if outer_is_nested(out) else whole_grid(values.shape))
         )
-    encode(values, out, rule)
+    encode(values, out, rule, importance)
 
 
 def zeros(layout: Layout, device: torch.device) -> Packed:
@@ -83,11 +89,19 @@ def dequantize(packed: Packed, out: Tensor) -> None:
 
 
 def matmul(
-    x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1
+    x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1
 ) -> None:
     """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`. As in torch, a bias under `beta=0` is not read."""
     if _has_values(out):
         backend_for(out).matmul(x, weight, out, bias if beta else None, alpha, beta)
+
+
+def linear(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None) -> None:
+    """As `matmul`, with less set-up. The tensors are plain, contiguous, not empty, and of one dtype but float64."""
+    chosen = backend_for(out)
+    if hasattr(chosen, "linear"):
+        return chosen.linear(x, weight, out, bias)
+    chosen.matmul(x, weight, out, bias, 1, 1)
 
 
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:

@@ -53,10 +53,14 @@ def outer_is_nested(packed: Packed) -> bool:
 
 def block_outer_scales(packed: Packed) -> Tensor:
     """The outer scale at the start of each block, as one multiplier."""
-    outer = packed.parts["outer_scale"]
-    if "outer_divisor" in packed.parts:
-        outer = outer / packed.parts["outer_divisor"]
-    return outer if outer.numel() == 1 else resample(outer, packed.layout.outer_grid, packed.layout.grid)
+    outer = outer_at_blocks(packed, "outer_scale")
+    return outer / outer_at_blocks(packed, "outer_divisor") if "outer_divisor" in packed.parts else outer
+
+
+def outer_at_blocks(packed: Packed, name: str) -> Tensor:
+    """The multiplier or the divisor at the start of each block."""
+    part = packed.parts[name]
+    return part if part.numel() == 1 else resample(part, packed.layout.outer_grid, packed.layout.grid)
 
 
 def decode(packed: Packed, codes: Tensor) -> Tensor:
@@ -103,6 +107,15 @@ def encode_under(values: Tensor, packed: Packed) -> Tensor:
         values = values - spread(parts["offset"], layout.grid).float()
     zero_point = spread(parts["zero_point"], layout.grid) if "zero_point" in parts else None
     return encode_nearest(values / element_scales(packed), element, zero_point)
+
+
+def encode_saturating(values: Tensor, packed: Packed) -> Tensor:
+    """As `encode_under`, for values that may lie beyond the range. Only the encoder of block floats minds that."""
+    element = packed.layout.format._element
+    if element.kind == "magnitude":
+        most = element.max * element_scales(packed)
+        values = torch.where(values.abs() > most, most.copysign(values), values)
+    return encode_under(values, packed)
 
 
 def encode_aligned(values: Tensor, element: Element, shared_exponent: Tensor) -> Tensor:

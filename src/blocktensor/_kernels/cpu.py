@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from .. import _native, _torch
-from .._formats import E8M0, Element
+from .._formats import E8M0, SEARCH, Element, rule_for
 from . import reference
 from .packed import Packed
 from .rules import MX_RULES, exponent_carry
+from .search import moves
 
 ISA_VARIABLE = "BLOCKTENSOR_ISA"
 _DENSE = (torch.float32, torch.bfloat16, torch.float16)
@@ -46,6 +47,11 @@ def default_instruction_set() -> str:
 def _element(element: Element) -> _native.Element:
     fields = (element.kind, element.bits, element.exponent_bits, element.bias, element.flip, element.unit)
     return _native.Element(*fields, element.nonfinite == "nan", element.values)
+
+
+@cache
+def _rule(rule: str, element: Element) -> tuple[_native.Rule, int]:
+    return (_native.Rule.power_of_two, exponent_carry(rule, element)) if rule in MX_RULES else (_native.Rule[rule], 0)
 
 
 def _operand(packed: Packed) -> _native.Operand:
@@ -87,6 +93,15 @@ def _staging(out: Tensor) -> Tensor:
     )
 
 
+# With matrix units, torch multiplies bfloat16 many times faster than vector code can, once there are enough rows.
+TILE_ROWS = 64 if _torch.cpu_has("amx_bf16") else math.inf
+_PANEL = 1 << 21
+
+
+def _suits_tiles(x: Tensor, out: Tensor) -> bool:
+    return x.dtype == out.dtype == torch.bfloat16 and x.numel() >= TILE_ROWS * x.shape[-1] > 0
+
+
 class Backend:
     """The kernels for one instruction set."""
 
@@ -101,21 +116,40 @@ class Backend:
             (), self._kernels.amax(_readable(values.view(-1)), torch.get_num_threads()), dtype=torch.float32
         )
 
-    def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
+    def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None) -> None:
         layout = out.layout
-        order = layout.packed_last()
-        # The extension takes one outer scale per row, and ties of a signed scale are broken in logical order.
-        several_dims = math.prod(min(axis.block, axis.size) for axis in layout.grid) > layout.grid[layout.dim].block
-        if layout.outer_grid[layout.dim].blocks > 1 or (
-            rule == "ggml_signed" and several_dims and order != sorted(order)
+        order, trials = layout.packed_last(), moves(layout.format, layout.scale_dtype) if rule == SEARCH else ()
+        first_rule = rule_for(layout.format, layout.scale_dtype) if trials else rule
+        # The extension takes one outer scale per row. Importance, and ties of a signed scale, go by logical order.
+        is_reordered = layout.dim != values.ndim - 1
+        several_dims = (
+            is_reordered
+            and math.prod(min(axis.block, axis.size) for axis in layout.grid) > layout.grid[layout.dim].block
+        )
+        if (
+            layout.outer_grid[layout.dim].blocks > 1
+            or (first_rule == "ggml_signed" and several_dims)
+            or (is_reordered and importance is not None)
         ):
-            return reference.quantize(values, out, rule)
-        values = values.permute(order)
+            return reference.quantize(values, out, rule, importance)
+        values = values.permute(order) if is_reordered else values
         if values.stride(-1) != 1:
             values = values.contiguous()
-        carry = exponent_carry(rule, layout.format._element) if rule in MX_RULES else 0
-        native_rule = _native.Rule.power_of_two if rule in MX_RULES else _native.Rule[rule]
-        self._kernels.quantize(_readable(values), _operand(out), native_rule, carry, torch.get_num_threads())
+        weights = None if importance is None else to_dlpack(importance)
+        native_rule, carry = _rule(first_rule, layout.format._element)
+        self._kernels.quantize(
+            _readable(values), _operand(out), native_rule, carry, trials, weights, torch.get_num_threads()
+        )
+
+    def linear(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None) -> None:
+        """As `matmul`, for what `_kernels.linear` takes."""
+        rows, address = out.numel() // out.shape[-1], 0 if bias is None else bias.data_ptr()
+        if rows >= TILE_ROWS:
+            return self.matmul(x, weight, out, bias, 1, 1)
+        kind, threads = _SCALE_KINDS[out.dtype], torch.get_num_threads()
+        self._kernels.linear(
+            _operand(weight), weight.layout.dim == 0, kind, rows, x.data_ptr(), out.data_ptr(), address, threads
+        )
 
     def dequantize(self, packed: Packed, out: Tensor) -> None:
         if packed.layout.dim != out.ndim - 1:
@@ -125,22 +159,50 @@ class Backend:
         if target is not out:
             out.copy_(target)
 
-    def matmul(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
-        if x.dtype not in _DENSE:
+    def matmul(
+        self, x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> None:
+        if out.dtype not in _DENSE:
             return reference.matmul(x, weight, out, bias, alpha, beta)
+        if isinstance(x, Packed) and x.layout.dim != out.ndim - 1:
+            self.dequantize(x, x := torch.empty(x.layout.shape))
+        elif isinstance(x, Tensor) and _suits_tiles(x, out):
+            return self._matmul_by_torch(x, weight, out, bias, alpha, beta)
         target = _staging(out)
         self._kernels.matmul(
-            _readable(x),
+            _operand(x) if isinstance(x, Packed) else _readable(x),
             _operand(weight),
             weight.layout.dim == 0,
             to_dlpack(target),
             None if bias is None else _readable(bias),
-            alpha,
-            beta,
+            float(alpha),  # a conversion would have nanobind try again, with capsules that it has used up
+            float(beta),
             torch.get_num_threads(),
         )
         if target is not out:
             out.copy_(target)
+
+    def _matmul_by_torch(
+        self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> None:
+        """torch's own product, with a panel of the weight at a time."""
+        (rows, depth), x, flat = weight.layout.shape, x.flatten(0, -2), out.flatten(0, -2)
+        step = max(_PANEL // depth // 64, 1) * 64
+        memory = x.new_empty(min(step, rows) * depth)
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            panel = (
+                memory[: count * depth].view(count, depth)
+                if weight.layout.dim
+                else memory[: count * depth].view(depth, count).t()
+            )
+            self.dequantize(weight.narrow(0, start, count), panel)
+            addend = (
+                x.new_zeros(())
+                if bias is None
+                else bias.expand(out.shape).flatten(0, -2)[:, start : start + count].to(x.dtype)
+            )
+            flat[:, start : start + count] = torch.addmm(addend, x, panel.t(), alpha=alpha, beta=beta)
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         if packed.layout.dim == 0:

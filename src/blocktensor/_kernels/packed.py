@@ -116,6 +116,8 @@ class Packed:
     parts: dict[str, Tensor]
     # A backend's checked handle on these buffers, kept because small products are dominated by set-up.
     handle: Any = field(default=None, repr=False)
+    # Views of these buffers by geometry, kept because each `w.t()` and `experts[i]` is a new tensor.
+    views: dict[Any, "Packed"] = field(default_factory=dict, repr=False)
 
     @classmethod
     def empty(cls, layout: Layout, device: torch.device) -> "Packed":
@@ -204,6 +206,12 @@ class Packed:
 
     def narrow(self, dim: int, start: int, size: int) -> "Packed":
         return self.cut([(start, size) if d == dim else (0, n) for d, n in enumerate(self.layout.shape)])
+
+    def select(self, index: int) -> "Packed":
+        """A view of one entry along the first dim, which is not the packed one."""
+        one = self.narrow(0, index, 1)
+        layout = one.layout.regrid(lambda grid: grid[1:])._replace(dim=one.layout.dim - 1)
+        return Packed(layout, one.codes[0], {name: part[0] for name, part in one.parts.items()})
 
     def permute(self, order: Sequence[int]) -> "Packed":
         order = list(order)

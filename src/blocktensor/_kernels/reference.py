@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from .._formats import SEARCH
 from . import bits
 from .codec import decode
 from .packed import Packed
 from .rules import Blocks, encode_blocks
+from .search import encode_searched
 
 # Values that a product decodes at a time.
 _PANEL = 1 << 20
@@ -16,17 +18,18 @@ def amax(values: Tensor) -> Tensor:
     return torch.maximum(-values.amin(), values.amax()).abs().float()
 
 
-def quantize(values: Tensor, out: Packed, rule: str) -> None:
-    encode_blocks(Blocks(values.float(), out), rule)
+def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
+    blocks = Blocks(values.float(), out)
+    encode_searched(blocks, importance) if rule == SEARCH else encode_blocks(blocks, rule)
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
     out.copy_(decode(packed, packed.unpack()))
 
 
-def matmul(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
+def matmul(x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
     rows, depth = weight.layout.shape
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = (decode(x, x.unpack()) if isinstance(x, Packed) else x).to(torch.promote_types(out.dtype, torch.float32))
     step = max(_PANEL // max(depth, 1), 1)
     for start in range(0, rows, step):
         panel = weight.narrow(0, start, min(step, rows - start))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from . import reference
@@ -20,15 +21,17 @@ class Backend(Protocol):
     def amax(self, values: Tensor) -> Tensor:
         """The largest magnitude, or NaN, as a float32 scalar."""
 
-    def quantize(self, values: Tensor, out: Packed, rule: str) -> None:
+    def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None) -> None:
         """Fill the codes and per-block parts of `out`. Its outer scale is an input."""
 
     def dequantize(self, packed: Packed, out: Tensor) -> None: ...
 
-    def matmul(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
+    def matmul(
+        self, x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> None:
         """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`, with a bias of shape [N] or [M, N].
 
-        M may stand for any number of dims if `x` and `out` are contiguous.
+        M may stand for any number of dims if `out`, and a dense `x`, are contiguous.
         """
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
@@ -48,7 +51,7 @@ class Backend(Protocol):
 
 
 class BackendInfo(NamedTuple):
-    """What runs on CPU tensors: `cpu` with its instruction set, or `reference`."""
+    """`cpu` with its instruction set, `triton` or `reference`."""
 
     name: str
     instruction_set: str | None = None
@@ -89,14 +92,26 @@ def _default() -> Backend:
     return reference
 
 
+@cache
+def _triton() -> Any:
+    try:
+        return importlib.import_module(f"{__package__}.triton")
+    except (ImportError, AttributeError):  # absent, or too old
+        return None
+
+
 def backend_for(tensor: Tensor) -> Backend:
-    return (_chosen.get() or _default()) if tensor.is_cpu else reference
+    if tensor.is_cpu:
+        return _chosen.get() or _default()
+    return (_triton() or reference) if tensor.is_cuda and _chosen.get() is not reference else reference
 
 
-def backend_info() -> BackendInfo:
-    """Name the kernels that run on CPU tensors, here and now."""
-    instruction_set = getattr(_chosen.get() or _default(), "instruction_set", None)
-    return BackendInfo("cpu", instruction_set) if instruction_set else BackendInfo("reference")
+def backend_info(device: torch.device | str = "cpu") -> BackendInfo:
+    """Name the kernels that run on a device's tensors, here and now."""
+    chosen = backend_for(torch.empty(0, device=device))
+    if instruction_set := getattr(chosen, "instruction_set", None):
+        return BackendInfo("cpu", instruction_set)
+    return BackendInfo("reference" if chosen is reference else "triton")
 
 
 @contextmanager
@@ -110,12 +125,21 @@ def use(chosen: Backend) -> Iterator[None]:
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Use the `reference` or the `cpu` backend for CPU tensors, in this thread, inside a `with` block."""
-    if name not in ("reference", "cpu"):
-        raise ValueError(f"backend: unknown backend {name!r}; use 'reference' or 'cpu'")
+    """Use the `reference`, `cpu` or `triton` backend in this thread, inside a `with` block.
+
+    `reference` applies to all tensors. `triton` takes CPU tensors too if Triton is interpreting.
+    """
+    if name not in ("reference", "cpu", "triton"):
+        raise ValueError(f"backend: unknown backend {name!r}; use 'reference', 'cpu' or 'triton'")
+    if name == "triton" and _triton() is None:
+        raise ValueError("backend: 'triton' is not installed; install Triton 3.6 or later")
     if name == "cpu" and _extension_error() is not None:
         raise ValueError(
             f"backend: 'cpu' is not installed ({_extension_error()}); install GCC or Clang and reinstall blocktensor"
         )
-    with use(reference if name == "reference" else _cpu()):
+    if name == "triton":
+        chosen = _triton() if _triton().products.IS_INTERPRETED else _default()
+    else:
+        chosen = reference if name == "reference" else _cpu()
+    with use(chosen):
         yield

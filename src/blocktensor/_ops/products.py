@@ -8,9 +8,12 @@ from torch import Tensor
 
 from .. import _kernels, _torch
 from .._errors import ArgumentTypeError
+from .._grid.strided import Geometry
+from .._kernels import Packed
 from .._tensor import BlockTensor
 from .._tensor.core import relabel
 from .._tensor.declare import Op, Result
+from .._tensor.derive import kept_view
 from .._tensor.outputs import DEQUANTIZE
 from .._tensor.pieces import PIECE
 from .._torch import OpOverload
@@ -58,6 +61,22 @@ def _unrounded(tensor: Tensor) -> Tensor:
     )
 
 
+def _is_the_weight(a: BlockTensor, b: BlockTensor) -> bool:
+    """Of two quantized operands, 8-bit integers make the best activations, and otherwise the smaller one does."""
+    a_suits, b_suits = (each.format.element in ("int8", "fixed8") for each in (a, b))
+    return a.numel() > b.numel() if a_suits == b_suits else b_suits
+
+
+def _activations(a: Tensor) -> Any:
+    return a._packed if isinstance(a, BlockTensor) else a
+
+
+def _weight(b: Any, index: int = 0) -> Packed:
+    """`b.mT` or `b[index].mT` of a quantized tensor, without the cost of making those views."""
+    size, stride, offset = b._geometry
+    return kept_view(b._holder.packed, Geometry(size[:-3:-1], stride[:-3:-1], offset + index * stride[0]))[0]
+
+
 def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, beta: float, out: Tensor) -> None:
     if bias is not None:
         bias = _unrounded(bias).expand(out.shape)
@@ -65,14 +84,13 @@ def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, bet
         b, out, bias = b[:, None], out[..., None], None if bias is None else bias[..., None]
     if a.ndim == 1:
         a, out = a[None], out[None]
-    if not isinstance(b, BlockTensor) or (isinstance(a, BlockTensor) and a.numel() > b.numel()):
+    if not isinstance(b, BlockTensor) or (isinstance(a, BlockTensor) and _is_the_weight(a, b)):
         a, b, out, bias = b.mT, a.mT, out.mT, None if bias is None else bias.mT
-    weight: Any = b.mT
     if a.ndim == 2:
-        _kernels.matmul(_unrounded(a), weight._packed, out, bias, alpha, beta)
+        _kernels.matmul(_activations(a), _weight(b), out, bias, alpha, beta)
     elif (size := b.shape[1] * b.shape[2]) >= _SMALL_MATRIX or len(b) == 1:
         for i in range(len(b)):
-            _kernels.matmul(_unrounded(a[i]), weight[i]._packed, out[i], None if bias is None else bias[i], alpha, beta)
+            _kernels.matmul(_activations(a[i]), _weight(b, i), out[i], None if bias is None else bias[i], alpha, beta)
     else:
         step = PIECE // max(size, 1)
         for batch in (slice(start, start + step) for start in range(0, len(b), step)):
@@ -98,24 +116,38 @@ def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float 
 
 def short_linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
     """`F.linear` without the dispatcher, for the usual case in inference. Anything else gets NotImplemented."""
-    if type(input) not in _PLAIN or type(weight) is not BlockTensor or not (bias is None or type(bias) in _PLAIN):
+    if type(weight) is not BlockTensor or out is not None or not _torch.may_skip_dispatch():
         return NotImplemented
-    if out is not None or _torch.is_any_autocast_enabled() or not _torch.in_plain_eager_mode() or input.is_nested:
+    size, dtype, kind = weight._geometry.size, weight.dtype, type(input)
+    is_dense = kind in _PLAIN
+    if not (_torch.is_plain_cpu(input) if is_dense else kind is BlockTensor and input.is_cpu):
         return NotImplemented
-    if torch.is_grad_enabled() and (
-        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    shape, codes = [*input.shape], weight._holder.packed.codes
+    if (
+        len(size) != 2
+        or not shape
+        or shape[-1] != size[1]
+        or input.dtype is not dtype
+        or type(codes) is not Tensor
+        or not codes.is_cpu
     ):
         return NotImplemented
-    shape, dtype, size, codes = [*input.shape], input.dtype, weight._geometry.size, weight._holder.packed.codes
-    if len(size) != 2 or not shape or shape[-1] != size[1] or dtype != weight.dtype or input.layout != torch.strided:
+    if bias is not None and not (
+        type(bias) in _PLAIN and _torch.is_plain_cpu(bias) and bias.shape == size[:1] and bias.dtype is dtype
+    ):
         return NotImplemented
-    if not (input.is_cpu and codes.is_cpu and type(codes) is Tensor):
-        return NotImplemented
-    if bias is not None and not (bias.shape == size[:1] and bias.dtype == dtype and bias.is_cpu):
+    if (
+        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ) and torch.is_grad_enabled():
         return NotImplemented
     shape[-1] = size[0]
-    out = torch.empty(*shape, dtype=dtype, device=codes.device)
-    _kernels.matmul(input.contiguous(), weight._packed, out, bias)
+    out = codes.new_empty(shape, dtype=dtype)
+    if not is_dense:
+        _kernels.matmul(input._packed, weight._packed, out, bias)
+    elif 0 in shape or not size[1] or dtype is torch.float64:
+        _kernels.matmul(input.contiguous(), weight._packed, out, bias)
+    else:
+        _kernels.linear(input.contiguous(), weight._packed, out, None if bias is None else bias.contiguous())
     return out
 
 
@@ -156,7 +188,9 @@ def _grouped_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
         f"offs are {edges[1:]}; they must rise from 0 to at most {len(a)}",
     )
     for group, (start, end) in enumerate(itertools.pairwise(edges)):
-        if start < end:
+        if start < end and isinstance(b, BlockTensor):
+            _kernels.matmul(_activations(a[start:end]), _weight(b, group), out[start:end])
+        elif start < end:
             _product_kernel(a[start:end], b[group], None, 1, 1, out[start:end])
     out[edges[-1] :] = 0
 

@@ -1,13 +1,14 @@
 """`quantize` and `dequantize`. Gradients pass straight through both."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _kernels, _torch
-from .._formats import Format, check_rule, get_format
+from .._formats import SEARCH, Format, check_rule, get_format
 from .._grid import make_grid
 from .._kernels import Layout, Packed
 from .core import LOGICAL_DTYPES, BlockTensor
@@ -24,20 +25,31 @@ def check_dtype(op: str, name: str, dtype: Any, way_out: str = "use one of those
         raise TypeError(f"{op}: {name} is {dtype}, not float32, bfloat16, float16 or float64; {way_out}")
 
 
+@lru_cache(maxsize=1024)
+def _default_layout(op: str, fmt: Format, shape: tuple[int, ...]) -> Layout:
+    return Layout.of(fmt, default_grid(op, fmt, shape))
+
+
 def layout_for(
     op: str, fmt: Format, shape: Sequence[int], block_size: int | Sequence[int] | None, phase: int | Sequence[int] = ()
 ) -> Layout:
+    if block_size is None and phase == ():
+        return _default_layout(op, fmt, tuple(map(int, shape)))
     if block_size is None:
         block_size = [axis.block for axis in default_grid(op, fmt, shape)]
     return Layout.of(fmt, make_grid(op, tuple(map(int, shape)) or (1,), block_size, phase))
 
 
-def _quantize_meta(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype) -> Result:
+def _quantize_meta(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, importance: Tensor | None) -> Result:
     return Result(layout.shape[: values.ndim], dtype, layout)
 
 
-def _quantize_kernel(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, out: Packed) -> None:
-    _kernels.quantize(values if values.ndim else values[None], out, rule)
+def _quantize_kernel(
+    values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, importance: Tensor | None, out: Packed
+) -> None:
+    if importance is not None and not bool(((importance >= 0) & importance.isfinite()).all()):
+        raise ValueError("quantize: importance must be finite and not negative; pass mean squares of inputs, say")
+    _kernels.quantize(values if values.ndim else values[None], out, rule, importance)
 
 
 _QUANTIZE = Op("quantize", _quantize_meta, _quantize_kernel)
@@ -45,12 +57,12 @@ _QUANTIZE = Op("quantize", _quantize_meta, _quantize_kernel)
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, layout: Layout, rule: str) -> Tensor:
-        return _QUANTIZE(_readable(values), layout, rule, values.dtype)
+    def forward(ctx: Any, values: Tensor, layout: Layout, rule: str, importance: Tensor | None) -> Tensor:
+        return _QUANTIZE(_readable(values), layout, rule, values.dtype, importance)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient, None, None, None
 
 
 def _readable(values: Tensor) -> Tensor:
@@ -64,6 +76,7 @@ def quantize(
     *,
     block_size: int | Sequence[int] | None = None,
     scale_rule: str | None = None,
+    importance: Tensor | None = None,
     out: BlockTensor | None = None,
 ) -> BlockTensor:
     """Round a floating-point tensor to a block format.
@@ -73,36 +86,61 @@ def quantize(
         format: a name from `formats()`, or a `Format`.
         block_size: elements that share a scale, per dim. A short tuple counts from the last dim, and -1 is a whole
             dim. The default is the format's.
-        scale_rule: how scales are chosen, such as "rceil" for an MX format. The default is the format's published rule.
+        scale_rule: how scales are chosen, such as "rceil" for an MX format. The default is the format's published
+            rule. "search" starts from that, and gives each block the scale with the least squared error.
+        importance: for "search", a weight for the squared errors of each column, that is, along the last dim.
         out: a tensor of the same format to write into, on the grid that it has.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"quantize: got a {type(tensor).__name__}; pass a torch.Tensor")
     check_dtype("quantize", "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
     fmt = get_format("quantize", format)
+    if importance is not None:
+        importance = _checked_importance(importance, tensor, scale_rule)
     if torch.compiler.is_dynamo_compiling():
         # Dynamo stops at a dispatcher op, and leaves what is behind it to the tracer that knows subclasses.
         blocks = [block_size] if isinstance(block_size, int) else block_size
         record = (fmt.name, fmt.element, fmt.block_size, fmt.scale_dtype, fmt.scale_rule)
         if out is None:
-            return torch.ops.blocktensor.quantize(tensor, *record, blocks, scale_rule)
-        torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, out)
+            return torch.ops.blocktensor.quantize(tensor, *record, blocks, scale_rule, importance)
+        torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, importance, out)
         return out
-    return _quantize(tensor, fmt, block_size, scale_rule, out)
+    return _quantize(tensor, fmt, block_size, scale_rule, importance, out)
+
+
+def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Tensor:
+    if not isinstance(importance, Tensor):
+        raise TypeError(f"quantize: importance is a {type(importance).__name__}; pass a torch.Tensor")
+    if rule != SEARCH:
+        raise ValueError(f"quantize: importance needs scale_rule={SEARCH!r}, not {rule!r}; pass that too")
+    if importance.shape != tensor.shape[-1:] or not tensor.ndim:
+        columns = tensor.shape[-1] if tensor.ndim else 0
+        raise ValueError(
+            f"quantize: importance has shape {tuple(importance.shape)}; give one number for each of the {columns} columns"
+        )
+    return _readable(importance).to(tensor.device, torch.float64)
 
 
 def _quantize(
-    tensor: Tensor, fmt: Format, block_size: Any, rule: str | None, out: BlockTensor | None = None
+    tensor: Tensor,
+    fmt: Format,
+    block_size: Any,
+    rule: str | None,
+    importance: Tensor | None,
+    out: BlockTensor | None = None,
 ) -> BlockTensor:
     if type(tensor).__name__ in WRAPPER_QUANTIZERS:
-        return WRAPPER_QUANTIZERS[type(tensor).__name__](tensor, fmt, block_size, rule, out)
+        return WRAPPER_QUANTIZERS[type(tensor).__name__](tensor, fmt, block_size, rule, importance, out)
     is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
     if is_foreign or tensor.layout != torch.strided or tensor.is_nested:
         kind = type(tensor).__name__ if is_foreign else "sparse or nested tensor"
         raise TypeError(f"quantize: cannot read a {kind}; convert it to a plain dense tensor first")
     layout = layout_for("quantize", fmt, tensor.shape, block_size)
     if out is None:
-        return _StraightThrough.apply(tensor, layout, check_rule("quantize", fmt, fmt.scale_dtype, rule))
+        rule = check_rule("quantize", fmt, fmt.scale_dtype, rule)
+        if (tensor.requires_grad and torch.is_grad_enabled()) or not _torch.in_plain_eager_mode():
+            return _StraightThrough.apply(tensor, layout, rule, importance)
+        return _QUANTIZE(_readable(tensor), layout, rule, tensor.dtype, importance)
 
     if not isinstance(out, BlockTensor) or out.format != fmt:
         found = out.format.name if isinstance(out, BlockTensor) else f"a {type(out).__name__}"
@@ -113,7 +151,10 @@ def _quantize(
     check_rule("quantize", fmt, out._layout.scale_dtype, rule)
     check_no_gradient("quantize", [tensor, out])
     prepare("quantize", out, Result(tensor.shape, tensor.dtype, layout), tensor.device, casts=True)
-    write("quantize", out, _readable(tensor), rule=rule)
+    values = _readable(tensor)
+    if importance is not None:  # quantized values are written bit for bit
+        values = _QUANTIZE(values, out._layout._replace(start=0), rule, out.dtype, importance)
+    write("quantize", out, values, rule=rule)
     mark_written(out)
     return out
 
@@ -128,7 +169,7 @@ def _quantize_into(*args: Any) -> None:
 
 _ARGUMENTS = (
     "Tensor values, str name, str element, int[]? format_block_size, ScalarType scale_dtype, str format_rule, "
-    "int[]? block_size, str? rule"
+    "int[]? block_size, str? rule, Tensor? importance"
 )
 library.define(f"quantize({_ARGUMENTS}) -> Tensor")
 library.define(f"quantize_into({_ARGUMENTS}, Tensor(a!) target) -> ()")

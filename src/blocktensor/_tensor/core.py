@@ -13,7 +13,7 @@ from .. import _torch
 from .._formats import Format, dtype_name
 from .._grid.strided import Geometry, row_major_strides
 from .._kernels import Layout, Packed
-from .derive import view_layout, view_packed
+from .derive import kept_view, view_layout
 
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -102,10 +102,8 @@ class BlockTensor(Tensor):
         base, derived = self._holder.packed, self._derived
         if derived is not None and derived[0] is base:
             return derived[1]
-        view = view_packed(base, self._geometry)
-        # A copy is not kept: a compiled graph writes to the parts without a word, and it would go stale.
-        pairs = zip(view.tensors(), base.tensors(), strict=True)
-        self._derived = (base, view) if all(a.untyped_storage() is b.untyped_storage() for a, b in pairs) else None
+        view, is_shared = kept_view(base, self._geometry)
+        self._derived = (base, view) if is_shared else None
         return view
 
     def _rebind(self, source: "BlockTensor") -> None:

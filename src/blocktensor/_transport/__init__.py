@@ -15,10 +15,11 @@ def _quantize_dtensor(*args: Any) -> Any:
 
 
 WRAPPER_QUANTIZERS["DTensor"] = _quantize_dtensor
-WRAPPER_QUANTIZERS["AsyncCollectiveTensor"] = lambda tensor, fmt, block_size, rule, out: quantize(
+WRAPPER_QUANTIZERS["AsyncCollectiveTensor"] = lambda tensor, fmt, block_size, rule, importance, out: quantize(
     tensor.clone(),
     fmt,
     block_size=block_size,
+    importance=importance,
     scale_rule=rule,
     out=out,  # a copy waits for the collective
 )

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _kernels, _torch
-from .._formats import Format, check_rule
+from .._formats import SEARCH, Format, check_rule
 from .._grid import Grid, counts, whole_grid
 from .._kernels import Layout, Packed
 from .._kernels.blocks import reduce_blocks
 from .._kernels.packed import Box
 from .._kernels.rules import Blocks, encode_blocks
 from .._tensor import BlockTensor
-from .._tensor.convert import layout_for
+from .._tensor.convert import layout_for, quantize
 from .._tensor.core import is_traced, wrap
 from .._tensor.outputs import check_no_gradient
 from .._tensor.pieces import window
@@ -31,7 +31,9 @@ _OP = "quantize"
 _MAGNITUDE = 0x7FFFFFFF
 
 
-def quantize_sharded(tensor: DTensor, fmt: Format, block_size: Any, rule: str | None, out: Any = None) -> DTensor:
+def quantize_sharded(
+    tensor: DTensor, fmt: Format, block_size: Any, rule: str | None, importance: Tensor | None, out: Any = None
+) -> DTensor:
     if is_traced(tensor.to_local()):
         raise ValueError(f"{_OP}: a compiled graph cannot quantize a DTensor; do it outside the compiled function")
     if out is not None:
@@ -39,15 +41,31 @@ def quantize_sharded(tensor: DTensor, fmt: Format, block_size: Any, rule: str | 
         if not isinstance(shard, BlockTensor) or shard.format != fmt or out.shape != tensor.shape:
             raise TypeError(f"{_OP}: out is no DTensor of {fmt.name} with shape {tuple(tensor.shape)}; pass one")
         check_no_gradient(_OP, [tensor, out])
+        if rule == SEARCH:
+            shard.copy_(_searched(tensor, out.placements, fmt, block_size, importance).to(shard.dtype))
+            return out
         return write_sharded(out, tensor, rule)
     layout, rule = layout_for(_OP, fmt, tensor.shape, block_size), check_rule(_OP, fmt, fmt.scale_dtype, rule)
     # An exchange whose size differs between ranks would abort them.
     check_agreement(_OP, f"{fmt.name} by {rule} on {[tuple(axis) for axis in layout.grid]}", tensor.device_mesh)
     placements = [placement if type(placement) is Shard else Replicate() for placement in tensor.placements]
+    if rule == SEARCH:
+        local = _searched(tensor, placements, fmt, block_size, importance)
+        return from_shard(local, tensor.device_mesh, placements, tensor.shape)
     tensor = tensor.redistribute(placements=placements)
     return from_shard(
         _StraightThrough.apply(tensor.to_local(), tensor, layout, rule), tensor.device_mesh, placements, tensor.shape
     )
+
+
+def _searched(tensor: DTensor, placements: Sequence[Any], fmt: Format, block_size: Any, importance: Any) -> Tensor:
+    """This rank's shard. A search needs every value of a cut block, so each rank gathers the whole tensor."""
+    mesh = tensor.device_mesh
+    importance = importance.full_tensor() if isinstance(importance, DTensor) else importance
+    gradients = [Partial() if type(placement) is Shard else Replicate() for placement in placements]
+    values = tensor.full_tensor(grad_placements=gradients).clone()
+    whole = quantize(values, fmt, block_size=block_size, scale_rule=SEARCH, importance=importance)
+    return window(whole, local_box(_OP, tensor.shape, mesh, placements)).clone()
 
 
 def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTensor:

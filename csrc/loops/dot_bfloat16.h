@@ -1,0 +1,162 @@
+// Products with a few rows of bfloat16 activations, where the processor multiplies them. Three weight rows are decoded
+// in registers and meet up to eight activation rows, so that decoding runs beside the multiplications.
+#ifdef BT_BFLOAT16_PRODUCTS
+
+constexpr Index kMaxDotBatch = 40;
+
+enum class Weights { nibbles, int8, any, any_with_nan };
+
+template <Weights Kind, int Cell, bool HasExtra>
+class Bfloat16Dot {
+  public:
+    Bfloat16Dot(const Pool& pool, const Product& p, const Cells& cells)
+        : pool_(pool),
+          p_(p),
+          op_(*p.weight),
+          cells_(cells),
+          reader_(op_.element, 0),
+          steps_(cells.width / 32),
+          packed_(p.m * steps_ * Index(sizeof(Ints))) {
+        // Each run of rows is stored [step][row].
+        in_runs<kBatch>(p.m, [&](Index first, int rows) {
+            for (Index m = 0; m < rows; ++m) {
+                for (Index k = 0; k < cells.width; k += kChunk) {
+                    Buffer<float> x;
+                    const Index count = min<Index>(kChunk, cells.width - k);
+                    cells.activations(first + m, k, count, x);
+                    for (Index i = 0; i < count; i += 32) {
+                        const Halves step = Halves(to_bfloat16(load<Floats>(x + i), load<Floats>(x + i + kLanes)));
+                        packed(first)[(k + i) / 32 * rows + m] =
+                            Ints(Kind == Weights::nibbles ? pick<ByNibble>(step, step) : step);
+                    }
+                }
+            }
+        });
+    }
+
+    void run() const {
+        for_each_task(pool_, divide_up(p_.n, kTaskRows), [&](Index task, int) {
+            const Index first = task * kTaskRows, count = min(kTaskRows, p_.n - first);
+            float sums[kMaxDotBatch][kTaskRows + kLanes];
+            __builtin_memset(sums, 0, std::size_t(p_.m) * sizeof sums[0]);
+            for (Index i = 0; i < count; i += kRows) multiply(first + i, &sums[0][i]);
+            redo_what_is_not_finite(p_, first, count, sums[0], kTaskRows + kLanes);
+            for (Index m = 0; m < p_.m; ++m) finish(p_, m, first, count, sums[m]);
+        });
+    }
+
+  private:
+    static constexpr int kRows = 3, kBatch = 8;
+    static constexpr Index kTaskRows = 16 * kRows, kSpan = 8192;
+
+    // The order in which `spread_nibbles` gives codes.
+    struct ByNibble {
+        static constexpr int of(int i) { return i % 8 * 4 + i / 8; }
+    };
+
+    struct Rows {
+        const Byte* codes[kRows];
+        Buffer<float> scales[kRows], extras[kRows];
+    };
+
+    Ints* packed(Index m) const { return static_cast<Ints*>(packed_.data) + m * steps_; }
+
+    void multiply(Index n, float* sums) const {
+        const int bits = op_.element.bits;
+        for (Index first = 0; first < cells_.width; first += kSpan) {
+            const Index count = min(kSpan, cells_.width - first);
+            Rows rows;
+            for (int r = 0; r < kRows; ++r) {
+                const Row row = Row::of_matrix(op_, min(n + r, p_.n - 1));
+                if (!cells_.can_read(row)) {  // and so it is done exactly
+                    for (int i = 0; i < kRows; ++i) sums[i] = kNan;
+                    return;
+                }
+                prefetch_scales(op_, n + r + 2 * kRows, first, count);
+                rows.codes[r] = row.codes + cells_.shift + first * bits / 8;
+                cells_.scales<Cell>(op_, row, first, count, rows.scales[r]);
+                if constexpr (HasExtra) cells_.extras<Cell>(row, first, count, rows.extras[r]);
+            }
+            in_runs<kBatch>(p_.m, [&](Index m, auto batch) {
+                accumulate<batch>(rows, packed(m) + first / 32 * batch, count / 32, sums + m * (kTaskRows + kLanes));
+            });
+        }
+    }
+
+    template <int Batch>
+    __attribute__((noinline)) void accumulate(const Rows& rows, const Ints* x, Index steps, float* sums) const {
+        const CodeReader reader = reader_;
+        const Index step_bytes = Kind == Weights::nibbles ? 16 : 4 * op_.element.bits,
+                    ahead = kRows * op_.codes.stride[0];
+        const Floats table = load<Floats>(op_.element.nibble_values), unit = splat(op_.element.unit);
+        const bool has_offset = op_.offset.data;
+        Halves shifts, second_cell;
+        for (int i = 0; i < 32; ++i)
+            shifts[i] = std::uint16_t(i / 8 * 4), second_cell[i] = std::uint16_t(i % 8 / 4 * 16);
+        Floats totals[kRows][Batch] = {};
+        for (Index step = 0; step < steps; ++step, x += Batch) {
+            Ints w[kRows];
+            BT_UNROLL for (int r = 0; r < kRows; ++r) {
+                const Byte* const codes = rows.codes[r] + step * step_bytes;
+                __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(codes) + ahead), 0, 2);
+                const auto scaled = [&](Floats values, int half) __attribute__((always_inline)) {
+                    const Index cell = Cell == 32 ? step : 2 * step + half;
+                    const float scale = rows.scales[r].data[cell];
+                    if constexpr (!HasExtra) return values * scale;
+                    else
+                        return has_offset ? values * scale + rows.extras[r].data[cell]
+                                          : (values - rows.extras[r].data[cell]) * scale;
+                };
+                if constexpr (Kind == Weights::nibbles) {
+                    // The 16 values under each cell's scale are a table. With one cell, the fifth bit picks nothing.
+                    const Halves places = spread_nibbles(codes, shifts);
+                    w[r] = look_up_halves(to_bfloat16(scaled(table, 0), scaled(table, 1)),
+                                          Cell == 32 ? places : (places & 15) | second_cell);
+                } else {
+                    Floats values[2];
+                    if constexpr (Kind == Weights::int8)
+                        values[0] = load_vector<Number::int8>(codes) * unit,
+                        values[1] = load_vector<Number::int8>(codes + kLanes) * unit;
+                    else reader.values<Kind == Weights::any_with_nan>(codes, values);
+                    w[r] = to_bfloat16(scaled(values[0], 0), scaled(values[1], 1));
+                }
+            }
+            BT_UNROLL for (int m = 0; m < Batch; ++m) {
+                const Ints activations = in_register(x[m]);
+                BT_UNROLL for (int r = 0; r < kRows; ++r) totals[r][m] = dot_bfloat16(totals[r][m], w[r], activations);
+            }
+        }
+        Floats lanes[2 * kLanes] = {};
+        BT_UNROLL for (int m = 0; m < Batch; ++m) {
+            BT_UNROLL for (int r = 0; r < kRows; ++r) lanes[m * kRows + r] = totals[r][m];
+        }
+        float folded[2 * kLanes];
+        for (int i = 0; i < kRows * Batch; i += kLanes)
+            store(folded + i, fold_each(lanes + i, [](Floats a, Floats b) { return a + b; }));
+        for (int m = 0; m < Batch; ++m) {
+            for (int r = 0; r < kRows; ++r) sums[m * (kTaskRows + kLanes) + r] += folded[m * kRows + r];
+        }
+    }
+
+    const Pool& pool_;
+    const Product& p_;
+    const Operand& op_;
+    const Cells& cells_;
+    const CodeReader reader_;
+    const Index steps_;  // of 32 elements, in a row
+    Scratch packed_;
+};
+
+template <int Cell>
+void bfloat16_dot(const Pool& pool, const Product& p, const Cells& cells) {
+    const Element& e = p.weight->element;
+    const bool has_extra = p.weight->zero_point.data || p.weight->offset.data;
+    if (e.bits == 4 && has_extra) Bfloat16Dot<Weights::nibbles, Cell, true>(pool, p, cells).run();
+    else if (e.bits == 4) Bfloat16Dot<Weights::nibbles, Cell, false>(pool, p, cells).run();
+    else if (has_extra) Bfloat16Dot<Weights::any, Cell, true>(pool, p, cells).run();
+    else if (is_int8(e) && Cell == 32) Bfloat16Dot<Weights::int8, 32, false>(pool, p, cells).run();
+    else if (e.has_nan_code) Bfloat16Dot<Weights::any_with_nan, Cell, false>(pool, p, cells).run();
+    else Bfloat16Dot<Weights::any, Cell, false>(pool, p, cells).run();
+}
+
+#endif

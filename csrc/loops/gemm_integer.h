@@ -1,0 +1,219 @@
+// Products of integer-valued weights with many rows of integer activations. Codes are transposed while they are still
+// packed, so that vectors run along the outputs. Each lane then holds four bytes of a row, which meet four broadcast
+// bytes of activations. 16-bit activations are two planes of bytes.
+#ifdef BT_INTEGER_PRODUCTS
+
+template <int Cell, int Planes, bool Wide>
+class IntegerGemm {
+  public:
+    IntegerGemm(const Pool& pool, const Product& p, const Cells& cells)
+        : pool_(pool),
+          p_(p),
+          op_(*p.weight),
+          cells_(cells),
+          bytes_(op_.element),
+          has_extras_(op_.zero_point.data || op_.offset.data),
+          records_(divide_up(cells.width, kDepth) * p.m * kCells * Index(sizeof(Record))),
+          workspaces_(pool.threads * Index(sizeof(Workspace))) {}
+
+    // False, with nothing written, if integers cannot carry the activations.
+    bool run() const {
+        bool is_accurate = true;
+        const Index per_task = divide_up(kTaskElements / 4, p_.k);
+        for_each_task(pool_, divide_up(p_.m, per_task), [&](Index task, int) {
+            for (Index m = task * per_task; m < min(p_.m, (task + 1) * per_task); ++m) {
+                if (!pack(m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
+            }
+        });
+        if (!is_accurate) return false;
+        for_each_task(pool_, divide_up(p_.n, kPanel), [&](Index task, int worker) {
+            multiply(static_cast<Workspace*>(workspaces_.data)[worker], task * kPanel,
+                     min(kPanel, p_.n - task * kPanel));
+        });
+        return true;
+    }
+
+  private:
+    static constexpr int kRows = 4, kVectors = kRegisters == 32 ? 2 : 1;
+    static constexpr Index kPanel = kVectors * kLanes;  // outputs
+    static constexpr Index kDepth = 512, kCells = kDepth / Cell;
+    static constexpr Index kSpan = 4096;  // elements whose scales are loaded together
+
+    // A cell of an activation row, with its bytes in the order in which codes come out of a lane.
+    struct Record {
+        Byte planes[Planes][Cell];  // the low one first
+        float unit, sum;
+        int correction;  // for the bias of the weights' bytes
+    };
+
+    struct alignas(64) Workspace {
+        Ints tile[kDepth / 4][kVectors];
+        Floats scales[kSpan / Cell][kVectors], extras[kSpan / Cell][kVectors];
+        float sums[kMaxBatch][kPanel];
+    };
+
+    Record* records(Index first, Index m) const {
+        return static_cast<Record*>(records_.data) + (first / kDepth * p_.m + m) * kCells;
+    }
+
+    bool pack(Index m) const {
+        const int per_byte = 8 / op_.element.bits, bias = Wide ? kWideBias + bytes_.bias : int(op_.element.lookup_bias);
+        Byte places[16];
+        for (int i = 0; i < 16; ++i)
+            places[i] = Byte(i / (4 * per_byte) * 4 * per_byte + i % 4 * per_byte + i / 4 % per_byte);
+        const Ints order = repeat_table(places);
+        IntegerRow<Cell> row(p_, cells_, m);
+        for (Index first = 0; first < cells_.width; first += kDepth) {
+            const Index count = min(kDepth, cells_.width - first);
+            Buffer<std::int16_t> values;
+            Buffer<float> units;
+            Buffer<Byte> planes[Planes];
+            row.convert(first, count, values, units);
+            for (Index i = 0; i < count; i += sizeof(Ints)) {
+                store(planes[0] + i, look_up(plane_of<false>(values + i), order));
+                if constexpr (Planes == 2) store(planes[1] + i, look_up(plane_of<true>(values + i), order));
+            }
+            Record* record = records(first, m);
+            for (Index c = 0; c < count / Cell; ++c, ++record) {
+                int sum = 0;
+                for (int i = 0; i < Cell; ++i) sum += values[c * Cell + i];
+                for (int plane = 0; plane < Planes; ++plane)
+                    __builtin_memcpy(record->planes[plane], planes[plane] + c * Cell, Cell);
+                record->unit = units[c], record->sum = float(sum), record->correction = -bias * sum;
+            }
+        }
+        return row.is_accurate();
+    }
+
+    void multiply(Workspace& space, Index n, Index width) const {
+        Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.width / 8 * Planes * divide_up(p_.m, kRows));
+        __builtin_memset(space.sums, 0, std::size_t(p_.m) * sizeof space.sums[0]);
+        for (Index first = 0; first < cells_.width; first += kDepth) {
+            const Index count = min(kDepth, cells_.width - first), cell = first % kSpan / Cell;
+            if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.width - first));
+            if constexpr (Wide) decode<8>(space, n, width, first, count);
+            else
+                op_.element.bits == 4 ? decode<4>(space, n, width, first, count)
+                                      : decode<2>(space, n, width, first, count);
+            in_runs<kRows>(p_.m, [&](Index m, auto rows) {
+                if (has_extras_) accumulate<rows, true>(space, records(first, m), cell, count / Cell, m, ahead);
+                else accumulate<rows, false>(space, records(first, m), cell, count / Cell, m, ahead);
+            });
+        }
+        redo_what_is_not_finite(p_, n, width, space.sums[0], kPanel);
+        for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, space.sums[m]);
+    }
+
+    // Scales times kOverflowProbe, and zero points, for each cell.
+    void load_parts(Workspace& space, Index n, Index width, Index first, Index count) const {
+        const float unit = Wide ? bytes_.unit : op_.element.lookup_step;
+        for (Index v = 0; v < kVectors; ++v) {
+            alignas(64) float scales[kLanes][kSpan / Cell + 48], extras[kLanes][kSpan / Cell + 48];
+            for (Index i = 0; i < kLanes; ++i) {
+                const Row row = Row::of_matrix(op_, n + min(v * kLanes + i, width - 1));
+                prefetch_scales(op_, n + kPanel + v * kLanes + i, first, count);
+                cells_.scales<Cell>(op_, row, first, count, scales[i]);
+                if (has_extras_) cells_.extras<Cell>(row, first, count, extras[i]);
+                if (row.offset) offsets_to_zero_points(scales[i], extras[i], count / Cell);
+            }
+            for (Index c = 0; c < count / Cell; c += kLanes) {
+                transpose([&](int i) { return load<Ints>(scales[i] + c); },
+                          [&](int i, Ints column) { space.scales[c + i][v] = Floats(column) * kOverflowProbe * unit; });
+                if (!has_extras_) continue;
+                transpose([&](int i) { return load<Ints>(extras[i] + c); },
+                          [&](int i, Ints column) { space.extras[c + i][v] = -Floats(column); });
+            }
+        }
+    }
+
+    template <int Bits>
+    __attribute__((noinline)) void decode(Workspace& space, Index n, Index width, Index first, Index count) const {
+        constexpr int kPerByte = 8 / Bits;
+        constexpr Index kBytes = sizeof(Ints);
+        const Ints table = repeat_table(op_.element.lookup), flip = Ints(Bytes{} + Byte(bytes_.flip));
+        const Ints bias = Ints(Bytes{} + Byte(kWideBias));
+        const Index stride = op_.codes.stride[0], size = op_.codes_end - op_.codes.data;
+        const bool is_magnitude = bytes_.is_magnitude;
+        for (Index v = 0; v < kVectors; ++v) {
+            for (Index byte = 0; byte < count / kPerByte; byte += kBytes) {
+                const Index start = (n + v * kLanes) * stride + cells_.shift + first / kPerByte + byte;
+                // Padding reads other rows' codes, which meet zeros. What lies outside the buffer is zero.
+                alignas(64) Byte staged[kLanes][kBytes];
+                const bool is_inside =
+                    start >= 0 && start + (kLanes - 1) * stride + kBytes <= size && (v + 1) * kLanes <= width;
+                for (Index i = 0; !is_inside && i < kLanes; ++i) {
+                    const Index at = start + i * stride, begin = max<Index>(-at, 0), end = min(kBytes, size - at);
+                    store(staged[i], Ints{});
+                    if (v * kLanes + i < width && begin < end)
+                        __builtin_memcpy(staged[i] + begin, op_.codes.data + at + begin, std::size_t(end - begin));
+                }
+                const Byte* const from = is_inside ? op_.codes.data + start : staged[0];
+                const Index step = is_inside ? stride : kBytes;
+                Ints* const out = &space.tile[byte / 4 * kPerByte][v];
+                transpose([&](int i) { return load<Ints>(from + i * step); },
+                          [&](int i, Ints lanes) {
+                              if constexpr (Wide) {
+                                  const Chars codes = Chars(lanes);
+                                  out[i * kVectors] =
+                                      (is_magnitude ? Ints(codes < 0 ? -128 - codes : codes) : lanes ^ flip) ^ bias;
+                              } else {
+                                  BT_UNROLL for (int j = 0; j < kPerByte; ++j) {
+                                      const Ints codes = lanes >> j * Bits & ((1 << Bits) - 1) * 0x01010101;
+                                      out[(i * kPerByte + j) * kVectors] = look_up(table, codes);
+                                  }
+                              }
+                          });
+            }
+        }
+    }
+
+    template <int Rows, bool HasExtras>
+    __attribute__((noinline)) void accumulate(Workspace& space, const Record* x, Index cell, Index cells, Index m,
+                                              Lookahead& lookahead) const {
+        Floats totals[Rows][kVectors] = {};
+        Lookahead ahead = lookahead;
+        const Ints* w = space.tile[0];
+        for (const Index end = cell + cells; cell < end; ++cell, ++x, w += Cell / 4 * kVectors) {
+            Ints dots[Rows][kVectors] = {};
+            BT_UNROLL for (int plane = Planes - 1; plane >= 0; --plane) {
+                BT_UNROLL for (int r = 0; r < Rows && plane == 0; ++r) {
+                    BT_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] =
+                        (dots[r][v] << 8) + x[r * kCells].correction;
+                }
+                BT_UNROLL for (int i = 0; i < Cell / 4; i += 2) {
+                    ahead();
+                    BT_UNROLL for (int r = 0; r < Rows; ++r) {
+                        const Byte* const bytes = x[r * kCells].planes[plane] + 4 * i;
+                        const Ints a = splat(load<int>(bytes)), b = splat(load<int>(bytes + 4));
+                        BT_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] =
+                            dot_bytes<Wide>(dots[r][v], w[i * kVectors + v], a, w[(i + 1) * kVectors + v], b);
+                    }
+                }
+            }
+            BT_UNROLL for (int r = 0; r < Rows; ++r) {
+                BT_UNROLL for (int v = 0; v < kVectors; ++v) {
+                    Floats dot = to_floats(dots[r][v]);
+                    if constexpr (HasExtras) dot = fma(space.extras[cell][v], splat(x[r * kCells].sum), dot);
+                    totals[r][v] = fma(dot * x[r * kCells].unit, space.scales[cell][v], totals[r][v]);
+                }
+            }
+        }
+        lookahead = ahead;
+        BT_UNROLL for (int r = 0; r < Rows; ++r) {
+            BT_UNROLL for (int v = 0; v < kVectors; ++v) {
+                float* const sum = space.sums[m + r] + v * kLanes;
+                store(sum, load<Floats>(sum) + totals[r][v]);
+            }
+        }
+    }
+
+    const Pool& pool_;
+    const Product& p_;
+    const Operand& op_;
+    const Cells& cells_;
+    const ByteCodes bytes_;
+    const bool has_extras_;
+    Scratch records_, workspaces_;
+};
+
+#endif

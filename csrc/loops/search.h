@@ -1,0 +1,160 @@
+// Trying other scales for the blocks of a tile. blocktensor/_kernels/search.py is the definition, operation for
+// operation. Each squared error is scaled and cut to an integer, so that a block's sum does not depend on the order of
+// its terms.
+
+// What the blocks of a tile would store, with what follows from it.
+struct Trial {
+    Buffer<float> stored, extra;  // as in Choice
+    Buffer<float> scale, inverse;
+};
+
+template <class Tile>
+class ScaleSearch {
+  public:
+    ScaleSearch(Tile& tile, const Search& search, const Encoder& encoder, float outer, float divisor)
+        : tile_(tile),
+          search_(search),
+          encoder_(encoder),
+          outer_(outer),
+          divisor_(divisor),
+          blocks_(round_up(tile.blocks(), kLanes)) {}
+
+    // Improves the published choices in place, and gives the scales that they decode to.
+    void run(const float* amax, float* stored, float* extra, float* scale) {
+        for (Index b = 0; b < blocks_; b += kLanes) {
+            const Ints exponent = min(max(load<Ints>(amax + b) >> 23, splat(1)), splat(253));
+            store(unit_ + b, power_of_two(254 - exponent)), store(weight_ + b, splat(1.0f));
+            set(b, load<Floats>(stored + b), load<Floats>(extra + b));
+        }
+        measure<true>();
+        for (Index b = 0; b < blocks_; b += kLanes)
+            store(weight_ + b, power_of_two(min(254 + kErrorBits - (load<Ints>(worst_ + b) >> 23), splat(254)) & 0xFF));
+        measure<false>();
+        const double margin = double(tile_.block_elements());
+        for (Index b = 0; b < blocks_; ++b) {
+            const float size = trial_.scale[b] < 0 ? -trial_.scale[b] : trial_.scale[b];
+            const bool is_sound = is_finite(amax[b]) && is_finite(size) && size >= kLeastScale;
+            best_[b] = is_sound ? sums_[b] - sums_[b] * 0x1p-16 - margin : 0;
+        }
+        Buffer<float> base_stored, base_extra;
+        for (const Move* move = search_.moves; move < search_.moves + search_.count; ++move) {
+            if (move == search_.moves || move->from_best) {
+                __builtin_memcpy(base_stored, stored, std::size_t(blocks_) * sizeof(float));
+                __builtin_memcpy(base_extra, extra, std::size_t(blocks_) * sizeof(float));
+            }
+            for (Index b = 0; b < blocks_; b += kLanes)
+                apply(*move, b, load<Floats>(base_stored + b), load<Floats>(base_extra + b));
+            for (Index b = 0; b < blocks_; ++b) worst_[b] = 0;
+            if (margin > kSmallBlock) measure<true>();
+            measure<false>();
+            keep_better(stored, extra);
+        }
+        for (Index b = 0; b < blocks_; b += kLanes) store(scale + b, decoded(load<Floats>(stored + b)));
+    }
+
+  private:
+    // A block's worst published error has this exponent. In a small block, an error at the cap outweighs all of them.
+    static constexpr int kErrorBits = 12, kSmallBlock = 128;
+    static constexpr float kCap = 0x1p20f;
+    static constexpr float kLeastScale = 0x1p-100f;  // below it, subnormal numbers would make the errors wrong
+
+    void keep_better(float* __restrict stored, float* __restrict extra) {
+        for (Index b = 0; b < blocks_; ++b) {
+            const bool is_better = (sums_[b] < best_[b]) & (worst_[b] < kCap);
+            best_[b] = is_better ? sums_[b] : best_[b];
+            stored[b] = is_better ? trial_.stored[b] : stored[b];
+            extra[b] = is_better ? trial_.extra[b] : extra[b];
+        }
+    }
+
+    BT_INLINE Floats decoded(Floats stored) const {
+        const Floats scale = round_to(encoder_.scale_type, stored) * outer_;
+        return divisor_ == 1 ? scale : scale / divisor_;
+    }
+
+    BT_INLINE void set(Index b, Floats stored, Floats extra) {
+        const Floats scale = decoded(stored);
+        store(trial_.stored + b, stored), store(trial_.extra + b, extra);
+        store(trial_.scale + b, scale), store(trial_.inverse + b, 1.0f / scale);
+    }
+
+    BT_INLINE void apply(const Move& move, Index b, Floats stored, Floats extra) {
+        const Number type = encoder_.scale_type;
+        const Element& e = encoder_.element;
+        if (type == Number::e8m0 || type == Number::e4m3 || type == Number::exponent) {
+            const Floats least = splat(type == Number::e8m0 ? 0.0f : 1.0f),
+                         most = splat(type == Number::e4m3 ? 126.0f : 254.0f);
+            return set(b, min(max(stored + move.scale, least), most), extra);
+        }
+        // The middle of the range stays where it is.
+        const Floats scale = round_to(type, stored * move.scale);
+        const float middle = (e.min + e.max) / 2;
+        if (encoder_.rule == Rule::asymmetric)
+            extra =
+                min(max(round_even(middle + (extra - middle) / move.scale) + move.shift, splat(e.min)), splat(e.max));
+        else if (encoder_.rule == Rule::offset)
+            extra = round_to(type, extra + middle * (stored - scale) + move.shift / 4 * scale);
+        set(b, scale, extra);
+    }
+
+    // Per block, the worst error or the sum of them.
+    template <bool Worst>
+    void measure() {
+        const Element& e = encoder_.element;
+        if (e.kind != Element::integer) {
+            const Floats largest = splat(e.max);
+            const Ints least = splat((128 - e.bias) << 23), step = splat((23 - (e.bits - 1 - e.exponent_bits)) << 23);
+            return measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats) {
+                const Floats size = min(abs(x) * inverse, largest),
+                             magic = Floats(max(Ints(size) & 0x7F800000, least) + step);
+                return abs(x) - ((size + magic) - magic) * scale;
+            });
+        }
+        const Floats low = splat(e.min), high = splat(e.max), magic = splat(0x1.8p23f * e.unit);
+        auto nearest = [=](Floats v, Floats zero) { return (min(max(v, low - zero), high - zero) + magic) - magic; };
+        if (encoder_.rule == Rule::offset) {
+            return measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats offset) {
+                return x - (nearest((x - offset) * inverse, Floats{}) * scale + offset);
+            });
+        }
+        measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats zero) {
+            return x - nearest(x * inverse, zero) * scale;
+        });
+    }
+
+    template <bool Worst, class Error>
+    __attribute__((noinline)) void measure(Error error) {
+        for (Index b = 0; b < blocks_; ++b) Worst ? void(worst_[b] = 0) : void(sums_[b] = 0);
+        const auto join = [](Ints a, Ints b) { return Worst ? max(a, b) : a + b; };
+        tile_.for_each_chunk([&](const Row& row, Index first, Index count) {
+            const float* const x = tile_.fetch(row, first, count);
+            const float* const importance = search_.importance + first;
+            Ints slots[Tile::kSlots];
+            tile_.for_each_slot(first, count, slots, [&](auto part) {
+                const Floats scale = part(trial_.scale), inverse = part(trial_.inverse), extra = part(trial_.extra);
+                const Floats unit = part(unit_), weight = part(weight_);
+                return [=](Ints total, Index i, Ints mask) {
+                    const Floats lost = error(load<Floats>(x + i), scale, inverse, extra) * unit;
+                    const Floats term = min(lost * lost * load<Floats>(importance + i) * weight, splat(kCap));
+                    return join(total, (Worst ? Ints(term) : truncate(term)) & mask);
+                };
+            });
+            for (Index b = 0; b < blocks_; b += kLanes) {
+                const Ints totals = tile_.is_elementwise() ? slots[b / kLanes] : fold_each(slots + b, join);
+                if constexpr (Worst) store(worst_ + b, max(totals, load<Ints>(worst_ + b)));
+                else {
+                    for (int i = 0; i < kLanes; ++i) sums_[b + i] += totals[i];
+                }
+            }
+        });
+    }
+
+    Tile& tile_;
+    const Search& search_;
+    const Encoder& encoder_;
+    const float outer_, divisor_;
+    const Index blocks_;
+    Trial trial_;
+    Buffer<float> unit_, weight_, worst_;
+    Buffer<double> sums_, best_;
+};

@@ -1,0 +1,89 @@
+// Moving lanes. The orders are constants, so the compiler picks each set's own instructions.
+
+// Lane i of the result is lane Order::of(i) of a and b laid end to end.
+template <class Order, class Vector, int... Lane>
+BT_INLINE Vector pick_lanes(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+    return __builtin_shufflevector(a, b, Order::of(Lane)...);
+}
+
+template <class Order, class Vector>
+BT_INLINE Vector pick(Vector a, Vector b) {
+    return pick_lanes<Order>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+// The even runs of `Run` lanes of a and then of b, or the odd ones.
+template <int Run, int Odd>
+struct EveryOther {
+    static constexpr int of(int i) { return (i / Run * 2 + Odd) * Run + i % Run; }
+};
+
+// Within each four lanes, the low or the high half of a and b, alternating in runs.
+template <int Run, int High>
+struct Zipped {
+    static constexpr int of(int i) {
+        return i / 4 * 4 + 2 * High + (Run == 1 ? i % 4 / 2 : i % 2) + i / Run % 2 * kLanes;
+    }
+};
+
+template <int Repeats>
+struct Repeated {
+    static constexpr int of(int i) { return i / Repeats; }
+};
+
+// Lane i is from[i / Repeats]. May read a whole vector.
+template <int Repeats>
+BT_INLINE Floats repeat_each(const float* from) {
+    if constexpr (Repeats >= kLanes) return splat(*from);
+    else return pick<Repeated<Repeats>>(load<Floats>(from), Floats{});
+}
+
+// Lane i is `fold` over all lanes of v[i].
+template <int Count = kLanes, class Vector, class Fold>
+BT_INLINE Vector fold_each(const Vector* v, Fold fold) {
+    if constexpr (Count == 1) return v[0];
+    else {
+        const Vector a = fold_each<Count / 2>(v, fold), b = fold_each<Count / 2>(v + Count / 2, fold);
+        return fold(pick<EveryOther<1, 0>>(a, b), pick<EveryOther<1, 1>>(a, b));
+    }
+}
+
+BT_INLINE Ints max_of_each(const Ints* v) {
+    return fold_each(v, [](Ints a, Ints b) { return max(a, b); });
+}
+
+// Calls `use(j, vector)` with each column of the square whose rows `row(i)` gives.
+template <class Row, class Use>
+BT_INLINE void transpose(Row row, Use use) {
+    constexpr int kQuads = kLanes / 4;
+    Ints quads[4][kQuads];
+    BT_UNROLL for (int q = 0; q < kQuads; ++q) {
+        const Ints a = row(4 * q), b = row(4 * q + 1), c = row(4 * q + 2), d = row(4 * q + 3);
+        const Ints ab[] = {pick<Zipped<1, 0>>(a, b), pick<Zipped<1, 1>>(a, b)};
+        const Ints cd[] = {pick<Zipped<1, 0>>(c, d), pick<Zipped<1, 1>>(c, d)};
+        BT_UNROLL for (int half = 0; half < 2; ++half) {
+            quads[2 * half][q] = pick<Zipped<2, 0>>(ab[half], cd[half]);
+            quads[2 * half + 1][q] = pick<Zipped<2, 1>>(ab[half], cd[half]);
+        }
+    }
+    BT_UNROLL for (int j = 0; j < 4; ++j) {
+        Ints* const v = quads[j];
+        if constexpr (kQuads > 1) {
+            BT_UNROLL for (int round = 1; round < kQuads; round *= 2) {
+                Ints next[kQuads];
+                BT_UNROLL for (int q = 0; q < kQuads / 2; ++q) {
+                    next[q] = pick<EveryOther<4, 0>>(v[2 * q], v[2 * q + 1]);
+                    next[kQuads / 2 + q] = pick<EveryOther<4, 1>>(v[2 * q], v[2 * q + 1]);
+                }
+                BT_UNROLL for (int q = 0; q < kQuads; ++q) v[q] = next[q];
+            }
+        }
+        BT_UNROLL for (int q = 0; q < kQuads; ++q) use(4 * q + j, v[q]);
+    }
+}
+
+// 16 bytes, repeated to fill a vector, as `look_up` takes them.
+BT_INLINE Ints repeat_table(const Byte* table) {
+    Ints repeated;
+    for (int i = 0; i < kLanes; ++i) repeated[i] = load<int>(table + i % 4 * 4);
+    return repeated;
+}

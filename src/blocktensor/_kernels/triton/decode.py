@@ -1,0 +1,128 @@
+"""Decoding a tile of a quantized matrix in registers, for every format and grid."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_float(pointers, mask, TYPE: tl.constexpr):
+    """Any stored number as float32. 8-bit floats come as bytes, since GPUs below sm_89 have no such types."""
+    stored = tl.load(pointers, mask=mask, other=0)
+    if TYPE == "bfloat16":
+        return (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif TYPE == "float8_e8m0fnu":
+        byte = stored.to(tl.int32)
+        return (tl.maximum(byte << 23, 1 << 22) | tl.where(byte == 255, 1 << 22, 0)).to(tl.float32, bitcast=True)
+    elif TYPE == "exponent":
+        byte = stored.to(tl.int32)
+        return tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).to(tl.float32, bitcast=True)
+    elif TYPE == "float8_e4m3fn":
+        return small_float(stored.to(tl.int32), 8, 4, 7, True)
+    else:
+        return stored.to(tl.float32)
+
+
+@triton.jit
+def bfloat16_bits(values):
+    """Rounded to nearest even, in the high half."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) & -0x10000
+
+
+@triton.jit
+def store_float(pointers, values, mask, TYPE: tl.constexpr):
+    if TYPE == "bfloat16":
+        tl.store(pointers, (bfloat16_bits(values) >> 16).to(tl.int16), mask=mask)
+    else:
+        tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def small_float(codes, BITS: tl.constexpr, EXPONENT_BITS: tl.constexpr, BIAS: tl.constexpr, HAS_NAN: tl.constexpr):
+    """Moved into place, the fields of a code are a float16, but for the bias."""
+    magnitude = codes & ((1 << (BITS - 1)) - 1)
+    half = magnitude << (11 - BITS + EXPONENT_BITS) | codes >> (BITS - 1) << 15
+    if HAS_NAN:
+        half = tl.where(magnitude == 0x7F, 0x7E00, half)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - BIAS))
+
+
+@triton.jit
+def _codes(data, rows, has_row, first, COLUMNS: tl.constexpr, BITS: tl.constexpr, IS_ALIGNED: tl.constexpr):
+    pointer, stride, start, columns = data
+    row_starts, length = pointer + rows[:, None] * stride, ((start + columns) * BITS + 7) // 8
+    if IS_ALIGNED and (BITS == 8 or BITS == 4):
+        places = (start + first) * BITS // 8 + tl.arange(0, COLUMNS * BITS // 8)[None, :]
+        codes = tl.load(row_starts + places, mask=has_row[:, None] & (places >= 0) & (places < length), other=0)
+        if BITS == 4:
+            codes = tl.interleave(codes & 15, codes >> 4)
+        return codes.to(tl.int32)
+    else:
+        bit = (start + first + tl.arange(0, COLUMNS)[None, :]) * BITS
+        inside = has_row[:, None] & (bit >= 0)
+        codes = tl.load(row_starts + (bit >> 3), mask=inside & (bit >> 3 < length), other=0).to(tl.int32)
+        if 8 % BITS != 0:
+            codes |= (
+                tl.load(row_starts + (bit >> 3) + 1, mask=inside & ((bit >> 3) + 1 < length), other=0).to(tl.int32) << 8
+            )
+        return codes >> (bit & 7).to(tl.int32) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def load_part(part, rows, columns, mask, TYPE: tl.constexpr):
+    """A per-block part at these elements."""
+    pointer, row_stride, row_block, row_phase, stride, block, phase = part
+    places = ((rows + row_phase) // row_block * row_stride)[:, None] + ((columns + phase) // block).to(tl.int64)[
+        None, :
+    ] * stride
+    return load_float(pointer + places, mask, TYPE)
+
+
+@triton.jit
+def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.constexpr, KIND: tl.constexpr):
+    """The float32 values of these rows, from column `first`, which may be negative. Zero outside the matrix.
+
+    Each run of `KIND.cell` columns from `first` lies in one block, so parts are loaded once for each run.
+    """
+    data, scale_part, extra_part, outer_part, divisor_part = operand
+    CELL: tl.constexpr = KIND.cell
+    codes = tl.reshape(_codes(data, rows, has_row, first, COLUMNS, KIND.bits, CELL > 1), (ROWS, COLUMNS // CELL, CELL))
+    cells = first + tl.arange(0, COLUMNS // CELL) * CELL
+    has_cell = has_row[:, None] & ((cells + CELL > 0) & (cells < data[3]))[None, :]
+    cells = tl.maximum(cells, 0)
+    scale = load_part(scale_part, rows, cells, has_cell, KIND.scale_type)
+    if KIND.has_outer:
+        scale *= load_part(outer_part, rows, cells, has_cell, "float32")
+    if KIND.has_divisor:
+        scale = tl.div_rn(scale, load_part(divisor_part, rows, cells, has_cell, "float32"))
+    scale = scale[:, :, None]
+    if KIND.element == "int":
+        values = ((codes ^ KIND.flip) - KIND.bias).to(tl.float32) * KIND.unit
+    else:
+        values = small_float(codes, KIND.bits, KIND.exponent_bits, KIND.bias, KIND.has_nan)
+    if KIND.element == "magnitude":  # as in IEEE, what lies above infinity under the top exponent is NaN
+        values = tl.where((scale.to(tl.int32, bitcast=True) == 0x7F000000) & (tl.abs(values) > 2), float("nan"), values)
+    if KIND.extra == "zero_point":
+        values -= load_part(extra_part, rows, cells, has_cell, "int")[:, :, None]
+    values *= scale
+    if KIND.extra == "offset":
+        values += load_part(extra_part, rows, cells, has_cell, KIND.scale_type)[:, :, None]
+    columns = first + tl.arange(0, COLUMNS)
+    return tl.where(
+        has_row[:, None] & ((columns >= 0) & (columns < data[3]))[None, :], tl.reshape(values, (ROWS, COLUMNS)), 0.0
+    )
+
+
+@triton.jit
+def dequantize(
+    operand, lead, index, out, count, KIND: tl.constexpr, TYPE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """Row i of `out` is row index[i] of the operand, or row i if there is no index."""
+    pointer, row_stride, stride = out
+    across, tile = tl.cdiv(lead + operand[0][3], COLUMNS), tl.program_id(0).to(tl.int64)
+    targets, first = tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS - lead
+    has_row, columns = targets < count, first + tl.arange(0, COLUMNS)
+    rows = targets if index is None else tl.load(index + targets, mask=has_row, other=0)
+    values = decode_tile(operand, rows, has_row, first, ROWS, COLUMNS, KIND)
+    mask = has_row[:, None] & ((columns >= 0) & (columns < operand[0][3]))[None, :]
+    store_float(pointer + targets[:, None] * row_stride + columns[None, :] * stride, values, mask, TYPE)

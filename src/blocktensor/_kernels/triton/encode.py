@@ -1,0 +1,126 @@
+"""The two passes over the values that quantizing takes. The scales between them are chosen by the reference's rules."""
+
+import triton
+import triton.language as tl
+
+from .decode import load_float, load_part
+
+
+@triton.jit
+def extremes(
+    values, out, rows, columns, block, phase, blocks, TYPE: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """For each block of each row, three integers whose order is that of the floats, with NaN on top.
+
+    They are the largest positive and negative magnitudes, and whether the first value of largest magnitude is negative.
+    """
+    pointer, row_stride, stride = values
+    places = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    has_block, start = places < rows * blocks.to(tl.int64), tl.maximum(places % blocks * block - phase, 0)
+    length = tl.minimum((places % blocks + 1) * block - phase, columns) - start
+    high, low = tl.zeros((BLOCKS, COLUMNS), tl.int32), tl.zeros((BLOCKS, COLUMNS), tl.int32)
+    key = tl.zeros((BLOCKS, COLUMNS), tl.int64)
+    for step in range(tl.cdiv(tl.minimum(block, columns), COLUMNS)):
+        inside = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        mask = has_block[:, None] & (inside < length[:, None])
+        pointers = pointer + (places // blocks * row_stride)[:, None] + (start[:, None] + inside) * stride
+        bits = load_float(pointers, mask, TYPE).to(tl.int32, bitcast=True)
+        magnitude = bits & 0x7FFFFFFF
+        high, low = tl.maximum(high, bits), tl.maximum(low, tl.where(bits < 0, magnitude, 0))
+        key = tl.maximum(
+            key, magnitude.to(tl.int64) << 32 | (0x7FFFFFFF - inside).to(tl.int64) << 1 | (bits < 0).to(tl.int64)
+        )
+    tl.store(out + 3 * places, tl.max(high, 1), mask=has_block)
+    tl.store(out + 3 * places + 1, tl.max(low, 1), mask=has_block)
+    tl.store(out + 3 * places + 2, (tl.max(key, 1) & 1).to(tl.int32), mask=has_block)
+
+
+@triton.jit
+def _float_codes(x, KIND: tl.constexpr):
+    """Adding a number whose last place is the element's step rounds to it."""
+    SHIFT: tl.constexpr = 24 - KIND.bits + KIND.exponent_bits
+    LEAST: tl.constexpr = (128 - KIND.bias) << 23
+    magnitude = tl.minimum(tl.abs(x), KIND.max)
+    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) & 0x7F800000, LEAST)
+    magic = exponent + (SHIFT << 23)
+    codes = (
+        (magnitude + magic.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
+        - magic
+        + ((exponent - LEAST) >> SHIFT)
+    )
+    return codes | x.to(tl.int32, bitcast=True) >> 31 & 1 << (KIND.bits - 1)
+
+
+@triton.jit
+def _aligned_codes(x, shared, KIND: tl.constexpr):
+    DROPPED: tl.constexpr = 25 - KIND.bits
+    bits = x.to(tl.int32, bitcast=True)
+    exponent = bits >> 23 & 0xFF
+    aligned = tl.where(exponent > 0, bits & 0x7FFFFF | 0x800000, 0) >> tl.minimum(tl.maximum(shared - exponent, 0), 31)
+    rounded = (aligned + ((1 << (DROPPED - 1)) - 1) + (aligned >> DROPPED & 1)) >> DROPPED
+    return tl.minimum(rounded, (1 << (KIND.bits - 1)) - 1) | tl.where(
+        (bits < 0) & (rounded > 0), 1 << (KIND.bits - 1), 0
+    )
+
+
+@triton.jit
+def _codes(x, factor, extra, KIND: tl.constexpr, RULE: tl.constexpr):
+    if RULE == "max_exponent":
+        return _aligned_codes(x, factor.to(tl.int32), KIND)
+    else:
+        if RULE == "absmax":
+            scaled = tl.div_rn(x, factor)
+        elif RULE == "offset":
+            scaled = (x - extra) * factor
+        else:
+            scaled = x * factor
+        scaled = tl.where(scaled == scaled, scaled, 0.0)
+        if KIND.element == "float":
+            return _float_codes(scaled, KIND)
+        else:
+            scaled = tl.minimum(tl.maximum(scaled * (1 / KIND.unit), -1024.0), 1024.0)
+            if RULE == "ggml_absmax":  # half away from zero
+                whole = (scaled + scaled).to(tl.int32) - scaled.to(tl.int32)
+            elif RULE == "ggml_signed":
+                whole = (scaled + (KIND.bias + 0.5)).to(tl.int32) - KIND.bias
+            else:
+                whole = (scaled + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+            if RULE == "asymmetric":
+                whole += extra.to(tl.int32)
+            return tl.minimum(tl.maximum(whole + KIND.bias, 0), (1 << KIND.bits) - 1) ^ KIND.flip
+
+
+@triton.jit
+def encode(
+    values,
+    factors,
+    extras,
+    data,
+    count,
+    KIND: tl.constexpr,
+    RULE: tl.constexpr,
+    TYPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BYTES: tl.constexpr,
+):
+    """Each lane makes one byte, from the codes that reach into it. Bits that belong to no code stay as they are."""
+    BITS: tl.constexpr = KIND.bits
+    pointer, stride, start, columns = data
+    across, tile = tl.cdiv(((start + columns) * BITS + 7) // 8, BYTES), tl.program_id(0).to(tl.int64)
+    rows, places = tile // across * ROWS + tl.arange(0, ROWS), tile % across * BYTES + tl.arange(0, BYTES)
+    has_row = (rows < count)[:, None]
+    byte, covered = tl.zeros((ROWS, BYTES), tl.int32), tl.zeros((1, BYTES), tl.int32)
+    for nth in tl.static_range(8 // BITS if 8 % BITS == 0 else 8 // BITS + 2):
+        column = places * 8 // BITS + nth - start
+        # From 1 to 15 for a code that reaches into the byte.
+        shift = ((start + column) * BITS - places * 8 + 8).to(tl.int32)[None, :]
+        has_code = ((column >= 0) & (column < columns))[None, :] & (shift < 16)
+        mask = has_row & has_code
+        x = load_float(values[0] + rows[:, None] * values[1] + column[None, :] * values[2], mask, TYPE)
+        factor = load_part(factors, rows, column, mask, "float32")
+        extra = factor if extras is None else load_part(extras, rows, column, mask, "float32")
+        byte |= tl.where(has_code, _codes(x, factor, extra, KIND, RULE) << (shift & 15) >> 8, 0)
+        covered |= tl.where(has_code, ((1 << BITS) - 1) << (shift & 15) >> 8, 0) & 0xFF
+    pointers = pointer + rows[:, None] * stride + places[None, :]
+    old = tl.load(pointers, mask=has_row & (covered != 0) & (covered != 0xFF), other=0).to(tl.int32)
+    tl.store(pointers, (old & ~covered | byte).to(tl.uint8), mask=has_row & (covered != 0))

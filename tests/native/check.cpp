@@ -1,0 +1,209 @@
+// Holds an instruction set to the portable one, which the Python tests hold to the reference. It needs no Python, so it
+// also runs under qemu, through an emulation of AVX-512, and with sanitizers. Every buffer ends or starts at a guard page.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "../../csrc/element.h"
+#include "../../csrc/sets.h"
+
+using namespace bt;
+
+namespace {
+
+std::mt19937 generator(0);
+Index below(Index n) { return Index(generator() % n); }
+Index size_of(Number type) { return type == Number::float32 ? 4 : type == Number::bfloat16 || type == Number::float16 ? 2 : 1; }
+
+class Matrix {
+  public:
+    Matrix(Index rows, Index columns, Number type) : bytes(rows * columns * size_of(type)) {
+        const Index page = sysconf(_SC_PAGESIZE), usable = (bytes + page) / page * page;
+        length_ = usable + 2 * page;
+        mapping_ = static_cast<Byte*>(mmap(nullptr, length_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+        mprotect(mapping_ + page, usable, PROT_READ | PROT_WRITE);
+        array.data = mapping_ + page + (below(3) ? usable - bytes : 0), array.type = type;
+        array.stride[1] = size_of(type), array.stride[0] = columns * size_of(type);
+    }
+    Matrix(const Matrix&) = delete;
+    ~Matrix() { munmap(mapping_, length_); }
+
+    bool operator==(const Matrix& other) const { return std::memcmp(array.data, other.array.data, bytes) == 0; }
+
+    // Of float32 or bfloat16.
+    float operator[](Index i) const {
+        float value = 0;
+        std::memcpy(reinterpret_cast<Byte*>(&value) + 4 - array.stride[1], array.data + i * array.stride[1], array.stride[1]);
+        return value;
+    }
+
+    void randomize() {
+        std::normal_distribution<float> normal;
+        for (Index byte = 0; byte < bytes; byte += array.stride[1]) {
+            const float value = normal(generator);
+            std::memcpy(array.data + byte, reinterpret_cast<const Byte*>(&value) + 4 - array.stride[1], array.stride[1]);
+        }
+    }
+
+    const Index bytes;
+    Array array{};
+
+  private:
+    Byte* mapping_;
+    Index length_;
+};
+
+Element small_float(int exponent_bits, int mantissa_bits) {
+    const int bits = 1 + exponent_bits + mantissa_bits, bias = exponent_bits ? (1 << (exponent_bits - 1)) - 1 : -1;
+    std::vector<float> values;
+    for (int code = 0; code < 1 << bits; ++code) {
+        const int magnitude = code & ((1 << (bits - 1)) - 1), exponent = magnitude >> mantissa_bits;
+        const int mantissa = magnitude - ((exponent - (exponent > 0)) << mantissa_bits);
+        const bool is_special = exponent == 31 || (bits == 8 && exponent_bits == 4 && magnitude == 127);
+        const float value = is_special ? NAN : std::ldexp(float(mantissa), std::max(exponent, 1) - bias - mantissa_bits);
+        values.push_back(code == magnitude ? value : -value);
+    }
+    return make_element(exponent_bits ? "float" : "magnitude", bits, exponent_bits, bias, 0, 1, bits == 8 && exponent_bits == 4, values);
+}
+
+Element integer(int bits, int bias) {
+    const int flip = bias == 128 ? 0x80 : 0;
+    std::vector<float> values;
+    for (int code = 0; code < 1 << bits; ++code) values.push_back(float((code ^ flip) - bias));
+    return make_element("int", bits, 0, bias, flip, 1, false, values);
+}
+
+struct Format {
+    Element element;
+    Number scale;
+    Rule rule;
+};
+
+const Format kQ8{integer(8, 128), Number::float16, Rule::ggml_absmax};
+const std::vector<Format> kFormats{
+    kQ8,
+    {small_float(2, 1), Number::e8m0, Rule::power_of_two},
+    {small_float(2, 1), Number::e4m3, Rule::two_level},
+    {small_float(3, 2), Number::e8m0, Rule::power_of_two},
+    {small_float(4, 3), Number::float32, Rule::absmax},
+    {small_float(5, 2), Number::e8m0, Rule::power_of_two},
+    {small_float(0, 1), Number::exponent, Rule::max_exponent},
+    {small_float(0, 3), Number::exponent, Rule::max_exponent},
+    {small_float(0, 7), Number::exponent, Rule::max_exponent},
+    {integer(4, 8), Number::float16, Rule::ggml_signed},
+    {integer(4, 8), Number::float32, Rule::asymmetric},
+    {integer(3, 4), Number::bfloat16, Rule::symmetric},
+    {integer(8, 0), Number::float32, Rule::asymmetric},
+    {integer(4, 0), Number::float16, Rule::offset},
+};
+
+Axis axis(Index size, Index block, Index phase) { return {size, block, phase, size ? (size + phase - 1) / block + 1 : 0}; }
+
+struct Quantized : Operand {
+    Quantized(const Format& format, Axis down, Axis across, Index first) : Operand{} {
+        element = format.element, rank = 2, rows = down.size, columns = across.size, start = first;
+        grid[0] = down, grid[1] = across;
+        for (int dim = 0; dim < 2; ++dim) outer_grid[dim] = axis(grid[dim].size, grid[dim].size + 1, 0);
+        codes = add(rows, ((start + columns) * element.bits + 7) / 8, Number::uint8);
+        codes_end = codes.data + parts[0]->bytes;
+        scale = add(down.blocks, across.blocks, format.scale);
+        if (format.rule == Rule::asymmetric) zero_point = add(down.blocks, across.blocks, element.min < 0 ? Number::int8 : Number::uint8);
+        if (format.rule == Rule::offset) offset = add(down.blocks, across.blocks, format.scale);
+        const float outer = 0.002f;
+        if (format.rule == Rule::two_level) std::memcpy((outer_scale = add(1, 1, Number::float32)).data, &outer, 4);
+    }
+
+    Array add(Index down, Index across, Number type) { return parts.emplace_back(new Matrix(down, across, type))->array; }
+
+    std::vector<std::unique_ptr<Matrix>> parts;
+};
+
+const Pool kPlain{nullptr, 1, false};
+
+bool products_agree(const Kernels& kernels, const Pool& pool, const Quantized& weight, const Matrix& decoded) {
+    const Index batches[] = {1, 1, 2, 3, 7, 9, 19, 45};
+    Product p;
+    p.weight = &weight, p.transposed = below(4) == 0, p.alpha = p.beta = 1, p.m = batches[below(8)];
+    p.n = p.transposed ? weight.columns : weight.rows, p.k = p.transposed ? weight.rows : weight.columns;
+    if (p.n == 0) return true;
+    const Index kind = below(3);  // float32, bfloat16 or quantized
+    const Number type = kind == 1 ? Number::bfloat16 : Number::float32;
+    Matrix x(p.m, p.k, type), out(p.m, p.n, type), bias(p.m, p.n, type);
+    x.randomize(), bias.randomize();
+    const Quantized rounded(kQ8, axis(p.m, 1, 0), axis(p.k, 32, below(2) ? 0 : weight.grid[1].phase % 32), 0);
+    if (kind == 2 && p.k) {
+        portable::kernels.quantize(kPlain, x.array, rounded, kQ8.rule, 0, {});
+        portable::kernels.dequantize(kPlain, rounded, nullptr, p.m, x.array);
+        p.quantized_x = &rounded;
+    }
+    p.x = x.array, p.out = out.array, p.bias = bias.array;
+    kernels.matmul(pool, p);
+    for (Index i = 0; i < p.m * p.n; ++i) {
+        double sum = bias[i], energy = sum * sum;
+        for (Index k = 0; k < p.k; ++k) {
+            const double term = double(x[i / p.n * p.k + k]) * decoded[p.transposed ? k * p.n + i % p.n : i % p.n * p.k + k];
+            sum += term, energy += term * term + 1e-2;
+        }
+        if (!(std::abs(out[i] - sum) <= (kind == 1 ? 0.02 : 1e-5) * (std::sqrt(energy) + std::abs(sum)))) return false;
+    }
+    return true;
+}
+
+// What went wrong, or null.
+const char* try_one(const Kernels& kernels, bool has_bfloat16) {
+    const Format& format = kFormats[below(Index(kFormats.size()))];
+    const Index blocks[] = {1, 7, 16, 16, 32, 32, 32, 48, 128, 4096}, block = blocks[below(10)], height = below(4) ? 1 : 5;
+    const Index rows = below(20) ? 1 + below(70) : 0, columns = below(3) ? below(300) : below(2) ? 32 * below(40) : below(1200);
+    const Index phase = below(2) ? 0 : below(block), start = phase * format.element.bits % 8 ? phase % 8 : 0;
+    const Axis down = axis(rows, height, below(height)), across = axis(columns, block, phase);
+    const Quantized expected(format, down, across, format.element.bits == 4 ? start % 2 : start), actual(format, down, across, expected.start);
+    const Pool pool{nullptr, 1 + int(below(3)), has_bfloat16 && below(2)};
+    Matrix values(rows, columns, below(2) ? Number::float32 : Number::bfloat16), decoded(rows, columns, Number::float32);
+    values.randomize();
+    if (values.bytes) {
+        const bool is_byte = size_of(format.scale) == 1;
+        const Move moves[] = {{is_byte ? -1 : 0.9f, 0, false}, {1, is_byte ? 0.0f : 1, true}};
+        const std::vector<float> importance(columns + 64, 0.5f);
+        const Search search{moves, below(3) ? 0 : 2, importance.data()};
+        portable::kernels.quantize(kPlain, values.array, expected, format.rule, 0, search);
+        kernels.quantize(pool, values.array, actual, format.rule, 0, search);
+        for (std::size_t i = 0; i < actual.parts.size(); ++i) {
+            if (!(*actual.parts[i] == *expected.parts[i])) return "quantize";
+        }
+        if (kernels.amax(pool, values.array, rows * columns) != portable::kernels.amax(kPlain, values.array, rows * columns)) return "amax";
+        for (const Number type : {Number::float32, Number::bfloat16, Number::float16}) {
+            const Matrix ours(rows, columns, type), theirs(rows, columns, type);
+            kernels.dequantize(pool, actual, nullptr, rows, ours.array);
+            portable::kernels.dequantize(kPlain, expected, nullptr, rows, theirs.array);
+            if (!(ours == theirs)) return "dequantize";
+        }
+        portable::kernels.dequantize(kPlain, expected, nullptr, rows, decoded.array);
+    }
+    return products_agree(kernels, pool, actual, decoded) && products_agree(kernels, pool, actual, decoded) ? nullptr : "matmul";
+}
+
+}  // namespace
+
+// Usage: check ROUNDS. Prints the name of each set that has passed.
+int main(int, char** arguments) {
+    std::vector<InstructionSet> sets = available_sets();
+#ifdef BT_EMULATED_AVX512
+    sets = {{"avx512", avx512::kernels, true}};
+#endif
+    for (const InstructionSet& set : sets) {
+        for (int round = 0; round < std::stoi(arguments[1]); ++round) {
+            if (const char* const fault = try_one(set.kernels, set.has_bfloat16)) {
+                std::fprintf(stderr, "%s: %s differs in round %d\n", set.name.c_str(), fault, round);
+                return 1;
+            }
+        }
+        std::puts(set.name.c_str());
+    }
+}
