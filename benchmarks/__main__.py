@@ -1,4 +1,4 @@
-"""Prints one Markdown table. A ratio is blocktensor's cost over the peer's, so lower is better."""
+"""Prints the tables of docs/performance.md, which says how to read them."""
 
 import argparse
 import logging
@@ -10,13 +10,14 @@ import torch
 
 import blocktensor as bt
 
-from . import algebra, checkpoints, distribution, generation, kernels
-from .harness import HEADER
+from . import algebra, checkpoints, distribution, generation, gpu, kernels, products
+from .harness import HEADER, Row
 
 PARTS = {
     part.__name__: part
     for part in (
-        *(kernels.batch_one, kernels.batch_256, kernels.quantize, kernels.dequantize, generation.generation),
+        *(products.products, products.batch_sizes, products.small_linear, generation.generation, gpu.gpu),
+        *(kernels.quantize, kernels.dequantize),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
         checkpoints.checkpoints,
@@ -48,10 +49,12 @@ def main() -> None:
     torch.manual_seed(0)
 
     print(f"{processor()}, {options.threads} threads, torch {torch.__version__}, kernels: {bt.backend_info()}\n")
-    print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+    header = None
     for name in options.parts or PARTS:
         for row in PARTS[name](options):
-            print(f"| {' | '.join(row.cells())} |", flush=True)
+            if isinstance(row, Row) and header is None:
+                print(header := f"\n| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+            print(f"| {' | '.join(row.cells())} |" if isinstance(row, Row) else row, flush=True)
 
 
 if __name__ == "__main__":

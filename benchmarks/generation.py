@@ -1,37 +1,76 @@
-"""Greedy decoding with transformers, as `blocktensor generate` runs it."""
+"""Greedy generation as `blocktensor generate` runs it, against llama.cpp on the same GGUF file."""
 
-import copy
+import contextlib
+import importlib.util
+import io
 import statistics
+import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 import blocktensor as bt
+from blocktensor_cli import main
 
 from .harness import Row
-from .kernels import FORMATS
+from .models import LLAMA_1B, save_random_model
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TOKENS = 32
+PROMPT, TOKENS, ROUNDS = 256, 32, 3
+
+
+def _ours(path: Path, activations: str | None):
+    from blocktensor._checkpoint.reader import open_model
+    from blocktensor._models import generation, loading
+
+    checkpoint = open_model(path)
+    model, tokenizer = (
+        loading.model_from(checkpoint, generation.best_dtype(checkpoint)),
+        loading.tokenizer_from(checkpoint),
+    )
+    generation.prepare(model, activations and bt.formats()[activations])
+
+    def run(ids: torch.Tensor) -> tuple[float, float]:
+        timing = generation.generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS)
+        return timing.first_token_seconds / PROMPT, 1 / timing.tokens_per_second
+
+    return run
+
+
+def _llama_cpp(path: Path):
+    import llama_cpp
+
+    threads = torch.get_num_threads()
+    model = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
+
+    def run(ids: torch.Tensor) -> tuple[float, float]:
+        model.reset()
+        start = time.perf_counter()
+        model.eval(ids[0].tolist())
+        first = time.perf_counter()
+        for token in range(TOKENS - 1):  # without the cost of choosing a token
+            model.eval([token])
+        return (first - start) / PROMPT, (time.perf_counter() - first) / (TOKENS - 1)
+
+    return run
 
 
 def generation(options) -> Iterator[Row]:
-    from transformers import AutoTokenizer
-
-    from blocktensor._models.generation import encode_prompt, generate
-
-    dense, tokenizer = bt.load_model(MODEL, dtype=torch.bfloat16), AutoTokenizer.from_pretrained(MODEL)
-    ids = encode_prompt(tokenizer, "Why is the sky blue?")
-    models = [dense, *(copy.deepcopy(dense) for _ in FORMATS)]
-    for model, name in zip(models[1:], FORMATS, strict=True):
-        bt.quantize_model(model, name)
-    rounds = [
-        [
-            generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS).tokens_per_second
-            for model in models
+    with tempfile.TemporaryDirectory() as folder:
+        path, ids = Path(folder, "model.gguf"), torch.randint(256, (1, PROMPT))
+        save_random_model(Path(folder, "dense"), LLAMA_1B)
+        with contextlib.redirect_stdout(io.StringIO()):
+            main(["quantize", f"{folder}/dense", str(path), "--format", "q4_0"])
+        runs = [
+            _ours(path, None),
+            _ours(path, "q8_0"),
+            *([_llama_cpp(path)] if importlib.util.find_spec("llama_cpp") else []),
         ]
-        for _ in range(5)
-    ]
-    theirs, *times = (1000 / statistics.median(rates) for rates in zip(*rounds, strict=True))
-    for name, time in zip(FORMATS, times, strict=True):
-        yield Row("a token of SmolLM2-360M", name, time, "bfloat16 model", theirs, 1 / 1.5)
+        rounds = [[run(ids) for run in runs] for _ in range(ROUNDS)]
+    for phase, work in enumerate((f"a token of a prompt of {PROMPT}", "a decoded token")):
+        plain, rounded, *theirs = (
+            1000 * statistics.median(each[phase] for each in times) for times in zip(*rounds, strict=True)
+        )
+        yield Row(work, "q4_0", plain, "llama.cpp", min(theirs, default=None), 1 / 0.9)
+        yield Row(f"{work}, q8_0 activations", "q4_0", rounded, "llama.cpp", min(theirs, default=None), None)

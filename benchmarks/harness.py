@@ -4,13 +4,14 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 ROWS, COLUMNS = 14336, 4096
 # Each contender cycles through this many bytes of weights, so that none are still in the last-level cache.
-WORKING_SET = 600_000_000
+WORKING_SET = 200_000_000
 ROUNDS = 9
 
 
@@ -44,6 +45,13 @@ def weight(seed: int = 0) -> torch.Tensor:
     return torch.randn(ROWS, COLUMNS, generator=torch.Generator().manual_seed(seed)).mul_(0.02)
 
 
+def save_plot(figure, name: str) -> None:
+    from matplotlib import rc_context
+
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+        figure.savefig(Path(__file__).parents[1] / "docs" / name, metadata={"Date": None})
+
+
 def copies(nbytes: int) -> range:
     return range(-(-WORKING_SET // nbytes))
 
@@ -53,13 +61,16 @@ def in_turn(calls: Iterable[Callable[[], object]]) -> Callable[[], object]:
     return lambda: next(cycle)()
 
 
-def race(*contenders: Callable[[], object], seconds: float = 0.15, rounds: int = ROUNDS) -> list[float]:
+def race(
+    *contenders: Callable[[], object], seconds: float = 0.15, rounds: int = ROUNDS, pause: float = 0.02
+) -> list[float]:
     """The median milliseconds per call of each. They take turns, so that a noisy moment hits all alike."""
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):
         for contender, times in zip(contenders, samples, strict=True):
-            time.sleep(0.02)  # lets the last contender's threads stop spinning
-            contender()
+            time.sleep(pause)  # lets the last contender's threads stop spinning
+            if not times or times[0] < 10:  # a long call warms itself up
+                contender()
             calls, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < seconds or not calls:
                 contender()

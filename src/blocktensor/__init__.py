@@ -8,7 +8,7 @@ from ._checkpoint import load, save
 from ._errors import GridWarning
 from ._formats import Format, formats, register_format
 from ._kernels import backend, backend_info
-from ._models import load_model, parallelize, quantize_model
+from ._models import load_model, merge_lora, parallelize, quantize_model
 from ._ops import define_op
 from ._tensor import BlockTensor, from_parts, quantize
 from ._tensor.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
@@ -34,6 +34,7 @@ __all__ = [
     "from_vector",
     "load",
     "load_model",
+    "merge_lora",
     "parallelize",
     "quantize",
     "quantize_model",

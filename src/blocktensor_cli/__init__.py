@@ -16,7 +16,7 @@ from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from . import checkpoints, generate, inspection
+from . import checkpoints, evaluate, generate, inspection
 from .terminal import report
 
 
@@ -27,10 +27,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="blocktensor", description="Quantize, convert, shard and run language models.")
+    parser = _Parser(prog="blocktensor", description="Quantize, convert, shard, evaluate and run language models.")
     parser.add_argument("--version", action="version", version=f"blocktensor {version('blocktensor')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for command in (generate, checkpoints, inspection):
+    for command in (generate, checkpoints, inspection, evaluate):
         command.add_parser(commands)
     return parser
 

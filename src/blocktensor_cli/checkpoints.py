@@ -31,9 +31,7 @@ def _add(commands: Any, name: str, summary: str, run: Any, source: str = "IN") -
 def add_parser(commands: Any) -> None:
     parser = _add(commands, "quantize", "quantize a model's files, a tensor at a time", _quantize, "MODEL")
     parser.add_argument("--format", required=True, metavar="F", help="such as mxfp4, nvfp4, q8_0 or int4_sym")
-    options.add_skip(parser)
-    parser.add_argument("--block-size", type=options.block_size, metavar="N", help="such as 64 or 128x128")
-    parser.add_argument("--scale-rule", metavar="RULE", help="such as rceil")
+    options.add_rounding(parser)
 
     parser = _add(commands, "convert", "write a checkpoint in another convention, without rounding again", _convert)
     parser.add_argument("--requantize", metavar="F", help="round what the convention cannot hold to this format")
@@ -73,8 +71,8 @@ def _quantize(args: argparse.Namespace) -> None:
     from blocktensor._models.files import quantize_files
 
     choices = Choices("the options", args.format, args.block_size, args.scale_rule, args.skip)
-    destination = _destination(args)
-    _finish(args, destination, quantize_files(open_model(args.source), destination, choices))
+    destination, text = _destination(args), options.calibration_text(args)
+    _finish(args, destination, quantize_files(open_model(args.source), destination, choices, text))
 
 
 def _convert(args: argparse.Namespace) -> None:

@@ -26,6 +26,8 @@ def add_parser(commands: Any) -> None:
         "--max-new-tokens", type=options.positive, default=128, metavar="N", help="(default: %(default)s)"
     )
     options.add_skip(parser)
+    parser.add_argument("--activations", metavar="F", help="round the inputs of quantized layers too, such as to q8_0")
+    parser.add_argument("--compile", action="store_true", help="compile the decoding step, which takes a minute or so")
     parser.add_argument(
         "--dtype",
         choices=["auto", *options.DTYPES],
@@ -55,7 +57,11 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
     from blocktensor._checkpoint.reader import open_model
     from blocktensor._formats import get_format
 
-    fmt, kernels = get_format("--format", args.format or _DEFAULT_FORMAT), bt.backend_info()
+    fmt = get_format("--format", args.format or _DEFAULT_FORMAT)
+    activations = None if args.activations is None else get_format("--activations", args.activations)
+    if args.compile and mesh is not None:
+        raise ValueError("--compile does not work with several ranks; drop one of them")
+    bt.backend_info()  # fails early on a bad BLOCKTENSOR_ISA
     checkpoint = open_model(args.model)
 
     import torch
@@ -73,7 +79,7 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
     if is_kept and args.skip:
         raise ValueError("--skip has no effect on a model that is already quantized; drop it, or add --format")
     has_own_file = is_kept and mesh is not None and len(checkpoint.ranks) == mesh.size()
-    dtype = options.dtype_of(args)
+    dtype = options.dtype_of(args) or generation.best_dtype(checkpoint)
     model = loading.rank_from(checkpoint, mesh, dtype) if has_own_file else loading.model_from(checkpoint, dtype)
     if not model.can_generate():
         raise ValueError(f"{args.model}: {type(model).__name__} does not generate text; use a causal language model")
@@ -92,13 +98,16 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
             ids.to(mesh.device_type),
         )
         size += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
+    generation.prepare(model, activations, is_sharded=mesh is not None or args.compile)
     show = emit if mesh is None or mesh.get_local_rank() == 0 else lambda text: None
-    timing = generation.generate(model, tokenizer, ids, args.max_new_tokens, show)
+    timing = generation.generate(
+        model, tokenizer, ids, args.max_new_tokens, show, **generation.compile_options() if args.compile else {}
+    )
 
     rate = "" if timing.tokens_per_second is None else f"{timing.tokens_per_second:.1f} tokens/s, "
     threads = torch.get_num_threads()
     show(
         f"\n\nsize:    {size}\n"
         f"speed:   {rate}first of {timing.tokens} tokens after {timing.first_token_seconds:.2f} s\n"
-        f"kernels: {kernels if ids.is_cpu else 'reference'}, {threads} thread{'s' * (threads > 1)}\n"
+        f"kernels: {bt.backend_info(ids.device)}, {threads} thread{'s' * (threads > 1)}\n"
     )

@@ -40,6 +40,27 @@ def add_skip(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_rounding(parser: argparse.ArgumentParser) -> None:
+    add_skip(parser)
+    parser.add_argument("--block-size", type=block_size, metavar="N", help="such as 64 or 128x128")
+    parser.add_argument(
+        "--scale-rule", metavar="RULE", help="such as search, published or rceil (default: the one that measures best)"
+    )
+    parser.add_argument("--calibration", metavar="FILE", help="a text file by which to make up for rounding errors")
+
+
+def calibration_text(args: argparse.Namespace) -> str | None:
+    if args.calibration is None:
+        return None
+    need_transformers()
+    import transformers
+
+    from blocktensor._models.text import read_text
+
+    transformers.logging.disable_progress_bar()
+    return read_text("--calibration", args.calibration)
+
+
 def dtype_of(args: argparse.Namespace) -> Any:
     import torch
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats import Format, check_rule
+from .._formats import SEARCH, Format, check_rule
 from .._grid import make_grid, whole_grid
 from .._kernels import Layout, Packed
 from .._tensor import BlockTensor
@@ -18,11 +18,18 @@ from .entries import Entry
 from .errors import CheckpointError, brief
 from .target import Target
 
+# Where a search does not give the least KL divergence. docs/choosing-a-format.md has the measurements.
+_BEST_RULES: dict[str, str] = {}
+
 
 class Rounding(NamedTuple):
     format: Format
     block_size: int | Sequence[int] | None = None
-    scale_rule: str | None = None
+    scale_rule: str | None = None  # None is the one that measures best
+
+    @property
+    def rule(self) -> str:
+        return self.scale_rule or _BEST_RULES.get(self.format.name, SEARCH)
 
 
 def rounded(
@@ -77,7 +84,7 @@ def _entry(
     if layout.has_outer:
         layout = layout._replace(outer_grid=make_grid("quantize", layout.shape, [-1] * len(matrix.grid)))
     layout = target.own_form(layout)
-    rule = check_rule("quantize", rounding.format, layout.scale_dtype, rounding.scale_rule)
+    rule = check_rule("quantize", rounding.format, layout.scale_dtype, rounding.rule)
 
     def read() -> BlockTensor:
         values, out = _values(source).permute(order).reshape(layout.shape), Packed.empty(layout, torch.device("cpu"))

@@ -22,16 +22,13 @@ _NOT_LINEAR = re.compile(
     r"|gate|router(\.\w+)?|shared_expert_gate)"
 )
 # Linear layers that vLLM joins into one.
-_FUSED = {
-    member: group
-    for group in (
-        ("q_proj", "k_proj", "v_proj"),
-        ("gate_proj", "up_proj"),
-        ("w1", "w3"),
-        ("q_a_proj", "kv_a_proj_with_mqa"),
-    )
-    for member in group
-}
+FUSED_GROUPS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
+_FUSED = {member: group for group in FUSED_GROUPS for member in group}
 
 
 class Notes:

@@ -1,7 +1,7 @@
 """Writing a checkpoint in any convention: what fits is kept bit for bit, and what does not is refused."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -71,11 +71,13 @@ def write_checkpoint(
     *,
     weights: Mapping[str, bool] | None = None,
     rounding: Rounding | None = None,
+    improve: Callable[[dict[str, Entry]], dict[str, Entry]] | None = None,
     requantize: Format | None = None,
 ) -> list[str]:
     """Write `source`, and return notes for the user.
 
-    `weights` are rounded by `rounding`, as `rounded` describes. Others are rounded to `requantize` if they do not fit.
+    `weights` are rounded by `rounding`, as `rounded` describes, and `improve` may put others of the same layouts in
+    their place. Other tensors are rounded to `requantize` if they do not fit.
     """
     destination = destination.checked()
     with output_for(source, destination) as draft:
@@ -89,7 +91,7 @@ def write_checkpoint(
         fresh = rounded(target, source.entries, weights, rounding) if weights and rounding else {}
         if weights and not fresh:
             raise CheckpointError(f"no weight can be quantized ({notes.lines()[0]}); choose another target or format")
-        entries = natural_order(_fitted(target, fresh, requantize))
+        entries = natural_order(_fitted(target, improve(fresh) if improve else fresh, requantize))
         if len(entries) > MAX_TENSORS // 5:
             raise CheckpointError(f"there are {len(entries)} tensors; save at most {MAX_TENSORS // 5} together")
         if destination.convention == GGUF:

@@ -13,12 +13,13 @@ from torch import nn
 from .._checkpoint.errors import raised_by
 from .._checkpoint.reader import open_model
 from .._tensor.convert import check_dtype
+from .lora import merge_into_dense, merge_lora
 from .quantizer import quantize_model
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-__all__ = ["load_model", "parallelize", "quantize_model"]
+__all__ = ["load_model", "merge_lora", "parallelize", "quantize_model"]
 
 
 def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> Any:
@@ -54,5 +55,6 @@ def _register_quantizer(module: object) -> None:
         importlib.import_module(f"{__name__}.hf_quantizer")
 
 
-# Importing transformers takes seconds, so we wait until someone does.
+# Importing transformers or peft takes seconds, so we wait until someone does.
 wrapt.register_post_import_hook(_register_quantizer, "transformers.quantizers.auto")
+wrapt.register_post_import_hook(merge_into_dense, "peft.tuners.lora.layer")

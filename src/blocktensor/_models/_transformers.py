@@ -40,3 +40,12 @@ def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def ignore_on_load(model: Any, pattern: str) -> None:
     """Keep tensors whose names match out of the report of unexpected ones."""
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}
+
+
+def compile_config() -> Any:
+    """transformers compiles only for accelerators unless it is told otherwise."""
+    from transformers import CompileConfig
+
+    config = CompileConfig(mode="default")
+    config._compile_all_devices = True  # type: ignore[assignment]
+    return config

@@ -1,16 +1,24 @@
 """Quantizing and sharding a model from file to file, a tensor at a time."""
 
 import importlib.util
+import re
 import warnings
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
 
 from .._checkpoint import ranks
 from .._checkpoint.conventions.native import Native
-from .._checkpoint.entries import Checkpoint
+from .._checkpoint.entries import Checkpoint, Entry
 from .._checkpoint.errors import bad_file
+from .._checkpoint.progress import Bar
 from .._checkpoint.target import Notes
 from .._checkpoint.writer import Destination, output_for, write_checkpoint, write_config
 from .._tensor.core import LOGICAL_DTYPES
+from .calibration import in_order_of_use
 from .choices import Choices
+from .feedback import with_feedback
+from .text import calibration_windows, tokenize
 from .weights import Weight, find_weights
 
 
@@ -46,8 +54,10 @@ def _weights_in(checkpoint: Checkpoint) -> dict[str, Weight]:
     }
 
 
-def quantize_files(source: Checkpoint, destination: Destination, choices: Choices) -> list[str]:
-    """Returns notes for the user."""
+def quantize_files(
+    source: Checkpoint, destination: Destination, choices: Choices, text: str | None = None
+) -> list[str]:
+    """With the `text` to calibrate on, the whole model is loaded. Returns notes for the user."""
     weights = _weights_in(source)
     choices.warn_of_unused(list(weights.values()))
     chosen = {name: weight.is_transposed for name, weight in weights.items() if choices.of(weight)}
@@ -57,7 +67,35 @@ def quantize_files(source: Checkpoint, destination: Destination, choices: Choice
     for name in chosen:
         if source.entries[name].layout or source.entries[name].stored:
             notes.add("already quantized, so the errors of both formats add up", name)
-    return notes.lines() + write_checkpoint(source, destination, weights=chosen, rounding=choices.default)
+    improve = None if text is None else partial(_calibrated, source, chosen, choices.default.scale_rule, text)
+    return notes.lines() + write_checkpoint(
+        source, destination, weights=chosen, rounding=choices.default, improve=improve
+    )
+
+
+def _calibrated(
+    source: Checkpoint, is_transposed: Mapping[str, bool], rule: str | None, text: str, fresh: dict[str, Entry]
+) -> dict[str, Entry]:
+    from . import _transformers, loading
+
+    samples = calibration_windows("--calibration", tokenize(loading.tokenizer_from(source), text), loading.skeleton(source).config)
+    model = loading.model_from(source)
+    targets, result = _transformers.parameter_names(model, fresh), dict(fresh)
+    sources = {id(w): (w, [name for name in fresh if targets.get(name) in w.names]) for w in find_weights(model)}
+    weights = [weight for weight, names in sources.values() if names]
+    with closing(in_order_of_use("--calibration", model, weights, samples)) as steps:
+        for weight, moments in Bar(steps, desc="calibrating", total=len(weights), unit="weight"):
+            for name in sources[id(weight)][1]:
+                tensor = fresh[name].read()
+                if moments:
+                    expert = re.search(r"experts\.(\d+)\.", name) if tensor.ndim < weight.parameter.ndim else None
+                    own = [moments[int(expert[1])]] if expert else moments
+                    tensor = with_feedback(tensor, source.entries[name].read(), is_transposed[name], own, rule)
+                result[name] = Entry.of(tensor)
+                if tensor.shape == weight.parameter.shape and is_transposed[name] == weight.is_transposed:
+                    weight.assign(tensor.to(weight.parameter.dtype))  # so that later layers make up for its errors
+    twins: dict[Entry, Entry] = {}
+    return {name: twins.setdefault(fresh[name], entry) for name, entry in result.items()}
 
 
 def shard_files(source: Checkpoint, destination: Destination, count: int) -> None:

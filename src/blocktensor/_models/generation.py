@@ -7,6 +7,31 @@ from typing import Any, NamedTuple
 import torch
 from transformers import TextStreamer
 
+from .. import _torch
+from .._checkpoint.entries import Checkpoint
+from .._formats import Format
+from . import _transformers
+from .activations import round_inputs
+from .joining import join_projections
+
+
+def best_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    """For activations, or None for the checkpoint's. GGUF has none, and bfloat16 is fastest where it is native."""
+    return torch.bfloat16 if checkpoint.convention == "gguf" and _torch.cpu_has("avx512_bf16") else None
+
+
+def prepare(model: Any, activations: Format | None, is_sharded: bool = False) -> None:
+    """Make a quantized model ready to generate, and good for nothing else."""
+    if activations is not None:
+        round_inputs(model, activations)
+    if not is_sharded:
+        join_projections(model)
+
+
+def compile_options() -> dict[str, Any]:
+    """For `generate`: a static cache, and a compiled decoding step."""
+    return {"cache_implementation": "static", "compile_config": _transformers.compile_config()}
+
 
 class Timing(NamedTuple):
     tokens: int

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @dataclass
@@ -19,8 +19,19 @@ class Weight:
     def parameter(self) -> nn.Parameter:
         return getattr(*self.slots[0])
 
+    def assign(self, values: Tensor) -> None:
+        """Put frozen values in every place."""
+        parameter = nn.Parameter(values, requires_grad=False)
+        for module, name in self.slots:
+            setattr(module, name, parameter)
+
     def matches(self, pattern: str) -> bool:
         return any(matches(name, pattern) for name in self.names)
+
+
+def is_pretrained_model(model: nn.Module) -> bool:
+    """Whether it is one of transformers, without importing that."""
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
 def matches(name: str, pattern: str) -> bool:

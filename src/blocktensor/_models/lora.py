@@ -1,0 +1,70 @@
+"""Merging LoRA adapters of peft.
+
+peft merges with `weight.data += delta`. Rounding that to a 4-bit format would lose most of a small adapter, so a
+quantized weight becomes dense first.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor, nn
+
+from .._checkpoint.rounding import Rounding
+from .._tensor import BlockTensor
+from .quantizer import quantize_weight
+
+
+def _slot(layer: Any) -> tuple[nn.Module, str]:
+    return layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+
+
+def _merge(merge: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    if isinstance(weight := getattr(*_slot(layer), None), BlockTensor):
+        setattr(*_slot(layer), nn.Parameter(weight.detach().dequantize(), requires_grad=False))
+    return merge(*args, **kwargs)
+
+
+def merge_into_dense(module: Any) -> None:
+    """Change peft's layers, for quantized weights only."""
+    for name in ("Linear", "Embedding", "ParamWrapper"):
+        if hasattr(module, name):
+            wrapt.wrap_function_wrapper(module, f"{name}.merge", _merge)
+
+
+def merge_lora(model: Any, *, requantize: bool = False) -> nn.Module:
+    """Merge the LoRA adapters of a peft model into its weights, and return the base model.
+
+    The weights that had an adapter become dense, as with `merge_and_unload()`. With `requantize` they are rounded to
+    their formats again, and a warning gives the error beside the size of the adapters.
+    """
+    if not hasattr(model, "merge_and_unload"):
+        raise TypeError(f"merge_lora: got a {type(model).__name__}; pass a model from peft.get_peft_model")
+    slots = dict.fromkeys(_slot(layer) for layer in model.modules() if hasattr(layer, "lora_A"))
+    before = {slot: weight for slot in slots if requantize and isinstance(weight := getattr(*slot, None), BlockTensor)}
+    merged = model.merge_and_unload()
+    error = change = 0.0
+    for slot, old in before.items():
+        exact = getattr(*slot).detach()
+        new = _rounded_like(old, exact)
+        setattr(*slot, nn.Parameter(new, requires_grad=False))
+        error, change = error + _squared_distance(new, exact), change + _squared_distance(old, exact)
+    if change:
+        warnings.warn(
+            f"merge_lora: rounding the merged weights has added an error of {math.sqrt(error / change):.0%} of the "
+            "size of the adapters; merge without requantize to keep them whole",
+            stacklevel=2,
+        )
+    return merged
+
+
+def _rounded_like(old: BlockTensor, values: Tensor) -> Tensor:
+    is_transposed = old._layout.dim != old.ndim - 1
+    block_size = (old.mT if is_transposed else old).block_size[-2:]  # type: ignore[attr-defined]
+    return quantize_weight(values, is_transposed, Rounding(old.format, block_size))
+
+
+def _squared_distance(a: Tensor, b: Tensor) -> float:
+    return float(torch.linalg.vector_norm(a.detach().float() - b.float())) ** 2
