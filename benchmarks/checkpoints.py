@@ -17,7 +17,7 @@ from blocktensor_cli import main
 from .harness import Row
 from .models import LLAMA_1B, LLAMA_TENTH, save_random_model
 
-RUNS = 4
+RUNS = 3
 _IMPORTS = [__name__, "transformers.models.llama.modeling_llama", "blocktensor._checkpoint.gguf.target"]
 _IMPORTS += ["blocktensor._models.loading", "blocktensor._models.parallel_plan"]
 COMMANDS = {

@@ -10,7 +10,7 @@ from torch import nn
 
 import blocktensor as bt
 from blocktensor._kernels import Packed
-from blocktensor._models import generation
+from blocktensor._models import _transformers, generation
 from blocktensor._models.quantizer import parameter_bytes
 
 from .helpers import run
@@ -53,6 +53,7 @@ def test_joined_projections_change_nothing_but_the_number_of_products(kind, name
     torch.testing.assert_close(logits(joined), logits(model), rtol=1e-3, atol=1e-2 if activations else 1e-4)
     assert greedy(joined, 4) == greedy(model, 4)
     assert parameter_bytes(joined) <= 1.01 * parameter_bytes(model)
+    assert (_transformers.attention_of(joined) == "blocktensor_grouped") == (kind != "gpt_oss")
     attention, x = joined.model.layers[0].self_attn, torch.randn(2, 64)
     assert attention.q_proj.weight._holder is attention.v_proj.weight._holder
     for layer, values in (("q_proj", x), ("k_proj", 2 * x), ("k_proj", 2 * x)):

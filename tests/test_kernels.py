@@ -18,7 +18,7 @@ import blocktensor as bt
 from blocktensor import _native
 from blocktensor._kernels import Packed, bits, cpu
 
-from .helpers import ALL_FORMATS, DTYPES, assert_same_bits, assert_same_parts, raw, rebuilt, varied
+from .helpers import ALL_FORMATS, DTYPES, ROOT, assert_same_bits, assert_same_parts, raw, rebuilt, varied
 
 every_format = pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
 
@@ -198,3 +198,19 @@ def test_joins_that_shift_codes_and_repeat_scales(instruction_set, record):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", bt.GridWarning)
                 assert_same_parts(torch.cat(pieces, dim), on_reference(lambda: torch.cat(pieces, dim)))  # noqa: B023
+
+
+@pytest.mark.xdist_group("native")
+@pytest.mark.parametrize(
+    ("name", "needs"),
+    [("neon", ["/usr/bin/aarch64-linux-gnu-g++", "/usr/bin/qemu-aarch64"]), ("avx512", ["/usr/include/simde"])],
+)
+def test_instruction_sets_that_this_machine_lacks(name, needs):
+    from blocktensor._kernels import cpu
+
+    if name in cpu.instruction_sets():
+        pytest.skip(f"this machine has {name}, so every other test runs it")
+    if "avx2" not in cpu.instruction_sets() or not all(map(os.path.exists, needs)):
+        pytest.skip(f"needs an x86 machine with {' and '.join(needs)}; see tests/native/Makefile")
+    result = subprocess.run(["make", "-s", "-j2", "-C", ROOT / "tests/native", name], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, f"{name}\n"), result.stderr[-2000:]

@@ -70,7 +70,9 @@ def test_blocks_follow_the_contracted_dim(kind, name, block_size):
     before = model.get_parameter(name).detach()
     bt.quantize_model(model, "mxfp4")
     assert model.get_parameter(name).block_size == block_size
-    assert_same_bits(model.get_parameter(name), bt.quantize(before, "mxfp4", block_size=block_size))
+    assert_same_bits(
+        model.get_parameter(name), bt.quantize(before, "mxfp4", block_size=block_size, scale_rule="search")
+    )
 
 
 def test_experts_that_do_not_declare_their_orientation():

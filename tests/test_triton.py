@@ -96,7 +96,7 @@ def test_nan_and_inf_and_quantized_activations(batch, on_triton):
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.triton_ahead", "mxfp4", "fp8_block"]
+    command = [sys.executable, "-m", "tests.triton_ahead", "nvfp4", "uint8"]
     result = subprocess.run(
         command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )

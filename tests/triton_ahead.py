@@ -7,28 +7,22 @@ import torch
 import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 import blocktensor as bt
 from blocktensor._kernels import select
 from blocktensor._kernels import triton as backend
 
 
-def _type_of(value):
-    if isinstance(value, tuple):
-        return tuple(map(_type_of, value))
-    return "i32" if type(value) is int else mangle_type(value)
-
-
 def compile_launch(label, kernel, programs, device, *args):
-    """In place of a launch."""
-    given = list(zip(kernel.params, args, strict=True))
-    constants = {param.name: arg for param, arg in given if param.is_constexpr or arg is None}
-    signature = {param.name: "constexpr" if param.name in constants else _type_of(arg) for param, arg in given}
+    """In place of a launch, with the arguments specialized as a launch would."""
     for capability in (80, 90):
-        target = GPUTarget("cuda", capability, 32)
-        compiled = triton.compile(ASTSource(kernel, signature, constants), target, {"enable_fp_fusion": False})
+        target, given = GPUTarget("cuda", capability, 32), {"enable_fp_fusion": False}
+        compiler = make_backend(target)
+        bound = create_function_from_signature(kernel.signature, kernel.params, compiler)(*args, **given)
+        options, *source = kernel._pack_args(compiler, given, *bound)
+        compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
         print(label, kernel.__name__, f"sm_{capability}", len(compiled.asm["cubin"]))
 
 

@@ -176,7 +176,8 @@ class IntegerGemm {
         for (const Index end = cell + cells; cell < end; ++cell, ++x, w += Cell / 4 * kVectors) {
             Ints dots[Rows][kVectors] = {};
             BT_UNROLL for (int plane = Planes - 1; plane >= 0; --plane) {
-                BT_UNROLL for (int r = 0; r < Rows && plane == 0; ++r) {
+                BT_UNROLL for (int r = 0; r < Rows; ++r) {
+                    if (plane != 0) break;
                     BT_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] =
                         (dots[r][v] << 8) + x[r * kCells].correction;
                 }

@@ -122,8 +122,18 @@ class TileQuantizer {
                     start([i](const float* part) { return load<Floats>(part + i); })(Ints{}, i, lane < int(count - i));
             return;
         }
-        for (Index i = 0, edge = (first_block_ + 1) * axis_.block - axis_.phase - first; i < count;
-             i = edge, edge += axis_.block) {
+        const auto whole_blocks = [&](auto size) __attribute__((always_inline)) {
+            for (; (slot + 1) * size <= count; ++slot) {
+                const auto fold = start([slot](const float* part) { return splat(part[slot]); });
+                Ints total{};
+                BT_UNROLL for (int i = 0; i < size.value; i += kLanes) total = fold(total, slot * size + i, splat(-1));
+                totals[slot] = total;
+            }
+        };
+        if (axis_.phase == 0 && axis_.block == 16) whole_blocks(std::integral_constant<int, 16>{});
+        if (axis_.phase == 0 && axis_.block == 32) whole_blocks(std::integral_constant<int, 32>{});
+        for (Index i = slot * axis_.block, edge = (first_block_ + slot + 1) * axis_.block - axis_.phase - first;
+             i < count; i = edge, edge += axis_.block) {
             const auto fold = start([slot](const float* part) { return splat(part[slot]); });
             const Index stop = min(edge, count);
             Ints total{};

@@ -45,8 +45,11 @@ class ScaleSearch {
             for (Index b = 0; b < blocks_; b += kLanes)
                 apply(*move, b, load<Floats>(base_stored + b), load<Floats>(base_extra + b));
             for (Index b = 0; b < blocks_; ++b) worst_[b] = 0;
-            if (margin > kSmallBlock) measure<true>();
             measure<false>();
+            bool may_be_capped = false;
+            for (Index b = 0; b < blocks_ && margin > kSmallBlock; ++b)
+                may_be_capped |= kCap <= sums_[b] && sums_[b] < best_[b];
+            if (may_be_capped) measure<true>();
             keep_better(stored, extra);
         }
         for (Index b = 0; b < blocks_; b += kLanes) store(scale + b, decoded(load<Floats>(stored + b)));

@@ -45,8 +45,7 @@ def parallel_for_address() -> int:
 
 
 def cpu_has(feature: str) -> bool:
-    """False also where torch is too old to say."""
-    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))
+    return bool(torch.cpu.get_capabilities().get(feature))
 
 
 def base_of(tensor: Tensor) -> Tensor:

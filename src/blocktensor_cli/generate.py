@@ -98,7 +98,7 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
             ids.to(mesh.device_type),
         )
         size += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
-    generation.prepare(model, activations, is_sharded=mesh is not None or args.compile)
+    generation.prepare(model, activations, is_eager=mesh is None and not args.compile)
     show = emit if mesh is None or mesh.get_local_rank() == 0 else lambda text: None
     timing = generation.generate(
         model, tokenizer, ids, args.max_new_tokens, show, **generation.compile_options() if args.compile else {}

@@ -80,7 +80,9 @@ def test_quantize_a_bare_file_without_transformers(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
     dense = load_file(tmp_path / "in.safetensors")
-    assert_same_tensors(bt.load(tmp_path / "out.safetensors"), dense | {"w": bt.quantize(dense["w"], "nvfp4")})
+    assert_same_tensors(
+        bt.load(tmp_path / "out.safetensors"), dense | {"w": bt.quantize(dense["w"], "nvfp4", scale_rule="search")}
+    )
 
 
 @pytest.mark.parametrize(

@@ -131,16 +131,16 @@ def test_what_would_round_is_refused_unless_it_is_asked_for(convention, make, re
     ):
         bt.save({"w.weight": q}, tmp_path / "out", convention)
     assert not list(tmp_path.iterdir())
-    name = "fp8_block" if convention == "fp8" else "mxfp4"
+    name, rule = ("fp8_block", None) if convention == "fp8" else ("mxfp4", "search")
     with pytest.warns(UserWarning, match="rounded again|dequantized"):
         bt.save({"w.weight": q}, tmp_path / "out", convention, requantize=name)
     result = bt.load(tmp_path / "out")["w.weight"]
-    assert_same_bits(result, bt.quantize(q, name) if isinstance(result, bt.BlockTensor) else q)
+    assert_same_bits(result, bt.quantize(q, name, scale_rule=rule) if isinstance(result, bt.BlockTensor) else q)
     assert isinstance(result, bt.BlockTensor) == (q.ndim == 2 and len(q) % 128 == 0)
 
 
 def test_block_fp8(wide, tmp_path):
-    run("quantize", wide, tmp_path, "--format", "fp8_block", "--to", "fp8")
+    run("quantize", wide, tmp_path, "--format", "fp8_block", "--to", "fp8", "--scale-rule", "published")
     ours, theirs, dense = bt.load(tmp_path), foreign.read_block_fp8(tmp_path), bt.load(wide)
     assert len(theirs) == 14
     for name, values in theirs.items():

@@ -19,6 +19,10 @@ class Bar(tqdm):
         wait = 0 if sys.stderr is not None and sys.stderr.isatty() else _LOG_SECONDS
         super().__init__(*args, **options | {"leave": False, "delay": wait, "mininterval": wait or 0.1})
 
+    def refresh(self, *args: Any, **kwargs: Any) -> Any:
+        """tqdm ignores the delay when a bar's description changes."""
+        return not self.disable and self.format_dict["elapsed"] >= self.delay and super().refresh(*args, **kwargs)
+
 
 def in_turn(entries: Mapping[str, Entry], label: str, progress: bool) -> Iterator[tuple[str, Tensor]]:
     """Read the tensors one by one."""

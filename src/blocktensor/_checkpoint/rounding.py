@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats import SEARCH, Format, check_rule
+from .._formats import PUBLISHED, SEARCH, Format, check_rule
 from .._grid import make_grid, whole_grid
 from .._kernels import Layout, Packed
 from .._tensor import BlockTensor
@@ -19,7 +19,7 @@ from .errors import CheckpointError, brief
 from .target import Target
 
 # Where a search does not give the least KL divergence. docs/choosing-a-format.md has the measurements.
-_BEST_RULES: dict[str, str] = {}
+_BEST_PUBLISHED = ("fp8_block", "bfp4", "bfp2", "uint8")
 
 
 class Rounding(NamedTuple):
@@ -29,7 +29,7 @@ class Rounding(NamedTuple):
 
     @property
     def rule(self) -> str:
-        return self.scale_rule or _BEST_RULES.get(self.format.name, SEARCH)
+        return self.scale_rule or (PUBLISHED if self.format.name in _BEST_PUBLISHED else SEARCH)
 
 
 def rounded(

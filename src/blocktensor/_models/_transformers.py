@@ -49,3 +49,7 @@ def compile_config() -> Any:
     config = CompileConfig(mode="default")
     config._compile_all_devices = True  # type: ignore[assignment]
     return config
+
+
+def attention_of(model: Any) -> str:
+    return model.config._attn_implementation

@@ -94,6 +94,8 @@ def evaluate(
             bits = 8 * (sum(row.bytes_after for row in rows) or size) / counted
             generation.prepare(model, None)
             prompt = windows[0][:, : max(min(windows[0].shape[1] // 4, 16), 1)]
-            timing = generation.generate(model, tokenizer, prompt, _SPEED_TOKENS, lambda text: None, eos_token_id=None)
+            timing = generation.generate(
+                model, tokenizer, prompt, _SPEED_TOKENS, lambda text: None, min_new_tokens=_SPEED_TOKENS
+            )
             yield Score(name, bits, size, *figures, timing.tokens_per_second, _layer_errors(summary))
             del model

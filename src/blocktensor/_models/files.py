@@ -78,7 +78,9 @@ def _calibrated(
 ) -> dict[str, Entry]:
     from . import _transformers, loading
 
-    samples = calibration_windows("--calibration", tokenize(loading.tokenizer_from(source), text), loading.skeleton(source).config)
+    samples = calibration_windows(
+        "--calibration", tokenize(loading.tokenizer_from(source), text), loading.skeleton(source).config
+    )
     model = loading.model_from(source)
     targets, result = _transformers.parameter_names(model, fresh), dict(fresh)
     sources = {id(w): (w, [name for name in fresh if targets.get(name) in w.names]) for w in find_weights(model)}

@@ -141,7 +141,7 @@ def short_linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> 
     ) and torch.is_grad_enabled():
         return NotImplemented
     shape[-1] = size[0]
-    out = codes.new_empty(shape, dtype=dtype)
+    out = input.new_empty(*shape) if is_dense else codes.new_empty(shape, dtype=dtype)
     if not is_dense:
         _kernels.matmul(input._packed, weight._packed, out, bias)
     elif 0 in shape or not size[1] or dtype is torch.float64:

@@ -116,7 +116,8 @@ def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Te
     if importance.shape != tensor.shape[-1:] or not tensor.ndim:
         columns = tensor.shape[-1] if tensor.ndim else 0
         raise ValueError(
-            f"quantize: importance has shape {tuple(importance.shape)}; give one number for each of the {columns} columns"
+            f"quantize: importance has shape {tuple(importance.shape)}; "
+            f"give one number for each of the {columns} columns"
         )
     return _readable(importance).to(tensor.device, torch.float64)
 

@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <cstring>
 
-// What SIMDe 0.7.4 lacks.
+// What SIMDe 0.7.4 lacks, or names wrongly.
 namespace shims {
 
 template <class To, class From>
@@ -63,6 +63,8 @@ inline __m512 dot_bfloat16(__m512 sum, __m512i a, __m512i b) {
 
 }  // namespace shims
 
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtph_ps
 #define _mm512_cvtepu16_epi32 shims::convert<std::int32_t, std::uint16_t, __m512i>

@@ -16,7 +16,7 @@ def extremes(
     """
     pointer, row_stride, stride = values
     places = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
-    has_block, start = places < rows * blocks.to(tl.int64), tl.maximum(places % blocks * block - phase, 0)
+    has_block, start = places < tl.cast(rows, tl.int64) * blocks, tl.maximum(places % blocks * block - phase, 0)
     length = tl.minimum((places % blocks + 1) * block - phase, columns) - start
     high, low = tl.zeros((BLOCKS, COLUMNS), tl.int32), tl.zeros((BLOCKS, COLUMNS), tl.int32)
     key = tl.zeros((BLOCKS, COLUMNS), tl.int64)
