@@ -20,7 +20,7 @@ from .models import LLAMA_1B, save_random_model
 PROMPT, TOKENS, ROUNDS = 256, 32, 3
 
 
-def _ours(path: Path, activations: str | None = None, is_compiled: bool = False):
+def _ours(path: Path, activations: str | None = None):
     from blocktensor._checkpoint.reader import open_model
     from blocktensor._models import generation, loading
 
@@ -29,11 +29,10 @@ def _ours(path: Path, activations: str | None = None, is_compiled: bool = False)
         loading.model_from(checkpoint, generation.best_dtype(checkpoint)),
         loading.tokenizer_from(checkpoint),
     )
-    generation.prepare(model, activations and bt.formats()[activations], is_eager=not is_compiled)
-    options = {"min_new_tokens": TOKENS} | (generation.compile_options() if is_compiled else {})
+    generation.prepare(model, activations and bt.formats()[activations])
 
     def run(ids: torch.Tensor) -> tuple[float, float]:
-        timing = generation.generate(model, tokenizer, ids, TOKENS, lambda text: None, **options)
+        timing = generation.generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS)
         return timing.first_token_seconds / PROMPT, 1 / timing.tokens_per_second
 
     return run
@@ -65,15 +64,13 @@ def generation(options) -> Iterator[Row]:
             main(["quantize", f"{folder}/dense", str(path), "--format", "q4_0"])
         runs = [
             _ours(path),
-            _ours(path, is_compiled=True),
             _ours(path, "q8_0"),
             *([_llama_cpp(path)] if importlib.util.find_spec("llama_cpp") else []),
         ]
         rounds = [[run(ids) for run in runs] for _ in range(ROUNDS)]
     for phase, work in enumerate((f"a token of a prompt of {PROMPT}", "a decoded token")):
-        plain, compiled, rounded, *theirs = (
+        plain, rounded, *theirs = (
             1000 * statistics.median(each[phase] for each in times) for times in zip(*rounds, strict=True)
         )
         yield Row(work, "q4_0", plain, "llama.cpp", min(theirs, default=None), 1 / 0.9)
-        yield Row(f"{work}, --compile", "q4_0", compiled, "llama.cpp", min(theirs, default=None), None)
         yield Row(f"{work}, q8_0 activations", "q4_0", rounded, "llama.cpp", min(theirs, default=None), None)

@@ -1,4 +1,4 @@
-"""Rounded activations, joined projections and compiled decoding."""
+"""Rounded activations and joined projections."""
 
 import copy
 import pickle
@@ -61,9 +61,8 @@ def test_joined_projections_change_nothing_but_the_number_of_products(kind, name
         torch.testing.assert_close(getattr(attention, layer)(values), expected)
 
 
-def test_the_flags_of_generate(tmp_path):
+def test_generate_with_rounded_activations(tmp_path, monkeypatch):
     arguments = ("generate", save_tiny_model(tmp_path), "--max-new-tokens", 4, "--prompt", "hello")
-    plain, rounded, compiled = (
-        run(*arguments, *flags).partition("\n\nsize")[0] for flags in ([], ["--activations", "q8_0"], ["--compile"])
-    )
-    assert plain == rounded == compiled
+    expected = run(*arguments).partition("\n\nsize")[0]
+    monkeypatch.delattr(bt._kernels, "linear")  # which dense activations take
+    assert run(*arguments, "--activations", "q8_0").partition("\n\nsize")[0] == expected

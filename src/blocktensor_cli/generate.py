@@ -27,7 +27,6 @@ def add_parser(commands: Any) -> None:
     )
     options.add_skip(parser)
     parser.add_argument("--activations", metavar="F", help="round the inputs of quantized layers too, such as to q8_0")
-    parser.add_argument("--compile", action="store_true", help="compile the decoding step, which takes a minute or so")
     parser.add_argument(
         "--dtype",
         choices=["auto", *options.DTYPES],
@@ -59,8 +58,6 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
 
     fmt = get_format("--format", args.format or _DEFAULT_FORMAT)
     activations = None if args.activations is None else get_format("--activations", args.activations)
-    if args.compile and mesh is not None:
-        raise ValueError("--compile does not work with several ranks; drop one of them")
     bt.backend_info()  # fails early on a bad BLOCKTENSOR_ISA
     checkpoint = open_model(args.model)
 
@@ -98,11 +95,9 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
             ids.to(mesh.device_type),
         )
         size += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
-    generation.prepare(model, activations, is_eager=mesh is None and not args.compile)
+    generation.prepare(model, activations, is_sharded=mesh is not None)
     show = emit if mesh is None or mesh.get_local_rank() == 0 else lambda text: None
-    timing = generation.generate(
-        model, tokenizer, ids, args.max_new_tokens, show, **generation.compile_options() if args.compile else {}
-    )
+    timing = generation.generate(model, tokenizer, ids, args.max_new_tokens, show)
 
     rate = "" if timing.tokens_per_second is None else f"{timing.tokens_per_second:.1f} tokens/s, "
     threads = torch.get_num_threads()

@@ -42,14 +42,5 @@ def ignore_on_load(model: Any, pattern: str) -> None:
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}
 
 
-def compile_config() -> Any:
-    """transformers compiles only for accelerators unless it is told otherwise."""
-    from transformers import CompileConfig
-
-    config = CompileConfig(mode="default")
-    config._compile_all_devices = True  # type: ignore[assignment]
-    return config
-
-
 def attention_of(model: Any) -> str:
     return model.config._attn_implementation

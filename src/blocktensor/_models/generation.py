@@ -10,7 +10,6 @@ from transformers import TextStreamer
 from .. import _torch
 from .._checkpoint.entries import Checkpoint
 from .._formats import Format
-from . import _transformers
 from .activations import round_inputs
 from .attention import group_queries
 from .joining import join_projections
@@ -21,18 +20,13 @@ def best_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
     return torch.bfloat16 if checkpoint.convention == "gguf" and _torch.cpu_has("avx512_bf16") else None
 
 
-def prepare(model: Any, activations: Format | None, is_eager: bool = True) -> None:
-    """Make a quantized model ready to generate, and good for nothing else. A sharded or compiled one is not eager."""
+def prepare(model: Any, activations: Format | None, is_sharded: bool = False) -> None:
+    """Make a quantized model ready to generate, and good for nothing else."""
     if activations is not None:
         round_inputs(model, activations)
-    if is_eager:
+    if not is_sharded:
         join_projections(model)
         group_queries(model)
-
-
-def compile_options() -> dict[str, Any]:
-    """For `generate`: a static cache, and a compiled decoding step."""
-    return {"cache_implementation": "static", "compile_config": _transformers.compile_config()}
 
 
 class Timing(NamedTuple):
@@ -90,7 +84,5 @@ def generate(
             streamer=streamer,
             **options,
         )
-    start, *times = streamer.times
-    # A compiled model compiles at its second token, so that time counts toward the first.
-    first, *rest = times[1:] if "compile_config" in options and len(times) > 1 else times
-    return Timing(len(times), first - start, len(rest) / (rest[-1] - first) if rest else None)
+    start, first, *rest = streamer.times
+    return Timing(1 + len(rest), first - start, len(rest) / (rest[-1] - first) if rest else None)
