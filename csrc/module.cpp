@@ -219,7 +219,8 @@ NB_MODULE(_native, m) {
         .def("write_tiles", &CheckedKernels::write_tiles)
         .def("move_records", &CheckedKernels::move_records)
         .def("gather", &CheckedKernels::gather)
-        .def("matmul", &CheckedKernels::matmul<CheckedOperand>, "x"_a, "weight"_a, "transposed"_a, "out"_a,
+        // No overloads: nanobind would try the arguments twice, and the first try uses up a DLPack capsule.
+        .def("matmul_quantized", &CheckedKernels::matmul<CheckedOperand>, "x"_a, "weight"_a, "transposed"_a, "out"_a,
              "bias"_a.none(), "alpha"_a, "beta"_a, "threads"_a)
         .def("matmul", &CheckedKernels::matmul<Tensor>, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(),
              "alpha"_a, "beta"_a, "threads"_a);

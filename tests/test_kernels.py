@@ -214,3 +214,11 @@ def test_instruction_sets_that_this_machine_lacks(name, needs):
         pytest.skip(f"needs an x86 machine with {' and '.join(needs)}; see tests/native/Makefile")
     result = subprocess.run(["make", "-s", "-j2", "-C", ROOT / "tests/native", name], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, f"{name}\n"), result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("activations", [None, "q8_0"])
+def test_factors_that_float32_cannot_hold(activations):
+    x, w, bias = torch.randn(3, 64), bt.quantize(torch.randn(5, 64), "q4_0"), torch.randn(5)
+    x = bt.quantize(x, activations) if activations else x
+    expected = torch.addmm(bias, x.dequantize() if activations else x, w.dequantize().t(), alpha=0.1, beta=0.3)
+    torch.testing.assert_close(torch.addmm(bias, x, w.t(), alpha=0.1, beta=0.3), expected)

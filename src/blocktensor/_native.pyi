@@ -70,7 +70,18 @@ class Kernels:
     def gather(self, operand: Operand, index: _Buffer, out: _Buffer, threads: int, /) -> None: ...
     def matmul(
         self,
-        x: _Buffer | Operand,
+        x: _Buffer,
+        weight: Operand,
+        transposed: bool,
+        out: _Buffer,
+        bias: _Buffer | None,
+        alpha: float,
+        beta: float,
+        threads: int,
+    ) -> None: ...
+    def matmul_quantized(
+        self,
+        x: Operand,
         weight: Operand,
         transposed: bool,
         out: _Buffer,

@@ -169,13 +169,14 @@ class Backend:
         elif isinstance(x, Tensor) and _suits_tiles(x, out):
             return self._matmul_by_torch(x, weight, out, bias, alpha, beta)
         target = _staging(out)
-        self._kernels.matmul(
+        multiply: Any = self._kernels.matmul_quantized if isinstance(x, Packed) else self._kernels.matmul
+        multiply(
             _operand(x) if isinstance(x, Packed) else _readable(x),
             _operand(weight),
             weight.layout.dim == 0,
             to_dlpack(target),
             None if bias is None else _readable(bias),
-            float(alpha),  # a conversion would have nanobind try again, with capsules that it has used up
+            float(alpha),
             float(beta),
             torch.get_num_threads(),
         )
