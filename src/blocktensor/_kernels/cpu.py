@@ -165,7 +165,9 @@ class Backend:
         if out.dtype not in _DENSE:
             return reference.matmul(x, weight, out, bias, alpha, beta)
         if isinstance(x, Packed) and x.layout.dim != out.ndim - 1:
-            self.dequantize(x, x := torch.empty(x.layout.shape))
+            dense = torch.empty(x.layout.shape)
+            self.dequantize(x, dense)
+            x = dense
         elif isinstance(x, Tensor) and _suits_tiles(x, out):
             return self._matmul_by_torch(x, weight, out, bias, alpha, beta)
         target = _staging(out)

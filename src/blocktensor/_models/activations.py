@@ -12,7 +12,8 @@ from .._formats import Format
 from .._tensor import BlockTensor, quantize
 from .weights import find_weights
 
-_PRODUCTS = (F.linear, torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__, *_torch.GROUPED_PRODUCTS)
+# The functions that take an input and then a weight.
+PRODUCTS = (F.linear, torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__, *_torch.GROUPED_PRODUCTS)
 
 
 class InputRounder:
@@ -36,7 +37,7 @@ class _RoundingProducts(TorchFunctionMode):
         self.rounder = rounder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and len(args) > 1:
+        if func in PRODUCTS and len(args) > 1:
             if isinstance(args[1], BlockTensor):
                 args = (self.rounder.round(args[0]), *args[1:])
             elif isinstance(args[0], BlockTensor) and func is torch.bmm:  # weights first, and activations as columns

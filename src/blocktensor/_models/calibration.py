@@ -18,16 +18,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from .activations import PRODUCTS
 from .feedback import Moments
 from .text import calibration_windows, read_text, tokenize
 from .weights import Weight, is_pretrained_model
 
 # The places of the input and the weight among the arguments of each product.
-_PLACES = {
-    **dict.fromkeys((F.linear, torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__), (0, 1)),
-    **dict.fromkeys(_torch.GROUPED_PRODUCTS, (0, 1)),
-    torch.addmm: (1, 2),
-}
+_PLACES = {**dict.fromkeys(PRODUCTS, (0, 1)), torch.addmm: (1, 2)}
 
 
 class _Observer(TorchFunctionMode):
