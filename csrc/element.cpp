@@ -14,9 +14,12 @@ void add_lookup(Element& element, const std::vector<float>& values) {
     }
     element.lookup_step = step;
     element.lookup_bias = -element.min / step;
-    element.has_lookup = (element.bits == 4 || element.bits == 2) && (element.max - element.min) / step < 64;
-    for (int code = 0; element.has_lookup && code < int(values.size()); ++code)
+    element.has_lookup = (element.bits == 4 || element.bits == 2) && (element.max - element.min) / step < 32;
+    element.lookup_is_identity = true;
+    for (int code = 0; element.has_lookup && code < int(values.size()); ++code) {
         element.lookup[code] = Byte((values[code] - element.min) / step);
+        element.lookup_is_identity &= element.lookup[code] == code;
+    }
 }
 
 }  // namespace

@@ -35,8 +35,8 @@ struct Element {
 
     // For 2- and 4-bit codes whose values are small multiples of one step: value = (lookup[code] - lookup_bias) *
     // lookup_step.
-    bool has_lookup;
-    Byte lookup[16];
+    bool has_lookup, lookup_is_identity;
+    Byte lookup[16];  // below 32
     float lookup_bias, lookup_step;
     float nibble_values[16];  // of any 4-bit codes
 };

@@ -47,8 +47,9 @@ BT_INLINE void halves_to_floats(Halves h, Floats* out) {
     out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(h), 1));
 }
 
-BT_INLINE Halves low_bytes_times_16(Halves pairs) {
-    return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(16), __m256i(pairs)));
+template <int Factor>
+BT_INLINE Halves low_bytes_times(Halves pairs) {
+    return Halves(_mm256_maddubs_epi16(_mm256_set1_epi16(Factor), __m256i(pairs)));
 }
 
 struct Unpacker : ShuffledCodes {
@@ -61,38 +62,31 @@ struct Unpacker : ShuffledCodes {
 
 #define BT_INTEGER_PRODUCTS
 
-// Signed bytes as 16-bit integers.
-BT_INLINE Shorts widen_bytes(const Byte* from) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
-
-// Per 32-bit lane, the sum of its two products.
-BT_INLINE Ints dot_shorts(Shorts a, Shorts b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+// Per 32-bit lane, adds its two products.
+BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
+    return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
 
 // Each byte of `places` picks one of the 16 bytes of `table` that lie beside it.
 BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(places))); }
 
-// Per 32-bit lane, sum + a . x + b . y over its four bytes. x and y are signed. a and b are from 0 to 63 or, if Wide,
-// any signed byte plus kWideBias. Without kHasWideDot, Wide is slower and x and y may not be -128.
 #ifdef __AVXVNNI__
-constexpr bool kHasWideDot = true;
+#define BT_BYTE_PRODUCTS
 constexpr int kWideBias = 128;
 
-template <bool Wide>
-BT_INLINE Ints dot_bytes(Ints sum, Ints a, Ints x, Ints b, Ints y) {
-    const __m256i first = _mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(x));
-    return Ints(_mm256_dpbusd_avx_epi32(first, __m256i(b), __m256i(y)));
+// Per 32-bit lane, adds the four products of bytes. x is signed. w is from 0 to 127, or any signed byte plus kWideBias.
+BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
+    return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
 }
 #else
-constexpr bool kHasWideDot = false;
-constexpr int kWideBias = 0;
-
-template <bool Wide>
-BT_INLINE Ints dot_bytes(Ints sum, Ints a, Ints x, Ints b, Ints y) {
-    auto pairs = [](__m256i w, __m256i v) {
-        return Shorts(Wide ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(v, w))
-                           : _mm256_maddubs_epi16(w, v));
-    };
-    const Shorts first = pairs(__m256i(a), __m256i(x)), second = pairs(__m256i(b), __m256i(y)), ones = Shorts{} + 1;
-    return sum + (Wide ? dot_shorts(first, ones) + dot_shorts(second, ones) : dot_shorts(first + second, ones));
+// Per 32-bit lane, adds Factor times the products of bytes in `Count` pairs of vectors. x is signed, and w is below 32,
+// so the products of four vectors add up in 16 bits.
+template <int Count, int Factor>
+BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
+    const auto pairs = [=](int i) { return Shorts(_mm256_maddubs_epi16(__m256i(w[i]), __m256i(x[i]))); };
+    BT_UNROLL for (int i = 0; i < Count; i += 4) sum =
+        dot_shorts(sum, pairs(i) + pairs(i + 1) + pairs(i + 2) + pairs(i + 3), Shorts{} + std::int16_t(Factor));
+    return sum;
 }
 #endif
 

@@ -45,8 +45,9 @@ BT_INLINE void halves_to_floats(Halves h, Floats* out) {
     out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(h), 1));
 }
 
-BT_INLINE Halves low_bytes_times_16(Halves pairs) {
-    return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(16), __m512i(pairs)));
+template <int Factor>
+BT_INLINE Halves low_bytes_times(Halves pairs) {
+    return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(Factor), __m512i(pairs)));
 }
 
 struct Unpacker : ShuffledCodes {
@@ -58,16 +59,15 @@ struct Unpacker : ShuffledCodes {
 };
 
 #define BT_INTEGER_PRODUCTS
-constexpr bool kHasWideDot = true;
+#define BT_BYTE_PRODUCTS
 constexpr int kWideBias = 128;
 
-BT_INLINE Shorts widen_bytes(const Byte* from) { return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from))); }
-BT_INLINE Ints dot_shorts(Shorts a, Shorts b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
+    return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
 BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(places))); }
-
-template <bool Wide>
-BT_INLINE Ints dot_bytes(Ints sum, Ints a, Ints x, Ints b, Ints y) {
-    return Ints(_mm512_dpbusd_epi32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(x)), __m512i(b), __m512i(y)));
+BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
 
 // Products of bfloat16 pairs, for loops/gemm.h. They run only where Pool::has_bfloat16 says so.

@@ -40,7 +40,10 @@ BT_INLINE void halves_to_floats(Halves h, Floats* out) {
     out[1] = Floats(vcvt_high_f32_f16(float16x8_t(h)));
 }
 
-BT_INLINE Halves low_bytes_times_16(Halves pairs) { return Halves(Shorts(pairs << 8) >> 4); }
+template <int Factor>
+BT_INLINE Halves low_bytes_times(Halves pairs) {
+    return Halves(Shorts(pairs << 8) >> (8 - __builtin_ctz(Factor)));
+}
 
 struct Unpacker : ShuffledCodes {
     static constexpr int kReach = 8;
@@ -51,21 +54,17 @@ struct Unpacker : ShuffledCodes {
 };
 
 #define BT_INTEGER_PRODUCTS
-constexpr bool kHasWideDot = true;
+#define BT_BYTE_PRODUCTS
 constexpr int kWideBias = 0;
 
-BT_INLINE Shorts widen_bytes(const Byte* from) { return Shorts(vmovl_s8(load<int8x8_t>(from))); }
-
-BT_INLINE Ints dot_shorts(Shorts a, Shorts b) {
+BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
     const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
-    return Ints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
+    return sum + Ints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 }
 
 BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(places))); }
-
-template <bool Wide>
-BT_INLINE Ints dot_bytes(Ints sum, Ints a, Ints x, Ints b, Ints y) {
-    return Ints(vdotq_s32(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(x)), int8x16_t(b), int8x16_t(y)));
+BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
+    return Ints(vdotq_s32(int32x4_t(sum), int8x16_t(w), int8x16_t(x)));
 }
 
 #include "../loops/all.h"

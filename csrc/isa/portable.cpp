@@ -46,8 +46,11 @@ BT_INLINE void halves_to_floats(Halves h, Floats* out) {
     out[1] = from_half_bits(Ints{h[4], h[5], h[6], h[7]});
 }
 
-// The signed low byte of each lane, times 16.
-BT_INLINE Halves low_bytes_times_16(Halves pairs) { return Halves(Shorts(pairs << 8) >> 4); }
+// The signed low byte of each lane, times a small power of two.
+template <int Factor>
+BT_INLINE Halves low_bytes_times(Halves pairs) {
+    return Halves(Shorts(pairs << 8) >> (8 - __builtin_ctz(Factor)));
+}
 
 // Reads 2 * kLanes codes that start `shift` bits into a byte. Each lands at the top of a 16-bit lane, over junk.
 struct Unpacker {

@@ -13,6 +13,7 @@
 #include "epilogue.h"
 #include "cells.h"
 #include "integers.h"
+#include "turns.h"
 #include "dot_float.h"
 #include "dot_integer.h"
 #include "gemv.h"

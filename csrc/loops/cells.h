@@ -31,11 +31,8 @@ class Cells {
     bool fit_weight, fit_activations;
 
     // Padding reads the neighbouring rows' codes and multiplies them by zero. The buffer's ends have none.
-    BT_INLINE bool can_read(const Row& row) const {
-        // An Unpacker reads further than it decodes, unless the codes are bytes.
-        const int bits = op_.element.bits;
-        const Index reach = shift + width * bits / 8 + (bits == 8 && Unpacker::kReach <= kPair ? 0 : Unpacker::kReach);
-        return row.codes - op_.codes.data >= -shift && op_.codes_end - row.codes >= reach;
+    BT_INLINE bool can_read(Index row_start, Index bytes) const {
+        return row_start + shift >= 0 && row_start + shift + bytes <= op_.codes_end - op_.codes.data;
     }
 
     // `count` padded activations from `first`. May write a vector too many.

@@ -3,6 +3,9 @@
 // Codes decoded at a time. They always fill whole bytes.
 constexpr int kPair = 2 * kLanes;
 
+// The bytes that an Unpacker reads beyond the codes that it decodes.
+BT_INLINE Index reach_beyond(int bits) { return max(Unpacker::kReach - kPair * bits / 8, 0); }
+
 // Every element type is decoded through float16: a small float by moving its fields into place, an integer as a
 // subnormal. What is left is one exact multiply-add.
 struct CodeReader {
@@ -26,11 +29,16 @@ struct CodeReader {
     // The values over `unit`, and for integers before `addend`.
     template <bool HasNanCode>
     BT_INLINE void raw(const Byte* codes, Floats* out) const {
-        Halves half = Halves(Shorts(unpack(codes)) >> shift) & mask;
+        Halves half = fields(codes);
         if constexpr (HasNanCode) half |= (half + 0x80) & 0x4000;  // only seven ones carry into the top exponent bit
         else half ^= flip;
         halves_to_floats(half, out);
     }
+
+    // As `raw`, for floats and magnitudes that have no code for NaN.
+    BT_INLINE void finite_floats(const Byte* codes, Floats* out) const { halves_to_floats(fields(codes), out); }
+
+    BT_INLINE Halves fields(const Byte* codes) const { return Halves(Shorts(unpack(codes)) >> shift) & mask; }
 
     template <bool HasNanCode>
     BT_INLINE void values(const Byte* codes, Floats* out) const {

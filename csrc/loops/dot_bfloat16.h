@@ -68,7 +68,8 @@ class Bfloat16Dot {
             Rows rows;
             for (int r = 0; r < kRows; ++r) {
                 const Row row = Row::of_matrix(op_, min(n + r, p_.n - 1));
-                if (!cells_.can_read(row)) {  // and so it is done exactly
+                if (!cells_.can_read(row.codes - op_.codes.data,
+                                     cells_.width * bits / 8 + reach_beyond(bits))) {  // and so it is done exactly
                     for (int i = 0; i < kRows; ++i) sums[i] = kNan;
                     return;
                 }

@@ -1,137 +1,179 @@
-// Dot products of a weight row with a few activation rows, decoded in registers and summed in float32.
-// gemv.h drives any class of this shape.
+// Dot products in float32, for any weight and any activations. gemv.h drives any class of this shape.
 
-// Some cells of one weight row.
-struct Span {
-    const Byte* codes;
-    const float *scales, *extras;  // per cell: the scale, and the zero point or the offset
-    Index first, count;            // in padded elements; multiples of kStep
+// Padded float32 activations, in runs of eight vectors: [run][row].
+class FloatActivations {
+  public:
+    static constexpr int kVectors = 8, kRun = kVectors * kLanes;
+
+    // `arrange(vectors)` may change each run in place.
+    template <class Arrange>
+    FloatActivations(const Product& p, const Cells& cells, Arrange arrange)
+        : rows(p.m), memory_(p.m * cells.width * Index(sizeof(float))) {
+        for (Index m = 0; m < rows; ++m) {
+            for (Index first = 0; first < cells.width; first += kChunk) {
+                Buffer<float> x;
+                const Index count = min<Index>(kChunk, cells.width - first);
+                cells.activations(m, first, count, x);
+                for (Index i = 0; i < count; i += kRun) {
+                    Floats* const run = at(first + i) + m * kVectors;
+                    BT_UNROLL for (int v = 0; v < kVectors; ++v) run[v] = load<Floats>(x + i + v * kLanes);
+                    arrange(run);
+                }
+            }
+        }
+    }
+
+    BT_INLINE Floats* at(Index first) const {
+        return reinterpret_cast<Floats*>(static_cast<float*>(memory_.data) + first * rows);
+    }
+
+    // As `take_turns`, with a run for a turn.
+    template <bool Single, int Cell, class Add>
+    BT_INLINE void in_turns(const Rows& weights, Index bytes, Totals& totals, Add add) const {
+        take_turns<Single, kRun, kRun, Cell>(weights, bytes, at(weights.first), Single ? kVectors : kVectors * rows,
+                                             totals, add);
+    }
+
+    // Adds to the total of each of `rows` runs its product with a run of scaled weights.
+    static BT_INLINE void meet(const Floats* w, const Floats* x, Index rows, Floats* totals) {
+        Floats* const end = totals + rows;
+        do {
+            Floats sum = *totals;
+            BT_UNROLL for (int v = 0; v < kVectors; ++v) sum = fma(w[v], x[v], sum);
+            *totals = sum;
+        } while (x += kVectors, ++totals < end);
+    }
+
+    const Index rows;
+
+  private:
+    Scratch memory_;
 };
 
-// Padded float32 activations.
-struct Activations {
-    const float* data;
-    Index rows, width;
-};
+// A scale that takes a weight to Inf comes out as Inf.
+BT_INLINE void multiply_scales(float* scales, Index cells, float factor) {
+    for (Index c = 0; c < cells; c += kLanes)
+        store(scales + c, load<Floats>(scales + c) * kOverflowProbe * (factor / kOverflowProbe));
+}
 
-enum class Codes { floats, floats_with_nan, e5m2, integers, offset };
+enum class Codes { floats, integers, zero_point, offset };
 
-template <Codes Kind, int Cell, bool HasExtra>
+template <Codes Kind, int Cell>
 class FloatDot {
   public:
-    static constexpr int kCell = Cell;
-    static constexpr bool kIsInteger = false;
+    static constexpr int kCell = Cell, kTurn = FloatActivations::kRun;
 
-    FloatDot(const Element& e, const Activations& x) : reader_(e, 0), x_(x), bits_(e.bits) {
-        unit_ = e.kind == Element::integer ? 1 : reader_.unit[0];
+    FloatDot(const Product& p, const Cells& cells)
+        : reader_(p.weight->element, 0), x_(p, cells, [](Floats*) {}), bits_(p.weight->element.bits) {}
+
+    // Bytes read beyond the codes that are used.
+    Index reach() const { return reach_beyond(bits_); }
+
+    BT_INLINE void prepare(float* scales, float*, Index cells) const {
+        multiply_scales(scales, cells, Kind == Codes::floats ? reader_.unit[0] : 1);
     }
 
-    template <int Rows>
-    BT_INLINE void add(const Span& span, Index m, float* sums) const {
-        Buffer<float> scales;
-        for (Index c = 0; c < span.count / Cell; c += kLanes) {
-            store(scales + c, load<Floats>(span.scales + c) * kOverflowProbe * (unit_ / kOverflowProbe));
-        }
+    template <bool Single>
+    BT_INLINE void add(const Rows& rows, Totals& totals) const {
+        constexpr int kVectors = FloatActivations::kVectors, kPerCell = Cell / kLanes,
+                      kGroup = kPerCell > 2 ? kPerCell : 2;
         const CodeReader reader = reader_;
-        const Byte* codes = span.codes;
-        const float* x = x_.data + m * x_.width + span.first;
-        const Index width = x_.width, pair_bytes = Kind == Codes::e5m2 ? kPair : kPair * bits_ / 8;
-        constexpr int kVectors = Cell / kLanes, kChains = Rows > 2 ? 1 : 2;
-        Floats totals[Rows][kChains] = {};
-        for (Index c = 0; c < span.count / Cell; x += 64) {
-            prefetch_ahead(codes);
-            BT_UNROLL for (int i = 0; i < 64; i += 32) {
-                Floats w[32 / kLanes];
-                for (int v = 0; v < 32 / kLanes; v += 2, codes += pair_bytes) read(reader, codes, w + v);
-                BT_UNROLL for (int cell = 0; cell < 32 / Cell; ++cell, ++c) {
-                    Floats* const cell_w = w + cell * kVectors;
-                    for (int v = 0; v < kVectors && HasExtra; ++v)
-                        cell_w[v] =
-                            Kind == Codes::offset ? cell_w[v] * scales[c] + span.extras[c] : cell_w[v] - span.extras[c];
-                    for (int r = 0; r < Rows; ++r) {
-                        const float* const cell_x = x + r * width + i + cell * Cell;
-                        Floats sum = cell_w[0] * load<Floats>(cell_x);
-                        for (int v = 1; v < kVectors; ++v) sum = fma(cell_w[v], load<Floats>(cell_x + v * kLanes), sum);
-                        Floats& total = totals[r][(i / Cell + cell) % kChains];
-                        total = Kind == Codes::offset ? total + sum : fma(sum, splat(scales[c]), total);
+        const Index pair_bytes = kPair * bits_ / 8, batch = rows.batch;
+        x_.in_turns<Single, Cell>(
+            rows, kVectors / 2 * pair_bytes,
+            totals, [&](Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
+                Floats w[kVectors];
+                BT_UNROLL for (int first = 0; first < kVectors; first += kGroup) {
+                    BT_UNROLL for (int v = first; v < first + kGroup; v += 2, turn.codes += pair_bytes) {
+                        if constexpr (Kind == Codes::floats) reader.finite_floats(turn.codes, w + v);
+                        else reader.values<false>(turn.codes, w + v);
+                    }
+                    Floats sum;
+                    BT_UNROLL for (int v = first; v < first + kGroup; ++v) {
+                        const float scale = turn.scales[v / kPerCell];
+                        if constexpr (Kind == Codes::zero_point) w[v] -= turn.extras[v / kPerCell];
+                        if constexpr (Kind == Codes::offset) w[v] = w[v] * scale + turn.extras[v / kPerCell];
+                        else if constexpr (!Single) w[v] *= scale;
+                        if constexpr (Single) {
+                            sum = v % kPerCell ? fma(w[v], x[v], sum) : w[v] * x[v];
+                            if ((v + 1) % kPerCell == 0)
+                                *to = Kind == Codes::offset ? *to + sum : fma(sum, splat(scale), *to);
+                        }
                     }
                 }
-            }
-        }
-        for (int r = 0; r < Rows; ++r)
-            sums[r] += sum_lanes(kChains == 1 ? totals[r][0] : totals[r][0] + totals[r][kChains - 1]);
+                if constexpr (!Single) FloatActivations::meet(w, x, batch, to);
+            });
     }
 
   private:
-    static BT_INLINE void read(const CodeReader& reader, const Byte* codes, Floats* out) {
-        if constexpr (Kind == Codes::integers || Kind == Codes::offset) reader.values<false>(codes, out);
-        else if constexpr (Kind == Codes::e5m2) halves_to_floats(reader.unpack(codes), out);
-        else reader.raw<Kind == Codes::floats_with_nan>(codes, out);
-    }
-
     CodeReader reader_;
-    Activations x_;
+    FloatActivations x_;
     int bits_;
-    float unit_;
 };
 
-// E4M3 in cells of 32. Moved into place, the fields of a code are a float32 of 2^-120 times its value, subnormals
+// E4M3 or E5M2. Moved into place, the fields of a code are a float32 of a tiny multiple of its value, subnormals
 // included, which takes half the time of a conversion through float16.
-class E4m3Dot {
+template <int ExponentBits, int Cell>
+class Float8Dot {
   public:
-    static constexpr int kCell = 32;
-    static constexpr bool kIsInteger = false;
+    static constexpr int kCell = Cell, kTurn = FloatActivations::kRun;
 
-    explicit E4m3Dot(const Activations& x) : width_(x.width), memory_(x.rows * x.width * Index(sizeof(float))) {
-        float* const out = static_cast<float*>(memory_.data);
-        for (Index i = 0; i < x.rows * x.width; i += 4 * kLanes) {
-            Floats halves[2][2];
-            for (int j = 0; j < 2; ++j) {
-                const Floats a = load<Floats>(x.data + i + j * kPair),
-                             b = load<Floats>(x.data + i + j * kPair + kLanes);
-                halves[0][j] = pick<EveryOther<1, 0>>(a, b) * 0x1p96f,
-                halves[1][j] = pick<EveryOther<1, 1>>(a, b) * 0x1p96f;
-            }
-            for (int j = 0; j < 2; ++j) {
-                store(out + i + j * kLanes, pick<EveryOther<1, 0>>(halves[j][0], halves[j][1]));
-                store(out + i + (j + 2) * kLanes, pick<EveryOther<1, 1>>(halves[j][0], halves[j][1]));
-            }
-        }
+    // One row meets the weights before their scales do, so it takes a part of the factor that undoes the tiny one.
+    Float8Dot(const Product& p, const Cells& cells)
+        : x_(p, cells,
+             [factor = p.m == 1 ? 0x1p96f : 1](Floats* run) { by_byte(run, factor), by_byte(run + 4, factor); }),
+          factor_((ExponentBits == 4 ? 0x1p24f : 0x1p16f) * (p.m == 1 ? 1 : 0x1p96f)) {}
+
+    Index reach() const { return 0; }
+
+    // The exact path takes over if this thread reads subnormals as zero.
+    BT_INLINE void prepare(float* scales, float*, Index cells) const {
+        static const volatile float subnormal = 0x1p-130f;
+        multiply_scales(scales, cells, subnormal == 0 ? kNan : factor_);
     }
 
-    template <int Rows>
-    BT_INLINE void add(const Span& span, Index m, float* sums) const {
-        Buffer<float> scales;
-        for (Index c = 0; c < span.count / kCell; c += kLanes)
-            store(scales + c, load<Floats>(span.scales + c) * 0x1p24f);
-        const Byte* codes = span.codes;
-        const Index width = width_;
-        const float* x = static_cast<const float*>(memory_.data) + m * width + span.first;
-        Floats totals[Rows][2] = {};
+    template <bool Single>
+    BT_INLINE void add(const Rows& rows, Totals& totals) const {
+        constexpr unsigned kFields = 0x80000000 | 0x7F << (16 + ExponentBits);
+        const Index batch = rows.batch;
         Bytes highest{};
-        for (Index c = 0; c < span.count / kCell; c += kStep / kCell) {
-            BT_UNROLL for (int i = 0; i < kStep; i += sizeof(Bytes), codes += sizeof(Bytes), x += sizeof(Bytes)) {
-                if (i % 64 == 0) prefetch_ahead(codes);
-                const Halves pairs = load<Halves>(codes);
-                highest = max(highest, Bytes(pairs) | 0x80);
-                const Words even = Words(low_bytes_times_16(pairs)), odd = Words(Shorts(pairs) >> 4);
-                const Words fields[] = {even << 16, odd << 16, even, odd};
-                for (int r = 0; r < Rows; ++r) {
-                    Floats sum = Floats(fields[0] & 0x87F00000) * load<Floats>(x + r * width);
-                    for (int v = 1; v < 4; ++v)
-                        sum = fma(Floats(fields[v] & 0x87F00000), load<Floats>(x + r * width + v * kLanes), sum);
-                    Floats& total = totals[r][i / (kStep / 2)];
-                    total = fma(sum, repeat_each<kCell / 4>(scales + c + i / kCell), total);
+        x_.in_turns<Single, Cell>(
+            rows, FloatActivations::kRun,
+            totals, [&](Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
+                Floats w[8];
+                BT_UNROLL for (int first = 0; first < 8; first += 4) {
+                    const Halves pairs = load<Halves>(turn.codes + first * kLanes);
+                    highest = max(highest, Bytes(pairs) | 0x80);
+                    const Words even = Words(low_bytes_times<1 << ExponentBits>(pairs));
+                    const Words odd = Words(Shorts(pairs) >> (8 - ExponentBits));
+                    const Words fields[] = {even << 16, odd << 16, even, odd};
+                    const Floats scale = repeat_each<Cell / 4>(turn.scales + first * kLanes / Cell);
+                    if constexpr (Single) {
+                        Floats sum = Floats(fields[0] & kFields) * x[first];
+                        BT_UNROLL for (int v = 1; v < 4; ++v) sum = fma(Floats(fields[v] & kFields), x[first + v], sum);
+                        *to = fma(sum, scale, *to);
+                    } else {
+                        BT_UNROLL for (int v = 0; v < 4; ++v) w[first + v] = Floats(fields[v] & kFields) * scale;
+                    }
                 }
-            }
-        }
-        // The exact path takes over if there was a NaN code, or if this thread reads subnormals as zero.
-        static const volatile float subnormal = 0x1p-130f;
-        totals[0][0] += subnormal == 0 ? splat(kNan) : Floats(Ints(highest == 0xFF) != 0);
-        for (int r = 0; r < Rows; ++r) sums[r] += sum_lanes(totals[r][0] + totals[r][1]);
+                if constexpr (!Single) FloatActivations::meet(w, x, batch, to);
+            });
+        // A code for NaN or Inf makes the totals NaN, and so calls for the exact path.
+        const Floats special = Floats(Ints(highest >= Byte(ExponentBits == 4 ? 0xFF : 0xFC)) != 0);
+        for (int s = 0; s < kStreams; ++s) totals[s][0] += special;
     }
 
   private:
-    Index width_;
-    Scratch memory_;  // the activations times 2^96, in the order of `fields`
+    // Four vectors into the order of `fields`.
+    static BT_INLINE void by_byte(Floats* v, float factor) {
+        const Floats even[] = {pick<EveryOther<1, 0>>(v[0], v[1]), pick<EveryOther<1, 0>>(v[2], v[3])};
+        const Floats odd[] = {pick<EveryOther<1, 1>>(v[0], v[1]), pick<EveryOther<1, 1>>(v[2], v[3])};
+        v[0] = pick<EveryOther<1, 0>>(even[0], even[1]) * factor,
+        v[1] = pick<EveryOther<1, 0>>(odd[0], odd[1]) * factor;
+        v[2] = pick<EveryOther<1, 1>>(even[0], even[1]) * factor,
+        v[3] = pick<EveryOther<1, 1>>(odd[0], odd[1]) * factor;
+    }
+
+    FloatActivations x_;
+    float factor_;
 };

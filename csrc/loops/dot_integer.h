@@ -1,170 +1,163 @@
 // Dot products of integer-valued weights with integer activations, in the shape that dot_float.h describes.
+// Packed codes are shuffled so that each 32-bit lane sees one cell. A whole turn then adds up in integers, and takes
+// one conversion and one vector of scales.
 #ifdef BT_INTEGER_PRODUCTS
 
-template <int Cell>
-class IntegerActivations {
+// Codes of 2 or 4 bits become small unsigned bytes, which meet activations that are split into `Planes` of bytes. Codes
+// of 8 bits are widened, and meet 16-bit activations.
+template <int Bits, int Cell, int Planes>
+class IntegerDot {
+    static constexpr int kPerLane = Bits == 8 ? 16 : Cell, kLoads = kPerLane * Bits / 32;
+    static constexpr int kVectors = Bits == 8 ? 8 : Cell / 4;  // of decoded weights
+
   public:
-    IntegerActivations(const Product& p, const Cells& cells)
-        : rows(p.m),
-          width(cells.width),
-          memory_(rows * width * 2 + (rows * width / Cell + 2 * kLanes) * Index(sizeof(float))) {
-        values = static_cast<std::int16_t*>(memory_.data);
-        units_ = reinterpret_cast<float*>(values + rows * width);
-        for (Index m = 0; m < rows && is_accurate; ++m) {
-            IntegerRow<Cell> row(p, cells, m);
-            for (Index first = 0; first < width; first += kChunk) {
-                const Index at = m * width + first, count = min<Index>(kChunk, width - first);
-                Buffer<float> units;
-                row.convert(first, count, values + at, units);
-                __builtin_memcpy(units_ + at / Cell, units, std::size_t(count / Cell) * sizeof(float));
-            }
-            is_accurate = row.is_accurate();
-        }
-        store(units_ + rows * width / Cell, Floats{});
+    static constexpr int kCell = Cell, kTurn = kLanes * kPerLane;
+
+    IntegerDot(const Pool& pool, const Product& p, const Cells& cells)
+        : rows_(p.m),
+          bytes_(p.weight->element),
+          table_(repeat_table(p.weight->element.lookup)),
+          flip_(Ints(Bytes{} + Byte(bytes_.flip))),
+          has_offset_(p.weight->offset.data),
+          has_extras_(has_offset_ || p.weight->zero_point.data),
+          is_plain_(Bits == 8 ? is_int8(p.weight->element) : p.weight->element.lookup_is_identity),
+          memory_(p.m * divide_up(cells.width, kTurn) * Index(sizeof(Step))) {
+        for_each_row_task(pool, p, [&](Index m) {
+            if (!pack(p, cells, m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
+        });
     }
 
-    // For each cell of a span, its weight scale times the unit of activation row m.
-    BT_INLINE void scale_cells(const Span& span, Index m, float* out) const {
-        const float* const units = units_ + (m * width + span.first) / Cell;
-        for (Index c = 0; c < span.count / Cell; c += kLanes) {
-            store(out + c, load<Floats>(span.scales + c) * kOverflowProbe * load<Floats>(units + c));
-        }
+    bool is_accurate = true;  // whether integers can carry the activations
+
+    Index reach() const { return 0; }
+
+    BT_INLINE void prepare(float* scales, float* extras, Index cells) const {
+        if (has_offset_) offsets_to_zero_points(scales, extras, cells);
     }
 
-    const Index rows, width;
-    std::int16_t* values;
-    bool is_accurate = true;
-
-  private:
-    Scratch memory_;
-    float* units_;
-};
-
-enum class Signs { twos_complement, magnitude, zero_point };
-
-// 8-bit codes, widened to meet the activations.
-template <int Cell, Signs Kind>
-class ByteDot {
-  public:
-    static constexpr int kCell = Cell;
-    static constexpr bool kIsInteger = true;
-
-    ByteDot(const Element& e, const IntegerActivations<Cell>& x) : codes_(e), x_(x) {}
-
-    template <int Rows>
-    BT_INLINE void add(const Span& span, Index m, float* sums) const {
-        Buffer<float> scales[Rows];
-        for (int r = 0; r < Rows; ++r) x_.scale_cells(span, m + r, scales[r]);
-        const Index width = x_.width;
-        const std::int16_t* x = x_.values + m * width + span.first;
-        const Byte* codes = span.codes;
-        const Shorts flip = Shorts{} + std::int16_t(std::int8_t(codes_.flip));
-        const float bias = float(codes_.bias);
-        Floats totals[Rows][2] = {};
-        for (Index c = 0; c < span.count / Cell; c += kStep / Cell, codes += kStep, x += kStep) {
-            BT_UNROLL for (int i = 0; i < kStep; i += kRun) {
-                if (i % 64 == 0) prefetch_ahead(codes + i);
-                Shorts zero{};
-                if constexpr (Kind == Signs::zero_point) {
-                    const Ints low = truncate(repeat_each<Cell / 2>(span.extras + c + i / Cell) + bias) & 0xFFFF;
-                    zero = Shorts(low | low << 16);
-                }
-                Ints dots[Rows] = {};
-                BT_UNROLL for (int j = i; j < i + kRun; j += kPair) {
-                    Shorts w = widen_bytes(codes + j);
-                    if constexpr (Kind == Signs::zero_point) w = (w ^ flip) - zero;
-                    if constexpr (Kind == Signs::magnitude) w = w < 0 ? -128 - w : w;
-                    for (int r = 0; r < Rows; ++r) dots[r] += dot_shorts(w, load<Shorts>(x + r * width + j));
-                }
-                for (int r = 0; r < Rows; ++r) {
-                    Floats& total = totals[r][i / kRun % 2];
-                    total = fma(to_floats(dots[r]), repeat_each<Cell / 2>(scales[r] + c + i / Cell), total);
-                }
-            }
-        }
-        for (int r = 0; r < Rows; ++r) sums[r] += sum_lanes(totals[r][0] + totals[r][1]) * codes_.unit;
+    template <bool Single>
+    BT_INLINE void add(const Rows& rows, Totals& totals) const {
+        if (has_extras_) is_plain_ ? add<Single, true, true>(rows, totals) : add<Single, false, true>(rows, totals);
+        else is_plain_ ? add<Single, true, false>(rows, totals) : add<Single, false, false>(rows, totals);
     }
 
   private:
-    static constexpr int kRun = Cell > kPair ? Cell : kPair;  // elements between conversions to float
-
-    ByteCodes codes_;
-    const IntegerActivations<Cell>& x_;
-};
-
-// 4-bit codes. A byte shuffle turns them into small unsigned integers, and activations are split into planes of bytes,
-// so that weights never have to be widened.
-template <int Cell, bool HasZeroPoint, int Planes>
-class LookupDot {
-  public:
-    static constexpr int kCell = Cell;
-    static constexpr bool kIsInteger = true;
-
-    LookupDot(const Element& e, const IntegerActivations<Cell>& x)
-        : table_(repeat_table(e.lookup)),
-          bias_(e.lookup_bias),
-          step_(e.lookup_step),
-          x_(x),
-          memory_(x.rows * x.width / kCodes * Index(sizeof(Step))) {
-        for (Index s = 0; s < x.rows * x.width / kCodes; ++s) {
-            Step& step = static_cast<Step*>(memory_.data)[s];
-            const std::int16_t *const left = x.values + s * kCodes, *const right = left + kCodes / 2;
-            for (int plane = 0; plane < Planes; ++plane) {
-                const Bytes a = Bytes(plane ? plane_of<true>(left) : plane_of<false>(left));
-                const Bytes b = Bytes(plane ? plane_of<true>(right) : plane_of<false>(right));
-                step.even[plane] = Ints(pick<EveryOther<1, 0>>(a, b)),
-                step.odd[plane] = Ints(pick<EveryOther<1, 1>>(a, b));
-            }
-            step.sums = to_floats(step.dot(splat(0x01010101), splat(0x01010101)));
-        }
-    }
-
-    template <int Rows>
-    BT_INLINE void add(const Span& span, Index m, float* sums) const {
-        Buffer<float> scales[Rows];
-        for (int r = 0; r < Rows; ++r) x_.scale_cells(span, m + r, scales[r]);
-        const Ints table = table_;
-        const Byte* codes = span.codes;
-        const Index steps_per_row = x_.width / kCodes;
-        const Step* steps = static_cast<const Step*>(memory_.data) + m * steps_per_row + span.first / kCodes;
-        const Floats minus_bias = splat(-bias_);
-        Floats totals[Rows] = {};
-#pragma GCC unroll 2
-        for (Index c = 0; c < span.count / Cell; c += kCodes / Cell, codes += kCodes / 2, ++steps) {
-            prefetch_ahead(codes);
-            const Ints packed = load<Ints>(codes);
-            const Ints even = look_up(table, packed & 0x0F0F0F0F), odd = look_up(table, packed >> 4 & 0x0F0F0F0F);
-            Floats minus_zero = minus_bias;
-            if constexpr (HasZeroPoint) minus_zero -= repeat_each<Cell / 8>(span.extras + c);
-            for (int r = 0; r < Rows; ++r) {
-                const Step& x = steps[r * steps_per_row];
-                // Exact: every term is an integer below 2^24.
-                const Floats centered = fma(minus_zero, x.sums, to_floats(x.dot(even, odd)));
-                totals[r] = fma(centered, repeat_each<Cell / 8>(scales[r] + c), totals[r]);
-            }
-        }
-        for (int r = 0; r < Rows; ++r) sums[r] += sum_lanes(totals[r]) * step_;
-    }
-
-  private:
-    static constexpr int kCodes = 8 * kLanes;  // in a vector
-
-    // kCodes activations, in the order in which nibbles come out of a vector of codes.
+    // A turn of an activation row, in the order of the decoded weights.
     struct Step {
-        Ints even[Planes], odd[Planes];  // the low plane first
-        Floats sums;                     // of the eight integers under each 32-bit lane
+        Ints values[Planes][kVectors];  // the low plane first
+        Ints corrections;               // for the bias of the weights' integers
+        Floats sums, units;
 
-        BT_INLINE Ints dot(Ints low_nibbles, Ints high_nibbles) const {
-            Ints sum{};
-            if constexpr (Planes == 2) sum = dot_bytes<false>(sum, low_nibbles, even[1], high_nibbles, odd[1]) << 8;
-            return dot_bytes<false>(sum, low_nibbles, even[0], high_nibbles, odd[0]);
+        BT_INLINE Ints dot(const Ints* w, Ints sum) const {
+            if constexpr (Bits == 8) return dot_shorts<kVectors>(sum, w, values[0]);
+            if constexpr (Planes == 2) sum = dot_small_bytes<kVectors, 256>(sum, w, values[1]);
+            return dot_small_bytes<kVectors, 1>(sum, w, values[0]);
         }
     };
 
-    Ints table_;
-    float bias_, step_;
-    const IntegerActivations<Cell>& x_;
-    Scratch memory_;
+    // Which run of kPerLane elements a lane sees, since shuffles stay inside each four lanes.
+    static constexpr int run_of(int lane) {
+        constexpr int kPerQuad = 4 / kLoads;
+        return lane % 4 / kPerQuad * (kLanes / kLoads) + lane / 4 * kPerQuad + lane % kPerQuad;
+    }
+
+    struct CellOfLane {
+        static constexpr int of(int lane) { return run_of(lane) * kPerLane / Cell; }
+    };
+
+    static BT_INLINE Floats by_lane(const float* per_cell) {
+        return pick<CellOfLane>(load<Floats>(per_cell), Floats{});
+    }
+
+    Step* steps() const { return static_cast<Step*>(memory_.data); }
+
+    template <bool Single, bool IsPlain, bool HasExtras>
+    BT_INLINE void add(const Rows& rows, Totals& totals) const {
+        constexpr int kBytes = kLoads * sizeof(Ints);
+        const Index batch = Single ? 1 : rows.batch;
+        const Step* const first = steps() + std::size_t(rows.first) / kTurn * batch;
+        take_turns<Single, kTurn, kBytes, Cell>(
+            rows, kBytes, first, batch,
+            totals, [&](Turn turn, const Step* x, Floats* to) __attribute__((always_inline)) {
+                Ints w[kVectors];
+                decode<IsPlain>(turn.codes, w);
+                const Floats scales = by_lane(turn.scales) * kOverflowProbe;
+                Floats zero_points{};
+                if constexpr (HasExtras) zero_points = -by_lane(turn.extras);
+                Floats* const end = to + batch;
+                do {
+                    Floats dot = to_floats(x->dot(w, x->corrections));
+                    // Exact with 8-bit activations, where every term is an integer below 2^24.
+                    if constexpr (HasExtras) dot = fma(zero_points, x->sums, dot);
+                    *to = fma(dot * x->units, scales, *to);
+                } while (++x, ++to < end);
+            });
+    }
+
+    template <bool IsPlain>
+    BT_INLINE void decode(const Byte* codes, Ints* w) const {
+        Ints lanes[kLoads];
+        BT_UNROLL for (int i = 0; i < kLoads; ++i) lanes[i] = load<Ints>(codes + i * sizeof(Ints));
+        deal_within_quads<kLoads>(lanes);
+        if constexpr (Bits == 8) {
+            if constexpr (!IsPlain) {
+                BT_UNROLL for (int i = 0; i < kLoads; ++i) lanes[i] =
+                    bytes_.is_magnitude ? from_magnitudes(lanes[i]) : lanes[i] ^ flip_;
+            }
+            BT_UNROLL for (int i = 0; i < kLoads; ++i) w[2 * i] = Ints(low_bytes_times<1>(Halves(lanes[i]))),
+                                                             w[2 * i + 1] = Ints(Shorts(lanes[i]) >> 8);
+        } else {
+            BT_UNROLL for (int i = 0; i < kVectors; ++i) w[i] =
+                field_of_bytes<Bits>(lanes[i / (8 / Bits)], i % (8 / Bits));
+            if constexpr (IsPlain) return;
+            BT_UNROLL for (int i = 0; i < kVectors; ++i) w[i] = look_up(table_, w[i]);
+        }
+    }
+
+    bool pack(const Product& p, const Cells& cells, Index m) const {
+        constexpr Byte kEvenFirst[] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
+        const Ints order = Bits == 8 ? repeat_table(kEvenFirst) : order_of_fields(Bits);
+        const float step = Bits == 8 ? bytes_.unit : p.weight->element.lookup_step;
+        const int bias = Bits == 8 ? bytes_.bias : int(p.weight->element.lookup_bias);
+        Ints ones[kVectors];
+        for (Ints& each : ones) each = splat(Bits == 8 ? 0x00010001 : 0x01010101);
+        IntegerRow<Cell> row(p, cells, m);
+        for (Index first = 0; first < cells.width; first += kChunk) {
+            const Index count = round_up(min<Index>(kChunk, cells.width - first), kTurn);
+            Buffer<std::int16_t> values;
+            Buffer<float> units;
+            row.convert(first, count, values, units);
+            for (Index k = 0; k < count; k += kTurn) {
+                Step& x = steps()[(first + k) / kTurn * rows_ + m];
+                for (int plane = 0; plane < Planes; ++plane) {
+                    Ints runs[kVectors];
+                    for (int v = 0; v < kVectors; ++v) {
+                        const std::int16_t* const from = values + k + v * (kTurn / kVectors);
+                        runs[v] = look_up(Bits == 8 ? load<Ints>(from)
+                                          : plane   ? plane_of<true>(from)
+                                                    : plane_of<false>(from),
+                                          order);
+                    }
+                    BT_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+                        const Byte* const from = reinterpret_cast<const Byte*>(runs) + run_of(lane) * 4 * kVectors;
+                        Byte* const to = reinterpret_cast<Byte*>(x.values[plane]) + 4 * lane;
+                        BT_UNROLL for (int v = 0; v < kVectors; ++v)
+                            store(to + v * sizeof(Ints), load<int>(from + 4 * v));
+                    }
+                }
+                const Ints sums = x.dot(ones, Ints{});
+                x.corrections = sums * -bias, x.sums = to_floats(sums), x.units = by_lane(units + k / Cell) * step;
+            }
+        }
+        return row.is_accurate();
+    }
+
+    const Index rows_;
+    const ByteCodes bytes_;
+    const Ints table_, flip_;
+    const bool has_offset_, has_extras_;
+    const bool is_plain_;  // whether the codes are the integers
+    Scratch memory_;       // [turn][row]
 };
 
 #endif

@@ -30,6 +30,15 @@ __attribute__((noinline)) inline void decode_activations(const Operand& x, Index
     }
 }
 
+// Calls `body(m)` for each activation row, on several threads if that pays.
+template <class Body>
+void for_each_row_task(const Pool& pool, const Product& p, const Body& body) {
+    const Index per_task = divide_up(kTaskElements / 4, p.k + 1);
+    for_each_task(pool, divide_up(p.m, per_task), [&](Index task, int) {
+        for (Index m = task * per_task; m < min(p.m, (task + 1) * per_task); ++m) body(m);
+    });
+}
+
 // May write up to a whole vector past out[count - 1].
 BT_INLINE void load_activations(const Product& p, Index m, Index k, Index count, float* out) {
     m += p.first_row;

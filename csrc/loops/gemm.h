@@ -78,10 +78,7 @@ class Gemm {
           workspaces_(pool.threads * workspace_bytes_) {}
 
     void run() const {
-        const Index per_task = divide_up(kTaskElements, p_.k + 1);
-        for_each_task(pool_, divide_up(p_.m, per_task), [&](Index task, int) {
-            for (Index m = task * per_task; m < min(p_.m, (task + 1) * per_task); ++m) pack(m);
-        });
+        for_each_row_task(pool_, p_, [&](Index m) { pack(m); });
         for_each_task(pool_, divide_up(p_.n, width_), [&](Index task, int worker) {
             Ints* const tile =
                 reinterpret_cast<Ints*>(static_cast<Byte*>(workspaces_.data) + worker * workspace_bytes_);

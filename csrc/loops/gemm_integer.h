@@ -1,7 +1,7 @@
 // Products of integer-valued weights with many rows of integer activations. Codes are transposed while they are still
 // packed, so that vectors run along the outputs. Each lane then holds four bytes of a row, which meet four broadcast
 // bytes of activations. 16-bit activations are two planes of bytes.
-#ifdef BT_INTEGER_PRODUCTS
+#ifdef BT_BYTE_PRODUCTS
 
 template <int Cell, int Planes, bool Wide>
 class IntegerGemm {
@@ -19,11 +19,8 @@ class IntegerGemm {
     // False, with nothing written, if integers cannot carry the activations.
     bool run() const {
         bool is_accurate = true;
-        const Index per_task = divide_up(kTaskElements / 4, p_.k);
-        for_each_task(pool_, divide_up(p_.m, per_task), [&](Index task, int) {
-            for (Index m = task * per_task; m < min(p_.m, (task + 1) * per_task); ++m) {
-                if (!pack(m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
-            }
+        for_each_row_task(pool_, p_, [&](Index m) {
+            if (!pack(m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
         });
         if (!is_accurate) return false;
         for_each_task(pool_, divide_up(p_.n, kPanel), [&](Index task, int worker) {
@@ -57,11 +54,8 @@ class IntegerGemm {
     }
 
     bool pack(Index m) const {
-        const int per_byte = 8 / op_.element.bits, bias = Wide ? kWideBias + bytes_.bias : int(op_.element.lookup_bias);
-        Byte places[16];
-        for (int i = 0; i < 16; ++i)
-            places[i] = Byte(i / (4 * per_byte) * 4 * per_byte + i % 4 * per_byte + i / 4 % per_byte);
-        const Ints order = repeat_table(places);
+        const int bias = Wide ? kWideBias + bytes_.bias : int(op_.element.lookup_bias);
+        const Ints order = order_of_fields(op_.element.bits);
         IntegerRow<Cell> row(p_, cells_, m);
         for (Index first = 0; first < cells_.width; first += kDepth) {
             const Index count = min(kDepth, cells_.width - first);
@@ -153,14 +147,10 @@ class IntegerGemm {
                 transpose([&](int i) { return load<Ints>(from + i * step); },
                           [&](int i, Ints lanes) {
                               if constexpr (Wide) {
-                                  const Chars codes = Chars(lanes);
-                                  out[i * kVectors] =
-                                      (is_magnitude ? Ints(codes < 0 ? -128 - codes : codes) : lanes ^ flip) ^ bias;
+                                  out[i * kVectors] = (is_magnitude ? from_magnitudes(lanes) : lanes ^ flip) ^ bias;
                               } else {
-                                  BT_UNROLL for (int j = 0; j < kPerByte; ++j) {
-                                      const Ints codes = lanes >> j * Bits & ((1 << Bits) - 1) * 0x01010101;
-                                      out[(i * kPerByte + j) * kVectors] = look_up(table, codes);
-                                  }
+                                  BT_UNROLL for (int j = 0; j < kPerByte; ++j) out[(i * kPerByte + j) * kVectors] =
+                                      look_up(table, field_of_bytes<Bits>(lanes, j));
                               }
                           });
             }
@@ -187,7 +177,7 @@ class IntegerGemm {
                         const Byte* const bytes = x[r * kCells].planes[plane] + 4 * i;
                         const Ints a = splat(load<int>(bytes)), b = splat(load<int>(bytes + 4));
                         BT_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] =
-                            dot_bytes<Wide>(dots[r][v], w[i * kVectors + v], a, w[(i + 1) * kVectors + v], b);
+                            dot_bytes(dot_bytes(dots[r][v], w[i * kVectors + v], a), w[(i + 1) * kVectors + v], b);
                     }
                 }
             }

@@ -1,106 +1,157 @@
-// Products with a few activation rows, which are bound by reading the weights once.
+// Products that read each weight row once, as it lies in memory. Each quarter of the rows is a stream of turns.h.
 
-constexpr int kMaxGemvBatch = 8;
+// Elements in one set of totals. It bounds the buffers and the rounding error.
+constexpr Index kSpan = 8192;
 
+// What a stream multiplies while it has no row.
+constexpr Byte kNoCodes[kSpan + 64] = {};
+
+template <class Dot>
 class Gemv {
   public:
-    Gemv(const Pool& pool, const Product& p, const Cells& cells)
-        : pool_(pool),
-          p_(p),
+    Gemv(const Product& p, const Cells& cells, const Dot& dot)
+        : p_(p),
           op_(*p.weight),
           cells_(cells),
-          decode_(op_),
-          memory_((p.m * cells.width + kLanes) * Index(sizeof(float))) {
-        float* const x = static_cast<float*>(memory_.data);
-        for (Index m = 0; m < p.m; ++m) cells.activations(m, 0, cells.width, x + m * cells.width);
-        x_ = {x, p.m, cells.width};
-    }
+          dot_(dot),
+          width_(round_up(cells.width, Dot::kTurn)),
+          reach_(width_ * op_.element.bits / 8 + dot.reach()),
+          extras_(op_.offset.data ? op_.offset : op_.zero_point),
+          group_(has_flat_parts() ? max<Index>(256 / op_.grid[1].blocks, 1) : 1) {}
 
-    void run() const {
-        if (!cells_.fit_weight) return for_each_row([](const Row&, float*) { return false; });
-        if (op_.zero_point.data || op_.offset.data) cells_.size == 32 ? choose_dot<32, true>() : choose_dot<16, true>();
-        else cells_.size == 32 ? choose_dot<32, false>() : choose_dot<16, false>();
+    void run(const Pool& pool) const {
+        const Index quarter = divide_up(p_.n, kStreams);
+        const Index per_task = min(round_up(divide_up(2 * kTaskElements, kStreams * width_ * p_.m), kLanes), kMaxRows);
+        for_each_task(pool, divide_up(quarter, per_task), [&](Index task, int) {
+            Stream streams[kStreams];
+            const Index first = task * per_task, count = min(per_task, quarter - first);
+            for (int s = 0; s < kStreams; ++s) {
+                Stream& stream = streams[s];
+                stream.first = s * quarter + first, stream.count = min(count, p_.n - stream.first);
+                for (Index m = 0; m < p_.m; ++m) {
+                    for (Index i = 0; i < count; i += kLanes) store(stream.sums[m] + i, Floats{});
+                }
+            }
+            for (Index i = 0; i < count; i += group_) {
+                for (Index k = 0; k < width_; k += kSpan) {
+                    const Index end = min(i + group_, count), length = min(kSpan, width_ - k);
+                    p_.m == 1 ? multiply<true>(streams, i, end, k, length)
+                              : multiply<false>(streams, i, end, k, length);
+                }
+            }
+            for (Stream& stream : streams) {
+                if (stream.count <= 0) break;
+                redo_what_is_not_finite(p_, stream.first, stream.count, stream.sums[0], kMaxRows + kLanes);
+                for (Index m = 0; m < p_.m; ++m) finish(p_, m, stream.first, stream.count, stream.sums[m]);
+            }
+        });
     }
 
   private:
-    // Elements summed in one set of accumulators. It bounds both the buffers and the rounding error.
-    static constexpr Index kSpan = 8192;
-    static constexpr Index kMaxRows = 256;  // per task
+    static constexpr Index kMaxRows = 32;  // of a stream, in one task
 
-    template <int Cell, bool HasExtra>
-    void choose_dot() const {
-        const Element& e = op_.element;
-#ifdef BT_INTEGER_PRODUCTS
-        const bool has_nibbles = e.has_lookup && e.bits == 4, has_bytes = ByteCodes::suit(e) && !op_.offset.data;
-        if ((has_nibbles || has_bytes) && has_integer_activations(p_, cells_)) {
-            const IntegerActivations<Cell> x(p_, cells_);
-            if (x.is_accurate) {
-                if (has_nibbles && p_.quantized_x) return run_fused(LookupDot<Cell, HasExtra, 1>(e, x));
-                if (has_nibbles) return run_fused(LookupDot<Cell, HasExtra, 2>(e, x));
-                if (HasExtra) return run_fused(ByteDot<Cell, Signs::zero_point>(e, x));
-                if (is_int8(e)) return run_fused(ByteDot<Cell, Signs::twos_complement>(e, x));
-                return run_fused(ByteDot<Cell, Signs::magnitude>(e, x));
+    struct Stream {
+        float sums[kMaxGemvBatch][kMaxRows + kLanes];
+        Index first, count;  // rows
+    };
+
+    // Whether the parts of several rows are one array with a value per cell, so that short rows can be loaded together.
+    bool has_flat_parts() const {
+        const Axis& axis = op_.grid[1];
+        const auto is_flat = [&](const Array& part) {
+            return !part.data || part.stride[0] == axis.blocks * part.stride[1];
+        };
+        return axis.block == Dot::kCell && axis.blocks > 1 && op_.grid[0].block == 1 && op_.outer_grid[0].blocks == 1 &&
+               is_flat(op_.scale) && is_flat(extras_);
+    }
+
+    // Scales and extras for `count` elements from k, of `rows` rows from n.
+    BT_INLINE void load_parts(Parts& parts, Index n, Index rows, Index k, Index count) const {
+        const Row row = Row::of_matrix(op_, n);
+        const Byte* const extras = row.offset ? row.offset : row.zero_point;
+        if (k == 0) {
+            prefetch_rows(op_.scale, row.scale, rows);
+            if (extras) prefetch_rows(extras_, extras, rows);
+        }
+        Index cells = count / Dot::kCell;
+        if (rows == 1) {
+            cells_.scales<Dot::kCell>(op_, row, k, count, parts.scales);
+            if (extras) cells_.extras<Dot::kCell>(row, k, count, parts.extras);
+        } else {
+            // A row's padding gets the next row's scales, which meet zeros.
+            const Index blocks = rows * op_.grid[1].blocks;
+            load_scales(op_, row, 0, 0, blocks, parts.scales);
+            if (extras) load_part(op_, extras_, extras, 0, blocks, parts.extras);
+            store(parts.scales + blocks, Floats{}), store(parts.extras + blocks, Floats{});
+            cells += blocks - op_.grid[1].blocks;
+        }
+        dot_.prepare(parts.scales, parts.extras, cells);
+    }
+
+    // Fetches a part of the `rows` rows that follow as many.
+    BT_INLINE void prefetch_rows(const Array& part, const Byte* row, Index rows) const {
+        const Index bytes = min(rows * part.stride[0], rows * op_.grid[1].blocks * part.stride[1]);
+        for (Index byte = 0; byte < bytes; byte += 64) prefetch_ahead(row, rows * part.stride[0] + byte);
+    }
+
+    // `count` elements from k, of the rows of each stream from `first_row`.
+    template <bool Single>
+    __attribute__((noinline)) void multiply(Stream* streams, Index first_row, Index end_row, Index k,
+                                            Index count) const {
+        Parts parts[kStreams];
+        const Index stride = op_.codes.stride[0], batch = Single ? 1 : p_.m;
+        bool is_regular = true;
+        for (int s = 0; s < kStreams; ++s) {
+            const Index n = streams[s].first + first_row, rows = min(end_row, streams[s].count) - first_row;
+            if (rows < end_row - first_row) parts[s] = {};
+            if (rows > 0) load_parts(parts[s], n, rows, k, count);
+            is_regular &= rows == end_row - first_row && cells_.can_read(n * stride, (rows - 1) * stride + reach_);
+        }
+        Rows rows{{}, parts, 0, k, count, batch};
+        for (Index i = first_row; i < end_row; ++i, rows.first_cell += op_.grid[1].blocks) {
+            bool is_read[kStreams];
+            for (int s = 0; s < kStreams; ++s) {
+                const Index start = (streams[s].first + i) * stride;
+                is_read[s] = is_regular || (i < streams[s].count && cells_.can_read(start, reach_));
+                rows.codes[s] =
+                    is_read[s] ? op_.codes.data + (start + cells_.shift + (k >> 3) * op_.element.bits) : kNoCodes;
+            }
+            Totals totals;
+            dot_.template add<Single>(rows, totals);
+            for (int s = 0; s < kStreams; ++s) {
+                // A row that could not be read is done exactly.
+                for (Index m = 0; m < batch; ++m) streams[s].sums[m][i] += is_read[s] ? sum_lanes(totals[s][m]) : kNan;
             }
         }
-#endif
-        if (op_.offset.data) run_fused(FloatDot<Codes::offset, Cell, true>(e, x_));
-        else if (e.kind == Element::integer) run_fused(FloatDot<Codes::integers, Cell, HasExtra>(e, x_));
-        else if (e.has_nan_code && Cell == 32) run_fused(E4m3Dot(x_));
-        else if (e.has_nan_code) run_fused(FloatDot<Codes::floats_with_nan, 16, false>(e, x_));
-        else if (e.exponent_bits == 5) run_fused(FloatDot<Codes::e5m2, Cell, false>(e, x_));
-        else run_fused(FloatDot<Codes::floats, Cell, false>(e, x_));
     }
 
-    template <class Dot>
-    void run_fused(const Dot& dot) const {
-        const int bits = op_.element.bits;
-        const Index shift = cells_.shift, width = cells_.width;
-        for_each_row([&](const Row& row, float* sums) {
-            if (!cells_.can_read(row)) return false;
-            Buffer<float> scales, extras;
-            for (Index first = 0; first < width; first += kSpan) {
-                const Span span{row.codes + shift + first * bits / 8, scales, extras, first, min(kSpan, width - first)};
-                prefetch_ahead(row.scale, 512);
-                prefetch_ahead(row.scale, 576);
-                cells_.scales<Dot::kCell>(op_, row, first, span.count, scales);
-                if (row.zero_point || row.offset) cells_.extras<Dot::kCell>(row, first, span.count, extras);
-                if (row.offset && Dot::kIsInteger) offsets_to_zero_points(scales, extras, span.count / Dot::kCell);
-                Index m = 0;
-                for (; m + 4 <= p_.m; m += 4) dot.template add<4>(span, m, sums + m);
-                if (p_.m & 2) dot.template add<2>(span, m, sums + m), m += 2;
-                if (p_.m & 1) dot.template add<1>(span, m, sums + m);
-            }
-            bool finite = true;
-            for (Index m = 0; m < p_.m; ++m) finite &= is_finite(sums[m]);
-            return finite;
-        });
-    }
-
-    // `fused(row, sums)` adds a row's products to zeroed sums, or returns false to have it done exactly.
-    template <class Fused>
-    BT_INLINE void for_each_row(const Fused& fused) const {
-        const Index per_task = min(round_up(divide_up(2 * kTaskElements, cells_.width * p_.m), 16), kMaxRows);
-        const auto activations = [x = x_, lead = cells_.lead](Index m, Index first, Index) {
-            return x.data + m * x.width + lead + first;
-        };
-        for_each_task(pool_, divide_up(p_.n, per_task), [&](Index task, int) {
-            float results[kMaxGemvBatch][kMaxRows + kLanes];
-            const Index first = task * per_task, count = min(per_task, p_.n - first);
-            for (Index i = 0; i < count; ++i) {
-                const Row row = Row::of_matrix(op_, first + i);
-                float sums[kMaxGemvBatch] = {};
-                if (!fused(row, sums)) exact_dot(decode_, row, p_.k, p_.m, activations, sums, 1);
-                for (Index m = 0; m < p_.m; ++m) results[m][i] = sums[m];
-            }
-            for (Index m = 0; m < p_.m; ++m) finish(p_, m, first, count, results[m]);
-        });
-    }
-
-    const Pool& pool_;
     const Product& p_;
     const Operand& op_;
     const Cells& cells_;
-    const Decoder decode_;
-    Scratch memory_;
-    Activations x_;
+    const Dot& dot_;
+    const Index width_, reach_;  // of a padded row, in elements and in bytes
+    const Array& extras_;
+    const Index group_;  // rows whose parts are loaded together
 };
+
+template <class Dot>
+void gemv(const Pool& pool, const Product& p, const Cells& cells, const Dot& dot) {
+    Gemv<Dot>(p, cells, dot).run(pool);
+}
+
+// For grids that have no cells.
+inline void exact_gemv(const Pool& pool, const Product& p) {
+    const Decoder decode(*p.weight);
+    const Scratch memory((p.m * p.k + kLanes) * Index(sizeof(float)));
+    float* const x = static_cast<float*>(memory.data);
+    for (Index m = 0; m < p.m; ++m) load_activations(p, m, 0, p.k, x + m * p.k);
+    const auto activations = [&](Index m, Index first, Index) { return x + m * p.k + first; };
+    constexpr Index kRows = 32;
+    for_each_task(pool, divide_up(p.n, kRows), [&](Index task, int) {
+        float sums[kMaxGemvBatch][kRows + kLanes];
+        const Index first = task * kRows, count = min(kRows, p.n - first);
+        for (Index i = 0; i < count; ++i)
+            exact_dot(decode, Row::of_matrix(*p.weight, first + i), p.k, p.m, activations, sums[0] + i, kRows + kLanes);
+        for (Index m = 0; m < p.m; ++m) finish(p, m, first, count, sums[m]);
+    });
+}

@@ -4,6 +4,23 @@
 
 BT_INLINE bool is_int8(const Element& e) { return e.flip == 0x80 && e.bias == 128; }
 
+// Per 32-bit lane, adds the products of 16-bit integers in `Count` pairs of vectors.
+template <int Count>
+BT_INLINE Ints dot_shorts(Ints sum, const Ints* w, const Ints* x) {
+    BT_UNROLL for (int i = 0; i < Count; ++i) sum = dot_shorts(sum, Shorts(w[i]), Shorts(x[i]));
+    return sum;
+}
+
+#ifdef BT_BYTE_PRODUCTS
+// As in avx2.cpp.
+template <int Count, int Factor>
+BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
+    Ints products{};
+    BT_UNROLL for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
+    return sum + products * Factor;
+}
+#endif
+
 // Whether the activations are 8-bit codes that integer products can take.
 inline bool has_byte_activations(const Product& p, const Cells& cells) {
     const Operand* const x = p.quantized_x;
@@ -42,11 +59,9 @@ class IntegerRow {
                     end = max(min(count, cells_.lead + p_.k - first), begin);
         const auto* const codes =
             reinterpret_cast<const std::int8_t*>(row.codes) + x.start + first + begin - cells_.lead;
-        int least = 0;
         for (Index i = 0; i < begin; ++i) values[i] = 0;
-        for (Index i = begin; i < end; ++i) least = min<int>(least, values[i] = codes[i - begin]);
+        for (Index i = begin; i < end; ++i) values[i] = codes[i - begin];
         for (Index i = end; i < count; ++i) values[i] = 0;
-        if (!kHasWideDot && least == -128) error_ = splat(kNan);
         cells_.scales<Cell>(x, row, first, count, units);
         for (Index c = 0; c < count / Cell; ++c) {
             const float size = units[c] < 0 ? -units[c] : units[c];
@@ -95,6 +110,24 @@ BT_INLINE Ints plane_of(const std::int16_t* values) {
     const Shorts a = load<Shorts>(values), b = load<Shorts>(values + kPair);
     return Ints(pick<EveryOther<1, High>>(Bytes(High ? a + 128 : a), Bytes(High ? b + 128 : b)));
 }
+
+// Code j of each byte.
+template <int Bits>
+BT_INLINE Ints field_of_bytes(Ints bytes, int j) {
+    return Ints(Words(bytes) >> j * Bits) & ((1 << Bits) - 1) * 0x01010101;
+}
+
+// For `look_up`: puts 16 bytes into the order in which `field_of_bytes` gives the codes of 32-bit lanes.
+BT_INLINE Ints order_of_fields(int bits) {
+    const int per_byte = 8 / bits;
+    Byte places[16];
+    for (int i = 0; i < 16; ++i)
+        places[i] = Byte(i / (4 * per_byte) * 4 * per_byte + i % 4 * per_byte + i / 4 % per_byte);
+    return repeat_table(places);
+}
+
+// Bytes of a sign and a magnitude, to two's complement.
+BT_INLINE Ints from_magnitudes(Ints bytes) { return Ints(Chars(bytes) < 0 ? -128 - Chars(bytes) : Chars(bytes)); }
 
 // 8-bit codes as signed bytes that differ from their values over `unit` by `bias`.
 struct ByteCodes {

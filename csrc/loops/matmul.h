@@ -1,4 +1,6 @@
-// Which loop does a product. The thresholds were measured on Zen 5.
+// Which loop does a product. The thresholds were measured on Zen 3 and, for AVX-512, on Zen 5.
+
+constexpr Index kMaxFloatGemvBatch = kLanes == 8 ? 16 : 8;
 
 // Calls `body` with the product of each run of at most `most` activation rows.
 template <class Body>
@@ -21,53 +23,99 @@ BT_INLINE bool takes_bfloat16([[maybe_unused]] const Pool& pool, [[maybe_unused]
 #endif
 }
 
-#ifdef BT_INTEGER_PRODUCTS
-template <int Planes>
-bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
-    if (p.weight->element.has_lookup) {
-        return cells.size == 32 ? IntegerGemm<32, Planes, false>(pool, p, cells).run()
-                                : IntegerGemm<16, Planes, false>(pool, p, cells).run();
-    }
-    if constexpr (kHasWideDot || Planes == 1) {
-        return cells.size == 32 ? IntegerGemm<32, Planes, true>(pool, p, cells).run()
-                                : IntegerGemm<16, Planes, true>(pool, p, cells).run();
-    }
-    return false;
+// Calls `body` with the size of a cell as a constant.
+template <class Body>
+BT_INLINE auto with_cell(const Cells& cells, Body body) {
+    return cells.size == 32 ? body(std::integral_constant<int, 32>{}) : body(std::integral_constant<int, 16>{});
 }
 
-// Whether it has done the product.
-inline bool try_integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
-    const Operand& op = *p.weight;
-    const bool suits = op.element.has_lookup || ByteCodes::suit(op.element);
-    if (!suits || !cells.fit_weight || !has_integer_activations(p, cells)) return false;
-    if (p.quantized_x) return integer_gemm<1>(pool, p, cells);
-    return !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
+inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
+    if (!cells.fit_weight) return exact_gemv(pool, p);
+    with_cell(cells, [&](auto cell) {
+        const Operand& op = *p.weight;
+        if (op.offset.data) gemv(pool, p, cells, FloatDot<Codes::offset, cell>(p, cells));
+        else if (op.zero_point.data) gemv(pool, p, cells, FloatDot<Codes::zero_point, cell>(p, cells));
+        else if (op.element.kind == Element::integer) gemv(pool, p, cells, FloatDot<Codes::integers, cell>(p, cells));
+        else if (op.element.has_nan_code) gemv(pool, p, cells, Float8Dot<4, cell>(p, cells));
+        else if (op.element.exponent_bits == 5) gemv(pool, p, cells, Float8Dot<5, cell>(p, cells));
+        else gemv(pool, p, cells, FloatDot<Codes::floats, cell>(p, cells));
+    });
 }
-#endif
 
-inline void multiply_batch(const Pool& pool, const Product& p) {
-    if (!p.transposed && p.k) {
-        const Cells cells(p);
-#ifdef BT_BFLOAT16_PRODUCTS
-        // It decodes again for every eight rows, which costs little only for some codes.
-        const bool is_cheap = p.weight->element.bits == 4 || is_int8(p.weight->element);
-        if (takes_bfloat16(pool, p) && cells.fit_weight && p.m >= (is_cheap ? 2 : 3) &&
-            p.m <= (is_cheap ? kMaxDotBatch : 16))
-            return cells.size == 32 ? bfloat16_dot<32>(pool, p, cells) : bfloat16_dot<16>(pool, p, cells);
-#endif
-        // Tiles have many outputs, so a few would leave them mostly empty.
-        const bool is_narrow = p.m < 3 || p.n < 8;
-#ifdef BT_INTEGER_PRODUCTS
-        if (!is_narrow && try_integer_gemm(pool, p, cells)) return;
-#endif
-        if (is_narrow || p.m <= kMaxGemvBatch) {
-            return in_batches(p, kMaxGemvBatch, [&](const Product& part) { Gemv(pool, part, Cells(part)).run(); });
-        }
-    }
+// The most rows of a batch that a gemv takes at a time: their activations should stay in the second-level cache.
+BT_INLINE Index gemv_batch(const Product& p, Index bytes_per_value) {
+    return min(max<Index>((1 << 18) / (p.k * bytes_per_value), 8), kMaxGemvBatch);
+}
+
+inline void float_product(const Pool& pool, const Product& p) {
+    // Tiles have many outputs, so a few would leave them mostly empty.
+    if (!p.transposed && p.k && (p.m <= kMaxFloatGemvBatch || p.n < 8))
+        return in_batches(p, gemv_batch(p, 4), [&](const Product& part) { float_gemv(pool, part, Cells(part)); });
 #ifdef BT_BFLOAT16_PRODUCTS
     if (takes_bfloat16(pool, p)) return Gemm<Bfloat16Lanes>(pool, p).run();
 #endif
     Gemm<Float32Lanes>(pool, p).run();
+}
+
+#ifdef BT_INTEGER_PRODUCTS
+// These return whether they have done the product.
+
+template <int Planes>
+bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
+    const auto run = [&](const auto& dot) {
+        if (dot.is_accurate) gemv(pool, p, cells, dot);
+        return dot.is_accurate;
+    };
+    return with_cell(cells, [&](auto cell) {
+        const int bits = p.weight->element.bits;
+        return bits == 8   ? run(IntegerDot<8, cell, 1>(pool, p, cells))
+               : bits == 4 ? run(IntegerDot<4, cell, Planes>(pool, p, cells))
+                           : run(IntegerDot<2, cell, Planes>(pool, p, cells));
+    });
+}
+
+#ifdef BT_BYTE_PRODUCTS
+template <int Planes>
+bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
+    return with_cell(cells, [&](auto cell) {
+        return p.weight->element.has_lookup ? IntegerGemm<cell, Planes, false>(pool, p, cells).run()
+                                            : IntegerGemm<cell, Planes, true>(pool, p, cells).run();
+    });
+}
+#endif
+
+inline bool integer_product(const Pool& pool, const Product& p, const Cells& cells) {
+    const Element& e = p.weight->element;
+    if (!(e.has_lookup || ByteCodes::suit(e)) || !has_integer_activations(p, cells)) return false;
+#ifdef BT_BYTE_PRODUCTS
+    if (p.m >= 3 && p.n >= 8)
+        return p.quantized_x ? integer_gemm<1>(pool, p, cells)
+                             : !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
+#endif
+    if (cells.width <= 16 * kLanes) return false;  // most of a turn would be padding
+    in_batches(p, gemv_batch(p, p.quantized_x && e.has_lookup ? 1 : 2), [&](const Product& part) {
+        const Cells own(part);
+        if (!(p.quantized_x ? integer_gemv<1>(pool, part, own) : integer_gemv<2>(pool, part, own)))
+            float_product(pool, part);
+    });
+    return true;
+}
+#endif
+
+inline void multiply_batch(const Pool& pool, const Product& p) {
+    if (p.transposed || !p.k) return float_product(pool, p);
+    [[maybe_unused]] const Cells cells(p);
+#ifdef BT_BFLOAT16_PRODUCTS
+    // It decodes again for every eight rows, which costs little only for some codes.
+    const bool is_cheap = p.weight->element.bits == 4 || is_int8(p.weight->element);
+    if (takes_bfloat16(pool, p) && cells.fit_weight && p.m >= (is_cheap ? 2 : 3) &&
+        p.m <= (is_cheap ? kMaxDotBatch : 16))
+        return with_cell(cells, [&](auto cell) { bfloat16_dot<cell>(pool, p, cells); });
+#endif
+#ifdef BT_INTEGER_PRODUCTS
+    if (cells.fit_weight && integer_product(pool, p, cells)) return;
+#endif
+    float_product(pool, p);
 }
 
 void matmul(const Pool& pool, const Product& p) {

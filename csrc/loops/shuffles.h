@@ -51,19 +51,35 @@ BT_INLINE Ints max_of_each(const Ints* v) {
     return fold_each(v, [](Ints a, Ints b) { return max(a, b); });
 }
 
+// Within each four lanes, the even or the odd ones of a, and then those of b.
+template <int Odd>
+struct Unzipped {
+    static constexpr int of(int i) { return i / 4 * 4 + i % 2 * 2 + Odd + i % 4 / 2 * kLanes; }
+};
+
+// Takes the first four lanes of each vector in turn, and deals them out to the vectors like cards. And so on.
+template <int Count>
+BT_INLINE void deal_within_quads(Ints* v) {
+    if constexpr (Count == 2) {
+        const Floats a = Floats(v[0]), b = Floats(v[1]);
+        v[0] = Ints(pick<Unzipped<0>>(a, b)), v[1] = Ints(pick<Unzipped<1>>(a, b));
+    } else if constexpr (Count == 4) {
+        const Ints ab[] = {pick<Zipped<1, 0>>(v[0], v[1]), pick<Zipped<1, 1>>(v[0], v[1])};
+        const Ints cd[] = {pick<Zipped<1, 0>>(v[2], v[3]), pick<Zipped<1, 1>>(v[2], v[3])};
+        BT_UNROLL for (int half = 0; half < 2; ++half) v[2 * half] = pick<Zipped<2, 0>>(ab[half], cd[half]),
+                                                             v[2 * half + 1] = pick<Zipped<2, 1>>(ab[half], cd[half]);
+    }
+}
+
 // Calls `use(j, vector)` with each column of the square whose rows `row(i)` gives.
 template <class Row, class Use>
 BT_INLINE void transpose(Row row, Use use) {
     constexpr int kQuads = kLanes / 4;
     Ints quads[4][kQuads];
     BT_UNROLL for (int q = 0; q < kQuads; ++q) {
-        const Ints a = row(4 * q), b = row(4 * q + 1), c = row(4 * q + 2), d = row(4 * q + 3);
-        const Ints ab[] = {pick<Zipped<1, 0>>(a, b), pick<Zipped<1, 1>>(a, b)};
-        const Ints cd[] = {pick<Zipped<1, 0>>(c, d), pick<Zipped<1, 1>>(c, d)};
-        BT_UNROLL for (int half = 0; half < 2; ++half) {
-            quads[2 * half][q] = pick<Zipped<2, 0>>(ab[half], cd[half]);
-            quads[2 * half + 1][q] = pick<Zipped<2, 1>>(ab[half], cd[half]);
-        }
+        Ints rows[] = {row(4 * q), row(4 * q + 1), row(4 * q + 2), row(4 * q + 3)};
+        deal_within_quads<4>(rows);
+        BT_UNROLL for (int j = 0; j < 4; ++j) quads[j][q] = rows[j];
     }
     BT_UNROLL for (int j = 0; j < 4; ++j) {
         Ints* const v = quads[j];
