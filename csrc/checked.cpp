@@ -133,6 +133,20 @@ CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, con
     codes_end += 1;
 }
 
+CheckedOperand CheckedOperand::moved_to(const std::vector<std::uintptr_t>& addresses) const {
+    CheckedOperand moved = *this;
+    moved.owners_.clear();
+    std::size_t count = 0;
+    for (Array* part :
+         {&moved.codes, &moved.scale, &moved.zero_point, &moved.offset, &moved.outer_scale, &moved.outer_divisor}) {
+        if (!part->data) continue;
+        require(count < addresses.size() && addresses[count], "a part", "has no memory");
+        part->data = reinterpret_cast<Byte*>(addresses[count++]);
+    }
+    moved.codes_end = moved.codes.data + (codes_end - codes.data);
+    return moved;
+}
+
 void check_rule(const Operand& out, Rule rule, int carry) {
     const Number scale = out.scale.type;
     const bool fits = rule == Rule::power_of_two   ? scale == Number::e8m0

@@ -39,6 +39,9 @@ struct CheckedOperand : Operand {
                    const std::optional<Tensor>& offset, const std::optional<Tensor>& outer_scale,
                    const std::optional<Tensor>& outer_divisor);
 
+    // The same on other buffers, which the caller keeps alive. They are the codes and then the parts that there are.
+    CheckedOperand moved_to(const std::vector<std::uintptr_t>& addresses) const;
+
     Index shape[kMaxRank];
 
   private:

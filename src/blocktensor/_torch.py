@@ -27,6 +27,15 @@ without_torch_function = _C.DisableTorchFunctionSubclass
 without_dispatch = _C._DisableTorchDispatch
 
 is_any_autocast_enabled = _C._is_any_autocast_enabled
+_count_modes, _is_transforming, _is_tracing = (
+    _C._len_torch_dispatch_stack,
+    _C._are_functorch_transforms_active,
+    _C._is_tracing,
+)
+_any_requires_grad = _C._any_requires_grad
+
+# Takes a tuple of sizes, one of strides, and a dtype. It skips the dispatcher, as compiled code does.
+empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu
 
 GROUPED_PRODUCTS = (torch._grouped_mm, torch.nn.functional.grouped_mm)
 
@@ -94,22 +103,18 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def in_dispatch_mode() -> bool:
     """Whether something, such as a tracer, is recording torch's ops."""
-    return _C._len_torch_dispatch_stack() > 0
+    return _count_modes() > 0
 
 
 def in_plain_eager_mode() -> bool:
     """Whether a call may skip the dispatcher without a mode, a transform or a tracer missing it."""
-    return not (
-        _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._is_tracing()
-    )
+    return not (_count_modes() or _is_transforming() or forward_ad._current_level >= 0 or _is_tracing())
 
 
-def may_skip_dispatch() -> bool:
-    """As `in_plain_eager_mode`, and without autocast."""
-    return in_plain_eager_mode() and not is_any_autocast_enabled()
+def may_skip_dispatch(input: Any, weight: Any = None, bias: Any = None) -> bool:
+    """As `in_plain_eager_mode`, without autocast, and with no gradient to record for these."""
+    needs_gradient = torch.is_grad_enabled() and _any_requires_grad(input, weight, bias)
+    return not (needs_gradient or is_any_autocast_enabled()) and in_plain_eager_mode()
 
 
 def is_plain_cpu(tensor: Tensor) -> bool:

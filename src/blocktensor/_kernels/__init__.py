@@ -7,22 +7,25 @@ from .._formats import rule_for
 from .._grid import Grid, whole_grid
 from .._grid.axis import Indices
 from .blocks import reduce_blocks
+from .bound import bind_linear, bind_quantize
 from .codec import outer_is_nested
 from .packed import Layout, Packed
 from .rules import outer_divisor, outer_scale
-from .select import backend, backend_for, backend_info
+from .select import backend, backend_for, backend_info, cpu_backend
 
 __all__ = [
     "Layout",
     "Packed",
     "backend",
     "backend_info",
+    "bind_linear",
+    "bind_quantize",
     "block_amax",
     "copy_codes",
+    "cpu_backend",
     "dequantize",
     "encode",
     "gather",
-    "linear",
     "matmul",
     "move_records",
     "outer_divisor",
@@ -94,14 +97,6 @@ def matmul(
     """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`. As in torch, a bias under `beta=0` is not read."""
     if _has_values(out):
         backend_for(out).matmul(x, weight, out, bias if beta else None, alpha, beta)
-
-
-def linear(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None) -> None:
-    """As `matmul`, with less set-up. The tensors are plain, contiguous, not empty, and of one dtype but float64."""
-    chosen = backend_for(out)
-    if hasattr(chosen, "linear"):
-        return chosen.linear(x, weight, out, bias)
-    chosen.matmul(x, weight, out, bias, 1, 1)
 
 
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:

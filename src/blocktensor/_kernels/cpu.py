@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Callable
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.utils.dlpack import to_dlpack
 from .. import _native, _torch
 from .._formats import E8M0, SEARCH, Element, rule_for
 from . import reference
-from .packed import Packed
+from .packed import Layout, Packed
 from .rules import MX_RULES, exponent_carry
 from .search import moves
 
@@ -141,15 +143,46 @@ class Backend:
             _readable(values), _operand(out), native_rule, carry, trials, weights, torch.get_num_threads()
         )
 
-    def linear(self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None) -> None:
-        """As `matmul`, for what `_kernels.linear` takes."""
-        rows, address = out.numel() // out.shape[-1], 0 if bias is None else bias.data_ptr()
+    def bind_quantize(self, layout: Layout) -> Callable[[Tensor], Packed]:
+        model = Packed.empty(layout, torch.device("cpu"))
+        names, buffers = list(model.parts), [(tuple(t.shape), t.stride(), t.dtype) for t in model.tensors()]
+        template = _operand(model).moved_to(model.handle[0])  # which lets go of the buffers
+        rule, carry = _rule(layout.format.scale_rule, layout.format._element)
+
+        def run(values: Tensor) -> Packed:
+            tensors = [*starmap(_torch.empty_strided_cpu, buffers)]
+            addresses = [*map(Tensor.data_ptr, tensors)]
+            operand = template.moved_to(addresses)
+            self._kernels.quantize(to_dlpack(values), operand, rule, carry, (), None, torch.get_num_threads())
+            return Packed(layout, tensors[0], dict(zip(names, tensors[1:], strict=True)), (addresses, operand))
+
+        return run
+
+    def bind_linear(self, weight: Packed, rows: int, dtype: torch.dtype, get_choice: Callable[[], object]) -> Any:
         if rows >= TILE_ROWS:
-            return self.matmul(x, weight, out, bias, 1, 1)
-        kind, threads = _SCALE_KINDS[out.dtype], torch.get_num_threads()
-        self._kernels.linear(
-            _operand(weight), weight.layout.dim == 0, kind, rows, x.data_ptr(), out.data_ptr(), address, threads
+            return None
+        product = _native.Linear(self._kernels, _operand(weight), weight.layout.dim == 0, _SCALE_KINDS[dtype], rows)
+        dense, quantized, count_threads, address_of = (
+            product.dense,
+            product.quantized,
+            torch.get_num_threads,
+            Tensor.data_ptr,
         )
+        tensors, addresses, choice = weight.tensors(), weight.handle[0], get_choice()
+
+        def run(x: Any, out: Tensor, bias: Tensor | None) -> Tensor | None:
+            if get_choice() is not choice or [*map(address_of, tensors)] != addresses:
+                return None
+            addend = 0 if bias is None else bias.data_ptr()
+            if type(x) is not Packed:
+                dense(x.data_ptr(), out.data_ptr(), addend, count_threads())
+            elif x.layout.dim == len(x.layout.grid) - 1:
+                quantized(_operand(x), out.data_ptr(), addend, count_threads())
+            else:
+                return None
+            return out
+
+        return run
 
     def dequantize(self, packed: Packed, out: Tensor) -> None:
         if packed.layout.dim != out.ndim - 1:

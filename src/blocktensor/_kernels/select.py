@@ -61,6 +61,7 @@ class BackendInfo(NamedTuple):
 
 
 _chosen: ContextVar[Backend | None] = ContextVar("blocktensor_backend", default=None)
+chosen_backend = _chosen.get  # None outside any `with` block
 
 
 @cache
@@ -100,9 +101,13 @@ def _triton() -> Any:
         return None
 
 
+def cpu_backend() -> Any:
+    return _chosen.get() or _default()
+
+
 def backend_for(tensor: Tensor) -> Backend:
     if tensor.is_cpu:
-        return _chosen.get() or _default()
+        return cpu_backend()
     return (_triton() or reference) if tensor.is_cuda and _chosen.get() is not reference else reference
 
 

@@ -17,8 +17,9 @@ from .._tensor.outputs import check_no_gradient, deliver, mark_written
 from .assignments import write_changes
 from .fallback import logger, map_quantized
 from .pads import circular_pad
-from .products import linear_under_autocast, short_linear
+from .products import linear_under_autocast
 from .registry import overloads
+from .short_linear import short_linear
 
 
 class _Call(threading.local):

@@ -22,7 +22,6 @@ from .takes import checked_positions
 
 # Below this many elements per matrix, a batch is decoded piece by piece: a kernel call for each would cost more.
 _SMALL_MATRIX = 1 << 14
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _check_operands(op: str, *tensors: Tensor | None) -> None:
@@ -112,43 +111,6 @@ def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float 
     ):
         return NotImplemented
     return Call(_PRODUCT, (name, _RANKS.get(name) or _RANKS_WITH_BIAS[name], a, b, bias, alpha, beta))
-
-
-def short_linear(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
-    """`F.linear` without the dispatcher, for the usual case in inference. Anything else gets NotImplemented."""
-    if type(weight) is not BlockTensor or out is not None or not _torch.may_skip_dispatch():
-        return NotImplemented
-    size, dtype, kind = weight._geometry.size, weight.dtype, type(input)
-    is_dense = kind in _PLAIN
-    if not (_torch.is_plain_cpu(input) if is_dense else kind is BlockTensor and input.is_cpu):
-        return NotImplemented
-    shape, codes = [*input.shape], weight._holder.packed.codes
-    if (
-        len(size) != 2
-        or not shape
-        or shape[-1] != size[1]
-        or input.dtype is not dtype
-        or type(codes) is not Tensor
-        or not codes.is_cpu
-    ):
-        return NotImplemented
-    if bias is not None and not (
-        type(bias) in _PLAIN and _torch.is_plain_cpu(bias) and bias.shape == size[:1] and bias.dtype is dtype
-    ):
-        return NotImplemented
-    if (
-        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    ) and torch.is_grad_enabled():
-        return NotImplemented
-    shape[-1] = size[0]
-    out = input.new_empty(*shape) if is_dense else codes.new_empty(shape, dtype=dtype)
-    if not is_dense:
-        _kernels.matmul(input._packed, weight._packed, out, bias)
-    elif 0 in shape or not size[1] or dtype is torch.float64:
-        _kernels.matmul(input.contiguous(), weight._packed, out, bias)
-    else:
-        _kernels.linear(input.contiguous(), weight._packed, out, None if bias is None else bias.contiguous())
-    return out
 
 
 def linear_under_autocast(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:

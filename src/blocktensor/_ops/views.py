@@ -66,7 +66,7 @@ def _view_dtype(func: OpOverload, base: BlockTensor, dtype: torch.dtype) -> Bloc
 def _restride(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) -> BlockTensor:
     with _torch.without_dispatch():
         func(tensor, *args, **kwargs)
-    tensor._known_geometry = tensor._derived = None
+    tensor._forget_geometry()
     return tensor
 
 

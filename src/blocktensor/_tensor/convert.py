@@ -10,11 +10,14 @@ from torch import Tensor
 from .. import _kernels, _torch
 from .._formats import SEARCH, Format, check_rule, get_format
 from .._grid import make_grid
+from .._grid.strided import Geometry
 from .._kernels import Layout, Packed
-from .core import LOGICAL_DTYPES, BlockTensor
+from .core import LOGICAL_DTYPES, BlockTensor, wrap_plainly
 from .declare import Op, Result, library
 from .outputs import DEQUANTIZE, check_no_gradient, default_grid, mark_written, prepare, run_for_caller
 from .writes import write
+
+_SHORT_PATH_ELEMENTS = 1 << 20
 
 # How to quantize other tensor subclasses, by class name. Higher layers fill this in.
 WRAPPER_QUANTIZERS: dict[str, Callable[..., Any]] = {}
@@ -105,7 +108,20 @@ def quantize(
             return torch.ops.blocktensor.quantize(tensor, *record, blocks, scale_rule, importance)
         torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, importance, out)
         return out
+    is_usual = block_size is None and scale_rule is None and out is None and type(tensor) is Tensor
+    if is_usual and _torch.may_skip_dispatch(tensor) and _torch.is_plain_cpu(tensor) and tensor.is_contiguous():
+        run, geometry = _short_path(_kernels.cpu_backend(), fmt, tensor.shape, tensor.dtype)
+        if run:
+            return wrap_plainly(run(tensor), geometry, tensor.dtype)
     return _quantize(tensor, fmt, block_size, scale_rule, importance, out)
+
+
+@lru_cache(maxsize=256)
+def _short_path(backend: Any, fmt: Format, shape: torch.Size, dtype: torch.dtype) -> tuple[Any, Geometry]:
+    """For activations, which take a few microseconds to round."""
+    is_small = shape and 0 < shape.numel() <= _SHORT_PATH_ELEMENTS
+    run = is_small and _kernels.bind_quantize(backend, layout_for("quantize", fmt, shape, None), dtype)
+    return run, Geometry.row_major(shape)
 
 
 def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._formats import Format, dtype_name
@@ -18,6 +19,7 @@ from .derive import kept_view, view_layout
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 serials = itertools.count()
+_LINEAR = F.linear
 
 # These would round their own intermediate values. Eager calls catch such functions in the act; compiled ones cannot.
 _WRITE_TO_THEIR_OWN_COPY = (
@@ -60,6 +62,7 @@ class BlockTensor(Tensor):
     _holder: Holder
     _known_geometry: Geometry | None = None
     _derived: tuple[Packed, Packed] | None = None  # the holder's data, and this view of it
+    _linear_plan: Callable[..., Tensor | None] | None = None  # see _ops/short_linear.py
 
     # Set by the ops layer.
     _call_function: ClassVar[Callable[..., Any]]
@@ -70,11 +73,15 @@ class BlockTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             if func in _WRITE_TO_THEIR_OWN_COPY and not (kwargs or {}).get("inplace"):
                 args = [arg.dequantize() if isinstance(arg, BlockTensor) else arg for arg in args]
             with torch._C.DisableTorchFunctionSubclass():  # dynamo knows it only by this name
                 return func(*args, **(kwargs or {}))
+        if func is _LINEAR and not kwargs and type(args[1]) is BlockTensor:
+            plan = args[1]._linear_plan
+            if plan is not None and (result := plan(*args)) is not None:
+                return result
         with _torch.without_torch_function():
             return BlockTensor._call_function(func, args, kwargs or {})
 
@@ -109,7 +116,11 @@ class BlockTensor(Tensor):
     def _rebind(self, source: "BlockTensor") -> None:
         """Become another alias of `source`."""
         _torch.set_data(self, source)
-        self._holder, self._known_geometry, self._derived = source._holder, None, None
+        self._holder = source._holder
+        self._forget_geometry()
+
+    def _forget_geometry(self) -> None:
+        self._known_geometry = self._derived = self._linear_plan = None
 
     def _part(self, name: str) -> Tensor | None:
         part = self._packed.parts.get(name)
@@ -288,6 +299,13 @@ def wrap(packed: Packed, dtype: torch.dtype, order: Sequence[int] | None = None,
     return attach(
         Holder(packed.permute(order)), shape, [strides[order.index(dim)] for dim in range(len(shape))], 0, dtype
     )
+
+
+def wrap_plainly(packed: Packed, geometry: Geometry, dtype: torch.dtype) -> BlockTensor:
+    """As `wrap`, with less set-up now and on first use. `geometry` is the row-major one."""
+    tensor = attach(Holder(packed), *geometry, dtype)
+    tensor._known_geometry, tensor._derived = geometry, (packed, packed)
+    return tensor
 
 
 def relabel(tensor: BlockTensor, dtype: torch.dtype) -> BlockTensor:
