@@ -14,12 +14,18 @@ SIZES = {
 LLAMA = SIZES | {"intermediate_size": 176, "num_key_value_heads": 2, "head_dim": 16, "eos_token_id": None}
 # Whole groups of 128.
 WIDE = LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4, "head_dim": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 100.0}
 CONFIGS = {
     "wide": lambda: tf.LlamaConfig(**WIDE),
     "wide_moe": lambda: tf.Qwen3MoeConfig(**WIDE, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128),
     "wide_oss": lambda: tf.GptOssConfig(**WIDE, num_local_experts=4, num_experts_per_tok=2),
     "qwen2": lambda: tf.Qwen2Config(**LLAMA | {"intermediate_size": 192}),
     "llama": lambda: tf.LlamaConfig(**LLAMA, tie_word_embeddings=True),
+    "llama_yarn": lambda: tf.LlamaConfig(
+        **LLAMA, attention_bias=True, mlp_bias=True, hidden_act="gelu", rope_parameters=YARN
+    ),
+    "qwen3": lambda: tf.Qwen3Config(**LLAMA | {"head_dim": 32}),
+    "mistral": lambda: tf.MistralConfig(**LLAMA, sliding_window=8),
     "gpt2": lambda: tf.GPT2Config(**SIZES, n_positions=64, bos_token_id=None, eos_token_id=None),
     "gpt_oss": lambda: tf.GptOssConfig(**LLAMA, num_local_experts=4, num_experts_per_tok=2),
     "qwen3_moe": lambda: tf.Qwen3MoeConfig(**LLAMA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=96),

@@ -40,7 +40,3 @@ def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def ignore_on_load(model: Any, pattern: str) -> None:
     """Keep tensors whose names match out of the report of unexpected ones."""
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}
-
-
-def attention_of(model: Any) -> str:
-    return model.config._attn_implementation

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,19 @@ from transformers import TextStreamer
 from .. import _torch
 from .._checkpoint.entries import Checkpoint
 from .._formats import Format
+from . import decoder
 from .activations import round_inputs
-from .attention import group_queries
 from .joining import join_projections
 
 
 def best_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """For activations, or None for the checkpoint's. GGUF has none, and bfloat16 is fastest where it is native."""
-    return torch.bfloat16 if checkpoint.convention == "gguf" and _torch.cpu_has("avx512_bf16") else None
+    """For activations, or None for the checkpoint's. GGUF has none.
+
+    Quantized weights multiply fastest in bfloat16, and dense ones only where the processor has instructions for it.
+    """
+    balance = sum(entry.numel if entry.layout else -entry.numel for entry in checkpoint.entries.values())
+    is_faster = balance > 0 or _torch.cpu_has("avx512_bf16")
+    return torch.bfloat16 if checkpoint.convention == "gguf" and is_faster else None
 
 
 def prepare(model: Any, activations: Format | None, is_sharded: bool = False) -> None:
@@ -26,7 +32,6 @@ def prepare(model: Any, activations: Format | None, is_sharded: bool = False) ->
         round_inputs(model, activations)
     if not is_sharded:
         join_projections(model)
-        group_queries(model)
 
 
 class Timing(NamedTuple):
@@ -65,6 +70,27 @@ class _Streamer(TextStreamer):
         self.emit(text)
 
 
+def _decode(
+    streamer: _Streamer,
+    length: int,
+    model: Any,
+    ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    **unused: Any,
+) -> torch.Tensor:
+    """The loop of `model.generate`, which has made the processors and criteria that the model's settings ask for."""
+    step, new = decoder.Decoder(model, length), ids[0]
+    while True:
+        scores = logits_processor(ids, step(new))
+        new = torch.tensor([scores.numpy().argmax()])  # many times faster than torch's
+        ids = torch.cat([ids, new[None]], 1)
+        streamer.put(new)
+        if stopping_criteria(ids, scores):
+            streamer.end()
+            return ids
+
+
 def generate(
     model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int, emit: Callable[[str], None], **options: Any
 ) -> Timing:
@@ -72,13 +98,16 @@ def generate(
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or ids.shape[1] + max_new_tokens
     if ids.shape[1] >= context:
         raise ValueError(f"the prompt has {ids.shape[1]} tokens but the model's context is {context}; shorten it")
-    streamer = _Streamer(tokenizer, emit)
+    streamer, length = _Streamer(tokenizer, emit), min(ids.shape[1] + max_new_tokens, context)
+    is_sharded = torch.distributed.is_initialized()
+    if not is_sharded and decoder.suits(model, length):
+        options["custom_generate"] = partial(_decode, streamer, length)
     # DTensor cannot make views of parameters under inference_mode.
-    with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
+    with torch.no_grad() if is_sharded else torch.inference_mode():
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(max_new_tokens, context - ids.shape[1]),
+            max_new_tokens=length - ids.shape[1],
             do_sample=False,
             num_beams=1,
             streamer=streamer,

@@ -1,5 +1,6 @@
 """For inference: linear layers that take the same input share one product."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -21,14 +22,25 @@ class _Joined:
         self.input: Tensor | None = None
         self.shares: dict[int, Tensor] = {}
 
+    def product(self, input: Tensor) -> Tensor:
+        return F.linear(self.rounder.round(input) if self.rounder else input, self.weight, self.bias)
+
     def forward(self, index: int, input: Tensor) -> Tensor:
         if input is not self.input or index not in self.shares:
-            output = F.linear(self.rounder.round(input) if self.rounder else input, self.weight, self.bias)
-            self.input, self.shares = input, dict(enumerate(output.split_with_sizes(self.sizes, -1)))
+            self.input, self.shares = input, dict(enumerate(self.product(input).split_with_sizes(self.sizes, -1)))
         share = self.shares.pop(index)
         if not self.shares:
             self.input = None
         return share
+
+
+def product_of(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """From the input of one layer, or of a whole group, to their outputs side by side."""
+    if joined := vars(layers[0]).get("_joined"):
+        return joined.product
+    if len(layers) == 1:
+        return _Joined([*layers], layers[0].weight).product
+    return lambda input: torch.cat([layer(input) for layer in layers], -1)
 
 
 @torch.no_grad()
@@ -44,7 +56,7 @@ def join_projections(model: nn.Module) -> None:
             weight = torch.cat([layer.weight for layer in layers])
             if weight.nbytes > 1.01 * sum(layer.weight.nbytes for layer in layers):  # the grids did not match
                 continue
-            joined = _Joined(layers, weight)
+            joined = vars(layers[0])["_joined"] = _Joined(layers, weight)
             for index, (layer, view) in enumerate(zip(layers, weight.split(joined.sizes), strict=True)):
                 layer.weight = nn.Parameter(view, requires_grad=False)
                 layer.forward = partial(joined.forward, index)  # type: ignore[method-assign]

@@ -1,0 +1,104 @@
+"""The forward pass of Llama and its kin for one sequence, in a fraction of the torch calls that transformers makes.
+
+Each product empties the processor's caches, so the calls between two products cost several times what they usually do.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .joining import product_of
+
+_MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
+
+
+def suits(model: Any, length: int) -> bool:
+    """Whether `Decoder` gives what the model does, for a sequence of up to `length` tokens."""
+    window = getattr(model.config, "sliding_window", None) or length
+    return type(model).__name__ in _MODELS and length <= window and model.device.type == "cpu"
+
+
+def _norm(module: Any) -> Callable[[Tensor], Tensor]:
+    return partial(
+        torch.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon
+    )
+
+
+def _mlp(module: Any) -> Callable[[Tensor], Tensor]:
+    if not hasattr(module, "gate_proj"):  # a mixture of experts
+        return lambda x: module(x[None])[0]
+    widen, activate, narrow = (
+        product_of(module.gate_proj, module.up_proj),
+        module.act_fn.forward,
+        product_of(module.down_proj),
+    )
+
+    def forward(x: Tensor) -> Tensor:
+        gate, up = widen(x).chunk(2, -1)
+        return narrow(activate(gate).mul_(up))
+
+    return forward
+
+
+class _Layer:
+    """Attention runs in float32, since torch's 16-bit kernel is slow on most processors."""
+
+    def __init__(self, layer: Any, config: Any, length: int) -> None:
+        attention = layer.self_attn
+        self.heads, groups, self.scale = config.num_attention_heads, config.num_key_value_heads, attention.scaling
+        self.project = product_of(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.mix, self.mlp = product_of(attention.o_proj), _mlp(layer.mlp)
+        self.first_norm, self.second_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
+        self.head_norms = []
+        if hasattr(attention, "q_norm"):
+            self.head_norms = [(_norm(attention.q_norm), 0, self.heads), (_norm(attention.k_norm), self.heads, groups)]
+        self.cache = torch.empty(2, 1, groups, length, attention.head_dim)  # keys, and values
+        self.by_position = self.cache.flatten(0, 2).transpose(0, 1)
+
+    def __call__(self, x: Tensor, start: int, cos: Tensor, sin: Tensor, only_last: bool) -> Tensor:
+        count, (_, _, groups, _, size) = x.shape[0], self.cache.shape
+        heads = self.project(self.first_norm(x)).view(count, -1, size)
+        for norm, first, number in self.head_norms:
+            heads[:, first : first + number] = norm(heads[:, first : first + number])
+        heads = heads.float()
+        turned = heads.narrow(1, 0, self.heads + groups)
+        torch.addcmul(turned * cos, turned.roll(size // 2, -1), sin, out=turned)
+        self.by_position[start : start + count] = heads.narrow(1, self.heads, 2 * groups)
+        keys, values = self.cache.narrow(3, 0, start + count).unbind()
+        if count == 1 or only_last:
+            # The heads that share keys make a batch, or torch would read the keys once for each.
+            x, queries = x[-1:], heads[-1, : self.heads].view(1, groups, -1, size)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, scale=self.scale)
+        else:
+            queries = heads[None, :, : self.heads].transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(
+                queries, keys, values, None, 0, True, scale=self.scale, enable_gqa=True
+            )
+            mixed = mixed.transpose(1, 2)
+        x = self.mix(mixed.reshape(x.shape[0], -1).to(x.dtype)).add_(x)
+        return self.mlp(self.second_norm(x)).add_(x)
+
+
+class Decoder:
+    """Takes a prompt and then a token at a time, and gives the logits of the next one."""
+
+    def __init__(self, model: Any, length: int) -> None:
+        body = model.model
+        self.embed, self.rotary = body.embed_tokens, body.rotary_emb
+        self.layers = [_Layer(layer, model.config, length) for layer in body.layers]
+        self.norm, self.head = _norm(body.norm), product_of(model.lm_head)
+        self.position = 0
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        """From ids of shape [n] to float32 logits of shape [1, vocabulary]."""
+        start, self.position = self.position, self.position + len(ids)
+        cos, sin = (each[0, :, None] for each in self.rotary(torch.empty(0), torch.arange(start, self.position)[None]))
+        sin[..., : sin.shape[-1] // 2].neg_()
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x, start, cos, sin, only_last=layer is self.layers[-1])
+        return self.head(self.norm(x[-1:])).float()
