@@ -39,6 +39,12 @@ BT_INLINE void narrow(Byte* to, Ints values) {
     else store(to, _mm_cvtsi128_si64(_mm_packus_epi16(words, words)));
 }
 
+BT_INLINE Chars saturate_to_chars(const Ints* v) {
+    const auto shorts = [v](int i) { return _mm256_packs_epi32(__m256i(v[i]), __m256i(v[i + 1])); };
+    const __m256i chars = _mm256_packs_epi16(shorts(0), shorts(2));
+    return Chars(_mm256_permutevar8x32_epi32(chars, __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+}
+
 BT_INLINE Floats load_halves(const Byte* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 BT_INLINE void store_halves(Byte* to, Floats values) { store(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 

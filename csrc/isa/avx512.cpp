@@ -37,6 +37,12 @@ BT_INLINE void narrow(Byte* to, Ints values) {
     else store(to, _mm512_cvtepi32_epi8(__m512i(values)));
 }
 
+BT_INLINE Chars saturate_to_chars(const Ints* v) {
+    const auto shorts = [v](int i) { return _mm512_packs_epi32(__m512i(v[i]), __m512i(v[i + 1])); };
+    const __m512i chars = _mm512_packs_epi16(shorts(0), shorts(2));
+    return Chars(_mm512_permutexvar_epi32(__m512i(Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), chars));
+}
+
 BT_INLINE Floats load_halves(const Byte* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 BT_INLINE void store_halves(Byte* to, Floats values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
 

@@ -32,6 +32,11 @@ BT_INLINE void narrow(Byte* to, Ints values) {
     else store(to, vget_lane_u32(uint32x2_t(vmovn_u16(vcombine_u16(words, words))), 0));
 }
 
+BT_INLINE Chars saturate_to_chars(const Ints* v) {
+    const auto shorts = [v](int i) { return vqmovn_high_s32(vqmovn_s32(int32x4_t(v[i])), int32x4_t(v[i + 1])); };
+    return Chars(vqmovn_high_s16(vqmovn_s16(shorts(0)), shorts(2)));
+}
+
 BT_INLINE Floats load_halves(const Byte* from) { return Floats(vcvt_f32_f16(load<float16x4_t>(from))); }
 BT_INLINE void store_halves(Byte* to, Floats values) { store(to, vcvt_f16_f32(float32x4_t(values))); }
 

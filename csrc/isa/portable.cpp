@@ -23,6 +23,14 @@ BT_INLINE void narrow(Byte* to, Ints values) {
     for (int i = 0; i < kLanes; ++i) store(to + i * sizeof(T), T(values[i]));
 }
 
+// Four vectors, in order, each value clamped to a signed byte.
+BT_INLINE Chars saturate_to_chars(const Ints* v) {
+    Chars chars;
+    for (int i = 0; i < 4; ++i)
+        narrow<Byte>(reinterpret_cast<Byte*>(&chars) + 4 * i, min(max(v[i], splat(-128)), splat(127)));
+    return chars;
+}
+
 BT_INLINE Floats from_half_bits(Ints half) {
     const Ints magnitude = half & 0x7FFF;
     const Ints normal = (magnitude << 13) + (magnitude >= 0x7C00 ? splat(224 << 23) : splat(112 << 23));

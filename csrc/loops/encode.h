@@ -7,6 +7,8 @@ struct Choice {
     Floats extra;   // the zero point or the offset
 };
 
+constexpr int kEncoded = 4 * kLanes;
+
 struct Encoder {
     Element element;
     Rule rule;
@@ -64,75 +66,102 @@ struct Encoder {
         return {to_floats(amax_bits >> 23), to_floats(amax_bits >> 23), zero};
     }
 
-    // One code per byte, from values and their blocks' choices. Handles whole vectors. `ahead` is memory to fetch
+    // Whether `choose` tells positive from negative values. If not, `high` may be the largest magnitude and `low` zero.
+    bool needs_signs() const { return rule == Rule::asymmetric || rule == Rule::offset || rule == Rule::ggml_signed; }
+
+    // One code per byte, from values and their blocks' choices. Handles kEncoded at a time. `ahead` is memory to fetch
     // meanwhile, at `ahead_step` bytes per element.
     void encode(const float* values, const float* factors, const float* extras, Index count, Byte* codes,
                 const Byte* ahead, Index ahead_step) const {
-        auto each = [=](auto code_of) {
-            for (Index i = 0; i < count; i += kLanes) {
-                __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(ahead) + i * ahead_step));
-                narrow<Byte>(codes + i, code_of(load<Floats>(values + i), load<Floats>(factors + i), i));
+        // `scaled(x, factor, i)` has the sign of the code, and `whole(that, factor, i)` is an integer. Both are cut
+        // down to bytes for `finish`.
+        auto each = [=](auto scaled, auto whole, auto finish) {
+            const Byte* next = ahead;
+            for (Index first = 0; first < count; first += kEncoded, next += kEncoded * ahead_step) {
+                for (int byte = 0; byte < 4 * kEncoded; byte += 64) prefetch_ahead(next, byte);
+                Ints wholes[4], signs[4];
+                BT_UNROLL for (int v = 0; v < 4; ++v) {
+                    const Index i = first + v * kLanes;
+                    const Floats factor = load<Floats>(factors + i),
+                                 value = scaled(load<Floats>(values + i), factor, i);
+                    wholes[v] = whole(value, factor, i), signs[v] = Ints(value);
+                }
+                store(codes + first, finish(saturate_to_chars(wholes), saturate_to_chars(signs) < 0));
             }
         };
-        auto number = [](Floats v) { return v == v ? v : Floats{}; };
+        const auto number = [](Floats v) { return Floats(Ints(v) & (v == v)); };
+        const auto times = [=](Floats x, Floats factor, Index) { return number(x * factor); };
+        const auto over = [=](Floats x, Floats scale, Index) { return number(x / scale); };
         const Element e = element;
         const int mantissa_bits = e.bits - 1 - e.exponent_bits, sign = 1 << (e.bits - 1);
+        const Chars sign_bit = Chars{} + std::int8_t(sign), highest = Chars{} + std::int8_t(sign - 1);
 
         if (e.kind == Element::floating) {
-            const FloatRounder round(e.max, e.bias, mantissa_bits);
-            auto code = [=](Floats v) { return round(abs(v)) | (Ints(v) >> 31 & sign); };
-            if (rule == Rule::absmax || is_searched)
-                return each([=](Floats x, Floats scale, Index) { return code(number(x / scale)); });
-            return each([=](Floats x, Floats factor, Index) { return code(number(x * factor)); });
+            const auto whole = [round = FloatRounder(e.max, e.bias, mantissa_bits)](Floats v, Floats, Index) {
+                return round(abs(v));
+            };
+            const auto finish = [=](Chars code, Chars negative) { return code | (negative & sign_bit); };
+            return rule == Rule::absmax || is_searched ? each(over, whole, finish) : each(times, whole, finish);
         }
         if (e.kind == Element::magnitude) {
-            return each([=, clamps = is_searched](Floats x, Floats shared, Index) {
-                if (clamps) {
-                    const Floats most = e.max * round_to(Number::exponent, shared);
-                    x = abs(x) > most ? Floats(Ints(most) | (Ints(x) & INT32_MIN)) : x;
-                }
-                const Ints exponent = Ints(x) >> 23 & 0xFF,
-                           significand = ((Ints(x) & 0x7FFFFF) | 0x800000) & (exponent > 0);
-                const Ints aligned = significand >> ((min(truncate(shared) - exponent, splat(31))) & 31);
-                const int dropped = 24 - mantissa_bits;
-                const Ints rounded = (aligned + ((1 << (dropped - 1)) - 1) + (aligned >> dropped & 1)) >> dropped;
-                return min(rounded, splat(sign - 1)) | (Ints(x) >> 31 & (rounded > 0) & sign);
-            });
+            const auto clamped = [=](Floats x, Floats shared, Index) {
+                const Floats most = e.max * round_to(Number::exponent, shared);
+                return abs(x) > most ? Floats(Ints(most) | (Ints(x) & INT32_MIN)) : x;
+            };
+            // The significand is shifted down to the shared exponent, and what is left of it is rounded.
+            const auto whole = [magic = power_of_two(splat(127 + 23 + 24 - mantissa_bits))](Floats x, Floats shared,
+                                                                                            Index) {
+                const Ints bits = Ints(abs(x)), lowered = bits - Ints(Words(shared + (0x1p23f + 512 - 150)) << 23);
+                const Ints aligned = truncate(Floats(max(lowered, Ints{}) & (bits > 0x7FFFFF)));
+                return Ints(to_floats(aligned) + magic) - Ints(magic);
+            };
+            const auto finish = [=](Chars code, Chars negative) {
+                return min(code, highest) | (negative & (code > 0) & sign_bit);
+            };
+            return is_searched ? each(clamped, whole, finish)
+                               : each([](Floats x, Floats, Index) { return x; }, whole, finish);
         }
-        auto bounded = [=](Floats v) { return min(max(number(v), splat(-1024.0f)), splat(1024.0f)); };
-        auto code = [=](Ints whole) { return min(max(whole + e.bias, Ints{}), splat(2 * sign - 1)) ^ e.flip; };
-        auto nearest = [=](Floats v) { return truncate(round_even(bounded(v))); };
+        // Integers count from the middle code, so that they fit a signed byte.
+        const int centre = e.bias - sign;
+        const auto finish = [=](Chars code, Chars) {
+            return (Bytes(min(max(code, ~highest), highest)) + Bytes(sign_bit)) ^ Byte(e.flip);
+        };
+        const auto nearest = [magic = Ints(splat(0x1.8p23f)) - centre](Floats v, Floats, Index) {
+            return Ints(min(max(v, splat(-1024.0f)), splat(1024.0f)) + 0x1.8p23f) - magic;
+        };
+        const auto shifted = [=](Floats v, Floats, Index i) {
+            return nearest(v, v, i) + truncate(load<Floats>(extras + i));
+        };
+        const float steps = 1 / e.unit;
         if (is_searched) {
-            return each([=, steps = 1 / e.unit, kind = rule](Floats x, Floats scale, Index i) {
-                if (kind == Rule::offset) x -= load<Floats>(extras + i);
-                return code(nearest(x / scale * steps) +
-                            (kind == Rule::asymmetric ? truncate(load<Floats>(extras + i)) : Ints{}));
-            });
+            const auto scaled = [=, has_offset = rule == Rule::offset](Floats x, Floats scale, Index i) {
+                return number((has_offset ? x - load<Floats>(extras + i) : x) / scale * steps);
+            };
+            return rule == Rule::asymmetric ? each(scaled, shifted, finish) : each(scaled, nearest, finish);
         }
         switch (rule) {
-            case Rule::asymmetric:
-                return each([=](Floats x, Floats factor, Index i) {
-                    return code(nearest(x * factor) + truncate(load<Floats>(extras + i)));
-                });
+            case Rule::asymmetric: return each(times, shifted, finish);
             case Rule::offset:
-                return each([=](Floats x, Floats factor, Index i) {
-                    return code(nearest((x - load<Floats>(extras + i)) * factor));
-                });
-            case Rule::ggml_absmax:
-                return each([=](Floats x, Floats factor, Index) {
-                    const Floats v = number(x * factor);
-                    return code(truncate(v + v) - truncate(v));  // half away from zero
-                });
+                return each(
+                    [=](Floats x, Floats factor, Index i) { return number((x - load<Floats>(extras + i)) * factor); },
+                    nearest, finish);
+            case Rule::ggml_absmax:  // half away from zero
+                return each(
+                    times, [=](Floats v, Floats, Index) { return truncate(v + v) - truncate(v) + centre; }, finish);
             case Rule::ggml_signed:
-                return each([=](Floats x, Floats factor, Index) {
-                    return code(truncate(number(x * factor) + (0.5f - e.min)) + int(e.min));
-                });
+                return each(
+                    times,
+                    [=](Floats v, Floats, Index) { return truncate(v + (0.5f - e.min)) + (int(e.min) + centre); },
+                    finish);
             default:
-                return each([=, steps = 1 / e.unit](Floats x, Floats factor, Index) {
-                    return code(nearest(x * factor * steps));
-                });
+                return each([=](Floats x, Floats factor, Index) { return number(x * factor * steps); }, nearest,
+                            finish);
         }
     }
+};
+
+struct ThreeOfFour {
+    static constexpr int of(int i) { return i + i / 3; }
 };
 
 // Packs `count` codes into a row from place `first`, and leaves all other bits. May read a few vectors too many.
@@ -154,6 +183,18 @@ inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Inde
         for (; i + kCodes <= count; i += kCodes, to += kCodes / 2) {
             const Words pairs = load<Words>(codes + i), bytes = (pairs | pairs >> 4) & 0x00FF00FF;
             narrow<std::uint16_t>(to, Ints((bytes | bytes >> 8) & 0xFFFF));
+        }
+    } else if (bits == 2) {
+        for (; i + kCodes <= count; i += kCodes, to += kCodes / 4) {
+            const Words fours = load<Words>(codes + i), pairs = fours | fours >> 6;
+            narrow<Byte>(to, Ints((pairs | pairs >> 12) & 0xFF));
+        }
+    } else if (bits == 6) {
+        for (; i + kCodes <= count; i += kCodes, to += kCodes / 4 * 3) {
+            const Words fours = load<Words>(codes + i), pairs = (fours & 0x003F003F) | (fours >> 2 & 0x0FC00FC0);
+            const Bytes triples = Bytes((pairs & 0xFFF) | pairs >> 16 << 12),
+                        packed = pick<ThreeOfFour>(triples, triples);
+            __builtin_memcpy(to, &packed, kCodes / 4 * 3);
         }
     }
     // Each store is 8 bytes wide, so the last codes of the row are left to `put`.

@@ -25,7 +25,7 @@ BT_INLINE void with_constant(Index count, Body body) {
     if constexpr (Most > 1) {
         if (count < Most) return with_constant<Most - 1>(count, body);
     }
-    body(std::integral_constant<int, Most>{});
+    body(Constant<Most>{});
 }
 
 // Calls `body(first, length)` for runs of at most Most rows, as even as can be. The length is a constant.

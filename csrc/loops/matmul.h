@@ -26,7 +26,7 @@ BT_INLINE bool takes_bfloat16([[maybe_unused]] const Pool& pool, [[maybe_unused]
 // Calls `body` with the size of a cell as a constant.
 template <class Body>
 BT_INLINE auto with_cell(const Cells& cells, Body body) {
-    return cells.size == 32 ? body(std::integral_constant<int, 32>{}) : body(std::integral_constant<int, 16>{});
+    return cells.size == 32 ? body(Constant<32>{}) : body(Constant<16>{});
 }
 
 inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {

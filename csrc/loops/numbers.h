@@ -27,6 +27,9 @@ BT_INLINE Floats round_even(Floats values) { return (values + 0x1.8p23f) - 0x1.8
 // 2^(byte - 127), which is subnormal for 0.
 BT_INLINE Floats power_of_two(Ints byte) { return Floats(max(byte << 23, splat(1 << 22))); }
 
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
+
 template <Number Type>
 struct Tag {
     static constexpr Number type = Type;

@@ -34,8 +34,10 @@ class TileQuantizer {
   public:
     static constexpr int kMaxBlocks = 128, kSlots = kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks;
 
-    static Index blocks_per_tile(const Axis& axis) {
-        return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
+    // A tile is read twice, so a tall one is made narrow enough for the cache.
+    static Index blocks_per_tile(const Axis& axis, Index rows) {
+        return axis.block == 1 ? kChunk
+                               : min<Index>(max<Index>((rows > 32 ? kChunk / 4 : kChunk) / axis.block, 1), kMaxBlocks);
     }
 
     TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder, const Search& search)
@@ -67,7 +69,7 @@ class TileQuantizer {
         Ints* const extremes = static_cast<Ints*>(memory.data);
         in_parallel([&](TileQuantizer& part, Index task) {
             part.measure();
-            extremes[2 * task] = part.high_[0], extremes[2 * task + 1] = part.low_[0];
+            extremes[2 * task] = part.high_[0], extremes[2 * task + 1] = encoder_.needs_signs() ? part.low_[0] : Ints{};
         });
         select(band, 0, 1, 0, band.rows);
         for (int i = 0; i < kLanes; ++i) high_[i] = low_[i] = Ints{};
@@ -130,8 +132,8 @@ class TileQuantizer {
                 totals[slot] = total;
             }
         };
-        if (axis_.phase == 0 && axis_.block == 16) whole_blocks(std::integral_constant<int, 16>{});
-        if (axis_.phase == 0 && axis_.block == 32) whole_blocks(std::integral_constant<int, 32>{});
+        if (axis_.phase == 0 && axis_.block == 16) whole_blocks(Constant<16>{});
+        if (axis_.phase == 0 && axis_.block == 32) whole_blocks(Constant<32>{});
         for (Index i = slot * axis_.block, edge = (first_block_ + slot + 1) * axis_.block - axis_.phase - first;
              i < count; i = edge, edge += axis_.block) {
             const auto fold = start([slot](const float* part) { return splat(part[slot]); });
@@ -143,34 +145,58 @@ class TileQuantizer {
         for (; slot % kLanes; ++slot) totals[slot] = Ints{};
     }
 
-    // A chunk as float32, readable in whole vectors from any element.
+    // A chunk as float32, readable in whole vectors from any element and in whole runs of kEncoded.
     BT_INLINE const float* fetch(const Row& row, Index first, Index count) {
         const Byte* const from = row.dense + first * stride_;
-        const bool in_whole_vectors = (axis_.block | axis_.phase | count) % kLanes == 0;
+        const bool in_whole_vectors = (axis_.block | axis_.phase) % kLanes == 0 && count % kEncoded == 0;
         if (values_.type == Number::float32 && in_whole_vectors) return reinterpret_cast<const float*>(from);
         if (from != staged_from_ || count != staged_count_) load_floats(values_.type, from, stride_, count, staged_);
         staged_from_ = from, staged_count_ = count;
         return staged_;
     }
 
+    void measure() { encoder_.needs_signs() ? measure<true>() : measure<false>(); }
+
     // As integers, floats of one sign order by magnitude, and NaN and Inf come out on top.
+    template <bool Signs>
     void measure() {
         const bool elementwise = axis_.block == 1;
         const Index slots = elementwise ? divide_up(blocks_, kLanes) : round_up(blocks_, kLanes);
-        for (Index i = 0; i < slots; ++i) high_[i] = low_[i] = Ints{};
+        for (Index i = 0; i < slots; ++i) {
+            high_[i] = Ints{};
+            if constexpr (Signs) low_[i] = Ints{};
+        }
         Ints lane;
         for (int i = 0; i < kLanes; ++i) lane[i] = i;
         for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = fetch(row, first, count);
+            Index slot = 0, i = 0;
+            // `vector(j)` for j below `vectors` goes into the slot.
+            const auto include = [&](auto vectors, auto vector) __attribute__((always_inline)) {
+                Ints high = high_[slot];
+                Words low = Words(vector(0));
+                BT_UNROLL for (int j = 0; j < vectors.value; ++j) {
+                    high = max(high, Signs ? vector(j) : vector(j) & 0x7FFFFFFF), low = max(low, Words(vector(j)));
+                }
+                high_[slot] = high;
+                if constexpr (Signs) low_[slot] = max(low_[slot], Ints(low) ^ INT32_MIN);
+            };
+            const auto run = [&](auto size) __attribute__((always_inline)) {
+                include(Constant<size / kLanes>{}, [&](int j) { return load<Ints>(x + i + j * kLanes); });
+                i += size;
+            };
+            if (axis_.phase == 0 && axis_.block == 16) {
+                for (; i + 16 <= count; ++slot) run(Constant<16>{});
+            } else if (axis_.phase == 0 && axis_.block == 32) {
+                for (; i + 32 <= count; ++slot) run(Constant<32>{});
+            }
             const Index width = elementwise ? kLanes : axis_.block;
-            Index edge = elementwise ? kLanes : (first_block_ + 1) * width - axis_.phase - first;
-            for (Index slot = 0, i = 0; i < count; ++slot, i = edge, edge += width) {
-                Ints high = high_[slot], low = low_[slot];
-                auto include = [&](Ints bits) { high = max(high, bits), low = max(low, bits ^ INT32_MIN); };
+            Index edge = elementwise ? kLanes : (first_block_ + slot + 1) * width - axis_.phase - first;
+            for (; i < count; ++slot, i = edge, edge += width) {
                 const Index stop = min(edge, count);
-                for (; i + kLanes <= stop; i += kLanes) include(load<Ints>(x + i));
-                if (i < stop) include(load<Ints>(x + i) & (lane < int(stop - i)));
-                high_[slot] = high, low_[slot] = low;
+                while (i + 128 <= stop) run(Constant<128>{});
+                while (i + kLanes <= stop) run(Constant<kLanes>{});
+                if (i < stop) include(Constant<1>{}, [&](int) { return load<Ints>(x + i) & (lane < int(stop - i)); });
             }
         });
     }
@@ -180,12 +206,15 @@ class TileQuantizer {
         const Row row(op_, band.row(0), &values_);
         const float multiplier = row.outer_scale ? load<float>(row.outer_scale) : 1;
         const float divisor = row.outer_divisor ? load<float>(row.outer_divisor) : 1, outer = multiplier / divisor;
+        const bool has_signs = encoder_.needs_signs();
         Buffer<float> amax;
         for (Index b = 0; b < blocks_; b += kLanes) {
             const Floats high = Floats(axis_.block == 1 ? high_[b / kLanes] : max_of_each(high_ + b));
-            const Floats low = Floats(axis_.block == 1 ? low_[b / kLanes] : max_of_each(low_ + b));
+            const Floats low = Floats(!has_signs         ? Ints{}
+                                      : axis_.block == 1 ? low_[b / kLanes]
+                                                         : max_of_each(low_ + b));
             Ints negative{};
-            if (encoder_.rule == Rule::ggml_signed) {
+            if (encoder_.rule == Rule::ggml_signed && sum_lanes(Floats(high == low)) != 0) {
                 for (int i = 0; i < min<Index>(kLanes, blocks_ - b); ++i) {
                     if (high[i] == low[i]) negative[i] = -first_is_negative(band, first_block_ + b + i, high[i]);
                 }
@@ -240,7 +269,7 @@ class TileQuantizer {
         const float* const extras =
             op_.zero_point.data || op_.offset.data ? per_element(extras_, spread_extras_) : nullptr;
         for_each_chunk([&](const Row& row, Index first, Index count) {
-            const Byte* const next = row.dense + (first + count) * stride_;
+            const Byte* const next = row.dense + (first + end_ - begin_) * stride_;  // in the next tile
             encoder_.encode(fetch(row, first, count), factors, extras, count, codes_, next, stride_);
             pack_codes(codes_, count, op_.element.bits, row.codes, op_.start + first);
         });
@@ -265,11 +294,11 @@ inline void quantize(const Pool& pool, const Array& values, const Operand& out, 
                      const Search& search) {
     const Encoder encoder{out.element, rule, carry, out.scale.type, search.count > 0};
     const Axis& axis = out.grid[out.rank - 1];
-    const Index per_tile = TileQuantizer::blocks_per_tile(axis);
     Index bands = 1;
     for (int dim = 0; dim < out.rank - 1; ++dim) bands *= out.grid[dim].blocks;
     if (bands == 1 && axis.blocks == 1 && out.rows > 1)
         return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
+    const Index per_tile = TileQuantizer::blocks_per_tile(axis, out.rows / bands);
     // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
     const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
     const Index per_piece = splits ? 32 * per_tile : axis.blocks, pieces = divide_up(axis.blocks, per_piece);
@@ -293,19 +322,26 @@ inline float amax(const Pool& pool, const Array& values, Index count) {
     const Scratch memory(pool.threads * Index(sizeof(Slot)));
     Slot* const slots = static_cast<Slot*>(memory.data);
     for (int worker = 0; worker < pool.threads; ++worker) slots[worker].bits = Ints{};
-    for_each_task(pool, divide_up(count, kTaskElements), [&](Index task, int worker) {
-        with_type(values.type, [&](auto tag) {
-            const Byte* from = values.data + task * kTaskElements * tag.size;
-            Index left = min(kTaskElements, count - task * kTaskElements);
+    // A core fetches four streams much faster than one.
+    constexpr Index kRun = 32, kPerTask = kTaskElements / 4;
+    const Index quarter = count / (4 * kRun) * kRun;
+    with_type(values.type, [&](auto tag) {
+        for_each_task(pool, divide_up(quarter, kPerTask), [&](Index task, int worker) {
             Ints best = slots[worker].bits;
-            for (; left >= kLanes; left -= kLanes, from += kLanes * tag.size) {
-                prefetch_ahead(from);
-                best = max(best, Ints(abs(load_vector<decltype(tag)::type>(from))));
+            for (Index i = task * kPerTask; i < min((task + 1) * kPerTask, quarter); i += kRun) {
+                for (int stream = 0; stream < 4; ++stream) {
+                    const Byte* const from = values.data + (stream * quarter + i) * tag.size;
+                    for (int byte = 0; byte < kRun * tag.size; byte += 64) prefetch_ahead(from, 1024 + byte);
+                    for (int j = 0; j < kRun; j += kLanes)
+                        best = max(best, Ints(abs(load_vector<decltype(tag)::type>(from + j * tag.size))));
+                }
             }
-            float tail[kLanes] = {};
-            load_floats(values.type, from, tag.size, left, tail);
-            slots[worker].bits = max(best, Ints(abs(load<Floats>(tail))));
+            slots[worker].bits = best;
         });
+        float tail[4 * kRun] = {};
+        load_floats(values.type, values.data + 4 * quarter * tag.size, tag.size, count - 4 * quarter, tail);
+        for (int i = 0; i < 4 * kRun; i += kLanes)
+            slots[0].bits = max(slots[0].bits, Ints(abs(load<Floats>(tail + i))));
     });
     int best = 0;
     for (int i = 0; i < pool.threads * kLanes; ++i) best = max(best, slots[i / kLanes].bits[i % kLanes]);

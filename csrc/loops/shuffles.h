@@ -25,6 +25,12 @@ struct Zipped {
     }
 };
 
+// Within each four lanes, the even or the odd ones of a, and then those of b.
+template <int Odd>
+struct Unzipped {
+    static constexpr int of(int i) { return i / 4 * 4 + i % 2 * 2 + Odd + i % 4 / 2 * kLanes; }
+};
+
 template <int Repeats>
 struct Repeated {
     static constexpr int of(int i) { return i / Repeats; }
@@ -42,20 +48,15 @@ template <int Count = kLanes, class Vector, class Fold>
 BT_INLINE Vector fold_each(const Vector* v, Fold fold) {
     if constexpr (Count == 1) return v[0];
     else {
-        const Vector a = fold_each<Count / 2>(v, fold), b = fold_each<Count / 2>(v + Count / 2, fold);
-        return fold(pick<EveryOther<1, 0>>(a, b), pick<EveryOther<1, 1>>(a, b));
+        const Floats a = Floats(fold_each<Count / 2>(v, fold)), b = Floats(fold_each<Count / 2>(v + Count / 2, fold));
+        if constexpr (Count <= 4) return fold(Vector(pick<Unzipped<0>>(a, b)), Vector(pick<Unzipped<1>>(a, b)));
+        else return fold(Vector(pick<EveryOther<4, 0>>(a, b)), Vector(pick<EveryOther<4, 1>>(a, b)));
     }
 }
 
 BT_INLINE Ints max_of_each(const Ints* v) {
     return fold_each(v, [](Ints a, Ints b) { return max(a, b); });
 }
-
-// Within each four lanes, the even or the odd ones of a, and then those of b.
-template <int Odd>
-struct Unzipped {
-    static constexpr int of(int i) { return i / 4 * 4 + i % 2 * 2 + Odd + i % 4 / 2 * kLanes; }
-};
 
 // Takes the first four lanes of each vector in turn, and deals them out to the vectors like cards. And so on.
 template <int Count>
