@@ -1,6 +1,8 @@
 // Dot products in float32, for any weight and any activations. gemv.h drives any class of this shape.
 
-// Padded float32 activations, in runs of eight vectors: [run][row].
+constexpr Index kMaxFloatBatch = 8;
+
+// Float32 activations in runs of eight vectors, [run][row], padded with zeros to 1, 2, 4 or 8 rows.
 class FloatActivations {
   public:
     static constexpr int kVectors = 8, kRun = kVectors * kLanes;
@@ -8,45 +10,49 @@ class FloatActivations {
     // `arrange(vectors)` may change each run in place.
     template <class Arrange>
     FloatActivations(const Product& p, const Cells& cells, Arrange arrange)
-        : rows(p.m), memory_(p.m * cells.width * Index(sizeof(float))) {
-        for (Index m = 0; m < rows; ++m) {
+        : rows_(p.m > 4   ? 8
+                : p.m > 2 ? 4
+                          : p.m),
+          memory_(rows_ * cells.width * Index(sizeof(float))) {
+        for (Index m = 0; m < rows_; ++m) {
             for (Index first = 0; first < cells.width; first += kChunk) {
                 Buffer<float> x;
                 const Index count = min<Index>(kChunk, cells.width - first);
-                cells.activations(m, first, count, x);
+                if (m < p.m) cells.activations(m, first, count, x);
                 for (Index i = 0; i < count; i += kRun) {
                     Floats* const run = at(first + i) + m * kVectors;
-                    BT_UNROLL for (int v = 0; v < kVectors; ++v) run[v] = load<Floats>(x + i + v * kLanes);
+                    BT_UNROLL for (int v = 0; v < kVectors; ++v) run[v] =
+                        m < p.m ? load<Floats>(x + i + v * kLanes) : Floats{};
                     arrange(run);
                 }
             }
         }
     }
 
-    BT_INLINE Floats* at(Index first) const {
-        return reinterpret_cast<Floats*>(static_cast<float*>(memory_.data) + first * rows);
-    }
-
-    // As `take_turns`, with a run for a turn.
+    // As `take_turns`, with a run for a turn. `add` first gets the number of rows as a constant.
     template <bool Single, int Cell, class Add>
     BT_INLINE void in_turns(const Rows& weights, Index bytes, Totals& totals, Add add) const {
-        take_turns<Single, kRun, kRun, Cell>(weights, bytes, at(weights.first), Single ? kVectors : kVectors * rows,
-                                             totals, add);
+        const auto run = [&](auto batch) __attribute__((always_inline)) {
+            take_turns<batch, kRun, kRun, Cell>(
+                weights, bytes, at(weights.first), kVectors * batch,
+                totals, [&](auto... rest) __attribute__((always_inline)) { add(batch, rest...); });
+        };
+        if constexpr (Single) run(Constant<1>{});
+        else rows_ == 2 ? run(Constant<2>{}) : rows_ == 4 ? run(Constant<4>{}) : run(Constant<8>{});
     }
 
-    // Adds to the total of each of `rows` runs its product with a run of scaled weights.
-    static BT_INLINE void meet(const Floats* w, const Floats* x, Index rows, Floats* totals) {
-        Floats* const end = totals + rows;
-        do {
-            Floats sum = *totals;
-            BT_UNROLL for (int v = 0; v < kVectors; ++v) sum = fma(w[v], x[v], sum);
-            *totals = sum;
-        } while (x += kVectors, ++totals < end);
+    // Adds a vector of scaled weights times the same vector of each row's run.
+    template <int Batch>
+    static BT_INLINE void meet(Floats w, const Floats* x, Floats* totals) {
+        BT_UNROLL for (int m = 0; m < Batch; ++m) totals[m] = fma(w, x[m * kVectors], totals[m]);
     }
-
-    const Index rows;
 
   private:
+    BT_INLINE Floats* at(Index first) const {
+        return reinterpret_cast<Floats*>(static_cast<float*>(memory_.data) + first * rows_);
+    }
+
+    const Index rows_;
     Scratch memory_;
 };
 
@@ -78,10 +84,10 @@ class FloatDot {
         constexpr int kVectors = FloatActivations::kVectors, kPerCell = Cell / kLanes,
                       kGroup = kPerCell > 2 ? kPerCell : 2;
         const CodeReader reader = reader_;
-        const Index pair_bytes = kPair * bits_ / 8, batch = rows.batch;
+        const Index pair_bytes = kPair * bits_ / 8;
         x_.in_turns<Single, Cell>(
             rows, kVectors / 2 * pair_bytes,
-            totals, [&](Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
+            totals, [&](auto batch, Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
                 Floats w[kVectors];
                 BT_UNROLL for (int first = 0; first < kVectors; first += kGroup) {
                     BT_UNROLL for (int v = first; v < first + kGroup; v += 2, turn.codes += pair_bytes) {
@@ -98,10 +104,11 @@ class FloatDot {
                             sum = v % kPerCell ? fma(w[v], x[v], sum) : w[v] * x[v];
                             if ((v + 1) % kPerCell == 0)
                                 *to = Kind == Codes::offset ? *to + sum : fma(sum, splat(scale), *to);
+                        } else {
+                            FloatActivations::meet<batch>(w[v], x + v, to);
                         }
                     }
                 }
-                if constexpr (!Single) FloatActivations::meet(w, x, batch, to);
             });
     }
 
@@ -135,12 +142,10 @@ class Float8Dot {
     template <bool Single>
     BT_INLINE void add(const Rows& rows, Totals& totals) const {
         constexpr unsigned kFields = 0x80000000 | 0x7F << (16 + ExponentBits);
-        const Index batch = rows.batch;
         Bytes highest{};
         x_.in_turns<Single, Cell>(
             rows, FloatActivations::kRun,
-            totals, [&](Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
-                Floats w[8];
+            totals, [&](auto batch, Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
                 BT_UNROLL for (int first = 0; first < 8; first += 4) {
                     const Halves pairs = load<Halves>(turn.codes + first * kLanes);
                     highest = max(highest, Bytes(pairs) | 0x80);
@@ -153,10 +158,10 @@ class Float8Dot {
                         BT_UNROLL for (int v = 1; v < 4; ++v) sum = fma(Floats(fields[v] & kFields), x[first + v], sum);
                         *to = fma(sum, scale, *to);
                     } else {
-                        BT_UNROLL for (int v = 0; v < 4; ++v) w[first + v] = Floats(fields[v] & kFields) * scale;
+                        BT_UNROLL for (int v = 0; v < 4; ++v)
+                            FloatActivations::meet<batch>(Floats(fields[v] & kFields) * scale, x + first + v, to);
                     }
                 }
-                if constexpr (!Single) FloatActivations::meet(w, x, batch, to);
             });
         // A code for NaN or Inf makes the totals NaN, and so calls for the exact path.
         const Floats special = Floats(Ints(highest >= Byte(ExponentBits == 4 ? 0xFF : 0xFC)) != 0);

@@ -76,7 +76,7 @@ class IntegerDot {
         constexpr int kBytes = kLoads * sizeof(Ints);
         const Index batch = Single ? 1 : rows.batch;
         const Step* const first = steps() + std::size_t(rows.first) / kTurn * batch;
-        take_turns<Single, kTurn, kBytes, Cell>(
+        take_turns<Single ? 1 : kAnyBatch, kTurn, kBytes, Cell>(
             rows, kBytes, first, batch,
             totals, [&](Turn turn, const Step* x, Floats* to) __attribute__((always_inline)) {
                 Ints w[kVectors];

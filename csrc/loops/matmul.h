@@ -1,7 +1,5 @@
 // Which loop does a product. The thresholds were measured on Zen 3 and, for AVX-512, on Zen 5.
 
-constexpr Index kMaxFloatGemvBatch = kLanes == 8 ? 16 : 8;
-
 // Calls `body` with the product of each run of at most `most` activation rows.
 template <class Body>
 BT_INLINE void in_batches(const Product& p, Index most, Body body) {
@@ -42,15 +40,10 @@ inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     });
 }
 
-// The most rows of a batch that a gemv takes at a time: their activations should stay in the second-level cache.
-BT_INLINE Index gemv_batch(const Product& p, Index bytes_per_value) {
-    return min(max<Index>((1 << 18) / (p.k * bytes_per_value), 8), kMaxGemvBatch);
-}
-
 inline void float_product(const Pool& pool, const Product& p) {
     // Tiles have many outputs, so a few would leave them mostly empty.
-    if (!p.transposed && p.k && (p.m <= kMaxFloatGemvBatch || p.n < 8))
-        return in_batches(p, gemv_batch(p, 4), [&](const Product& part) { float_gemv(pool, part, Cells(part)); });
+    if (!p.transposed && p.k && (p.m <= (kLanes == 8 ? 2 : 1) * kMaxFloatBatch || p.n < 8))
+        return in_batches(p, kMaxFloatBatch, [&](const Product& part) { float_gemv(pool, part, Cells(part)); });
 #ifdef BT_BFLOAT16_PRODUCTS
     if (takes_bfloat16(pool, p)) return Gemm<Bfloat16Lanes>(pool, p).run();
 #endif
@@ -93,7 +86,9 @@ inline bool integer_product(const Pool& pool, const Product& p, const Cells& cel
                              : !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
 #endif
     if (cells.width <= 16 * kLanes) return false;  // most of a turn would be padding
-    in_batches(p, gemv_batch(p, p.quantized_x && e.has_lookup ? 1 : 2), [&](const Product& part) {
+    // The activations of a part should stay in the second-level cache.
+    const Index row_bytes = p.quantized_x && e.has_lookup ? p.k : 2 * p.k;
+    in_batches(p, min(max<Index>((1 << 18) / row_bytes, 8), kMaxGemvBatch), [&](const Product& part) {
         const Cells own(part);
         if (!(p.quantized_x ? integer_gemv<1>(pool, part, own) : integer_gemv<2>(pool, part, own)))
             float_product(pool, part);

@@ -34,10 +34,8 @@ class TileQuantizer {
   public:
     static constexpr int kMaxBlocks = 128, kSlots = kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks;
 
-    // A tile is read twice, so a tall one is made narrow enough for the cache.
-    static Index blocks_per_tile(const Axis& axis, Index rows) {
-        return axis.block == 1 ? kChunk
-                               : min<Index>(max<Index>((rows > 32 ? kChunk / 4 : kChunk) / axis.block, 1), kMaxBlocks);
+    static Index blocks_per_tile(const Axis& axis) {
+        return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
     }
 
     TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder, const Search& search)
@@ -168,6 +166,7 @@ class TileQuantizer {
         }
         Ints lane;
         for (int i = 0; i < kLanes; ++i) lane[i] = i;
+        const Index next_row = band_->rows > 1 ? values_.stride[op_.rank - 2] : 0;
         for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = fetch(row, first, count);
             Index slot = 0, i = 0;
@@ -194,7 +193,10 @@ class TileQuantizer {
             Index edge = elementwise ? kLanes : (first_block_ + slot + 1) * width - axis_.phase - first;
             for (; i < count; ++slot, i = edge, edge += width) {
                 const Index stop = min(edge, count);
-                while (i + 128 <= stop) run(Constant<128>{});
+                for (; i + 128 <= stop; run(Constant<128>{})) {
+                    for (Index byte = 0; next_row && byte < 128 * stride_; byte += 64)
+                        prefetch_ahead(row.dense + (first + i) * stride_, next_row + byte);
+                }
                 while (i + kLanes <= stop) run(Constant<kLanes>{});
                 if (i < stop) include(Constant<1>{}, [&](int) { return load<Ints>(x + i) & (lane < int(stop - i)); });
             }
@@ -294,11 +296,11 @@ inline void quantize(const Pool& pool, const Array& values, const Operand& out, 
                      const Search& search) {
     const Encoder encoder{out.element, rule, carry, out.scale.type, search.count > 0};
     const Axis& axis = out.grid[out.rank - 1];
+    const Index per_tile = TileQuantizer::blocks_per_tile(axis);
     Index bands = 1;
     for (int dim = 0; dim < out.rank - 1; ++dim) bands *= out.grid[dim].blocks;
     if (bands == 1 && axis.blocks == 1 && out.rows > 1)
         return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
-    const Index per_tile = TileQuantizer::blocks_per_tile(axis, out.rows / bands);
     // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
     const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
     const Index per_piece = splits ? 32 * per_tile : axis.blocks, pieces = divide_up(axis.blocks, per_piece);

@@ -1,6 +1,5 @@
 // The inner loop of a gemv. Four weight rows from far apart take turns: a core fetches several streams much faster than
-// one, and the activations are used four times while they are in the nearest cache. In its turn a row is decoded into
-// registers, and stays there while the activation rows pass.
+// one, and the activations are used four times while they are in the nearest cache. Weights are decoded in registers.
 
 constexpr int kStreams = 4;
 constexpr Index kMaxGemvBatch = 32;
@@ -30,33 +29,48 @@ struct Turn {
 // Keeps the compiler from sharing loads between turns, for which the registers do not suffice.
 BT_INLINE void reload_memory() { asm volatile("" ::: "memory"); }
 
+constexpr int kAnyBatch = 0;
+
 // Calls `add(turn, x, totals of its row)` for each `Length` elements, which are `bytes` of codes and `x_step` of x.
-// `Single` says that the batch is one row, whose totals then stay in registers.
-template <bool Single, int Length, int MostBytes, int Cell, class X, class Add>
+// If `Batch` is a number of activation rows, their totals are in registers.
+template <int Batch, int Length, int MostBytes, int Cell, class X, class Add>
 BT_INLINE void take_turns(const Rows& rows, Index bytes, const X* x, Index x_step, Totals& totals, Add add) {
     constexpr Index kAhead = 1024;
     const Byte* codes[kStreams];
     Floats single[kStreams] = {};
     BT_UNROLL for (int s = 0; s < kStreams; ++s) {
         codes[s] = rows.codes[s];
-        for (Index m = 0; !Single && m < rows.batch; ++m) totals[s][m] = Floats{};
+        for (Index m = 0; m < (Batch ? Batch : rows.batch); ++m) totals[s][m] = Floats{};
     }
-    const Byte* parts = reinterpret_cast<const Byte*>(rows.parts->scales.data + rows.first_cell);
-    const X* const end = x + rows.count / Length * x_step;
-    for (Index byte = 0; x < end; x += x_step, byte += bytes, parts += Length / Cell * sizeof(float)) {
-        const auto turn = [&](int s, Floats* to) __attribute__((always_inline)) {
-            BT_UNROLL for (Index i = 0; i < MostBytes; i += 64) prefetch_ahead(codes[s] + byte, kAhead + i);
-            const auto part = [&](Index offset) {
-                return reinterpret_cast<const float*>(parts + s * sizeof(Parts) + offset);
-            };
-            add(Turn{codes[s] + byte, part(0), part(offsetof(Parts, extras))}, x, to);
+    const Byte* const parts = reinterpret_cast<const Byte*>(rows.parts->scales.data + rows.first_cell);
+    const auto turn = [&](int s, Index i, Floats* to) __attribute__((always_inline)) {
+        const Byte* const at = codes[s] + i * bytes;
+        BT_UNROLL for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_ahead(at, kAhead + byte);
+        const auto part = [&](Index offset) {
+            return reinterpret_cast<const float*>(parts + s * sizeof(Parts) + offset) + i * (Length / Cell);
         };
-        if constexpr (Single) {
-            BT_UNROLL for (int s = 0; s < kStreams; ++s) turn(s, single + s), reload_memory();
-        } else {
-#pragma GCC unroll 1
-            for (int s = 0; s < kStreams; ++s) turn(s, totals[s]);
+        add(Turn{at, part(0), part(offsetof(Parts, extras))}, x + i * x_step, to);
+    };
+    const Index turns = rows.count / Length;
+    if constexpr (Batch == 1) {
+        for (Index i = 0; i < turns; ++i) {
+            BT_UNROLL for (int s = 0; s < kStreams; ++s) turn(s, i, single + s), reload_memory();
+        }
+        BT_UNROLL for (int s = 0; s < kStreams; ++s) totals[s][0] = single[s];
+    } else if constexpr (Batch == kAnyBatch) {
+        for (Index i = 0; i < turns; ++i) {
+            BT_ROLLED for (int s = 0; s < kStreams; ++s) turn(s, i, totals[s]);
+        }
+    } else {
+        constexpr Index kTogether = 512 / Length;  // turns for each time that the totals are loaded
+        for (Index first = 0; first < turns; first += kTogether) {
+            BT_ROLLED for (int s = 0; s < kStreams; ++s) {
+                Floats held[Batch];
+                BT_UNROLL for (int m = 0; m < Batch; ++m) held[m] = totals[s][m];
+                const Index end = min(first + kTogether, turns);
+                BT_ROLLED for (Index i = first; i < end; ++i) turn(s, i, held);
+                BT_UNROLL for (int m = 0; m < Batch; ++m) totals[s][m] = held[m];
+            }
         }
     }
-    BT_UNROLL for (int s = 0; Single && s < kStreams; ++s) totals[s][0] = single[s];
 }
