@@ -14,7 +14,7 @@ from .._tensor import BlockTensor
 from .._tensor.core import relabel
 from .._tensor.declare import Op, Result
 from .._tensor.derive import kept_view
-from .._tensor.outputs import DEQUANTIZE
+from .._tensor.outputs import DEQUANTIZE, deliver
 from .._tensor.pieces import PIECE
 from .._torch import OpOverload
 from .registry import Call, aten, handles, require, require_same_device
@@ -111,6 +111,14 @@ def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float 
     ):
         return NotImplemented
     return Call(_PRODUCT, (name, _RANKS.get(name) or _RANKS_WITH_BIAS[name], a, b, bias, alpha, beta))
+
+
+@handles("kernel", aten.linear.out)
+def _linear_into(func: OpOverload, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Any:
+    """torch takes the functional form apart into products, but not this one."""
+    if out.dtype != input.dtype:
+        return NotImplemented
+    return deliver("linear", _torch.decomposition(aten.linear.default)(input, weight, bias), out)
 
 
 def linear_under_autocast(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
