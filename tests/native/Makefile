@@ -11,11 +11,14 @@ COMMON := check element runtime sets portable
 AVX2 := -mavx2 -mfma -mf16c
 SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: neon avx512 sanitized
+.PHONY: neon avx512 sanitized emulated
 neon: $(OUT)/neon/check
-	qemu-aarch64 $< $(ROUNDS) | grep -x neon
+	qemu-aarch64 $< $(ROUNDS)
 avx512 sanitized: %: $(OUT)/%/check
 	$< $(ROUNDS)
+
+# Only builds them.
+emulated: $(OUT)/neon/check $(OUT)/avx512/check
 
 $(OUT)/neon/%: CXX := aarch64-linux-gnu-g++
 $(OUT)/neon/%: MODE := -DBT_NEON -static

@@ -196,6 +196,8 @@ int main(int, char** arguments) {
     std::vector<InstructionSet> sets = available_sets();
 #ifdef BT_EMULATED_AVX512
     sets = {{"avx512", avx512::kernels, true}};
+#elif defined(BT_NEON)
+    sets.erase(sets.begin());  // holding the portable set to itself would double the time under qemu
 #endif
     for (const InstructionSet& set : sets) {
         for (int round = 0; round < std::stoi(arguments[1]); ++round) {

@@ -75,5 +75,6 @@ inline __m512 dot_bfloat16(__m512 sum, __m512i a, __m512i b) {
 #define _mm512_cvtph_ps shims::from_halves
 #define _mm512_cvtps_ph(values, mode) shims::to_halves(values)
 #define _mm512_cvtne2ps_pbh shims::to_bfloat16
+#undef _mm512_dpbf16_ps
 #define _mm512_dpbf16_ps shims::dot_bfloat16
 #define __m512bh __m512i
