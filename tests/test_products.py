@@ -50,6 +50,33 @@ def test_accuracy_of_long_sums_and_large_batches(instruction_set, name, dtype):
     assert_accurate(torch.randn(401, 300).to(dtype), bt.quantize(varied(205, 300, dtype=dtype), name))
 
 
+@pytest.mark.parametrize("name", ["q4_0", "nvfp4", "fp8", "mxfp6_e2m3", "int4"])
+def test_accuracy_of_sums_whose_roundings_all_lean_one_way(instruction_set, name):
+    q = bt.quantize(torch.rand(16, 1).expand(16, 16384), name)
+    for batch in (1, 2, 8):
+        assert_accurate(torch.rand(batch, 1).expand(batch, 16384).contiguous(), q)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "bfp2", "q8_0", "mxfp8", "mxfp6_e3m2"])
+def test_few_rows_and_short_rows(instruction_set, name):
+    """Rows are dealt to four streams, and short ones share a load of scales."""
+    for rows in (*range(1, 10), 63, 130):
+        for width in (32, 64, 288, 1056):
+            q, x = bt.quantize(varied(rows, width), name), torch.randn(2, width)
+            for each in (x[:1], x, bt.quantize(x[:1], "q8_0"), bt.quantize(x, "q8_0")):
+                exact, limit = (
+                    f(dense(each)).double() @ f(q.dequantize()).double().T for f in (torch.clone, torch.abs)
+                )
+                assert ((F.linear(each, q) - exact).abs() <= 1e-6 * limit).all()
+
+
+@pytest.mark.parametrize("name", ["mxfp8_e4m3", "mxfp8_e5m2", "fp8"])
+@pytest.mark.parametrize("exponent", [-90, 30, 90])
+def test_very_small_and_very_large_8_bit_floats(instruction_set, name, exponent):
+    for batch in (1, 3):
+        assert_accurate(torch.randn(batch, 128), bt.quantize(torch.randn(16, 128) * 2.0**exponent, name))
+
+
 @pytest.mark.parametrize("block_size", [(32, 32), (32, 1), (1, 8), (1, 48), (5, 7), (-1, -1)])
 def test_any_grid(backend, fmt, block_size):
     q = bt.quantize(varied(70, 200, dtype=torch.bfloat16), fmt, block_size=block_size)[2:, 18:]
@@ -68,7 +95,7 @@ def test_outer_scales_that_change_along_either_dim(backend):
 @pytest.mark.parametrize("name", ["mxfp4", "q4_0", "q8_0", "mxfp8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_outlier_does_not_drown_its_neighbours(backend, name, dtype):
-    weight, x = torch.randn(64, 128), torch.randn(1, 128) / 8
+    weight, x = torch.randn(64, 384), torch.randn(1, 384) / 8
     weight[:, ::16], x[:, ::16] = 0, 30_000
     assert_accurate(x.to(dtype), bt.quantize(weight.to(dtype), name))
 
@@ -76,7 +103,7 @@ def test_an_outlier_does_not_drown_its_neighbours(backend, name, dtype):
 @pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "q8_0"])
 @pytest.mark.parametrize("exponent", [-100, -40, 60])
 def test_very_small_and_very_large_activations(backend, name, exponent):
-    assert_accurate(torch.randn(2, 128).bfloat16() * 2.0**exponent, bt.quantize(torch.randn(64, 128).bfloat16(), name))
+    assert_accurate(torch.randn(2, 384).bfloat16() * 2.0**exponent, bt.quantize(torch.randn(64, 384).bfloat16(), name))
 
 
 @pytest.mark.parametrize("flush", [False, True])
@@ -90,13 +117,15 @@ def test_subnormal_e4m3_codes_count(instruction_set, flush):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("batch", [3, 20])
-def test_nan_and_inf_reach_the_output(backend, fmt, dtype, batch):
-    weight, x = torch.randn(12, 100), torch.randn(batch, 100)
+@pytest.mark.parametrize(("batch", "width"), [(3, 100), (20, 100), (2, 300), (20, 300)])
+def test_nan_and_inf_reach_the_output(backend, fmt, dtype, batch, width):
+    weight, x = torch.randn(12, width), torch.randn(batch, width)
     weight[3, 40], weight[5, 99], weight[7, 3] = (math.nan, math.inf, 0) if fmt != "nvfp4" else (0, 0, 0)
     q = bt.quantize(weight.to(dtype), fmt, block_size=32)
     if q.format.element == "e4m3":
         q.codes[9, 0] = 0x7F
+    if q.format.element == "e5m2":
+        q.codes[9, 0], q.codes[10, 77] = 0x7D, 0xFC
     for bad in (0, math.inf, math.nan):
         x[1, 3] = bad
         expected = (x.to(dtype).float()[:, None] * q.dequantize(torch.float32)).sum(-1)
@@ -139,6 +168,16 @@ def test_every_form_of_product(backend, call, which):
     result = function(*operands)
     assert type(result) is torch.Tensor
     torch.testing.assert_close(result, function(*map(dense, operands)), atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [F.linear, lambda x, q, **out: torch.matmul(x, q.t(), **out)])
+@pytest.mark.parametrize("shape", [(40,), (5, 40), (2, 5, 40)])
+def test_out_forms_run_on_the_kernels_too(function, shape, monkeypatch):
+    q, x, out = bt.quantize(torch.randn(9, 40), "mxfp4"), torch.randn(shape), torch.empty(*shape[:-1], 9)
+    expected = F.linear(x, q.dequantize())
+    monkeypatch.delattr(bt._kernels, "dequantize")
+    assert function(x, q, out=out) is out
+    torch.testing.assert_close(out, expected)
 
 
 def test_beta_zero_ignores_the_bias(backend):
@@ -196,7 +235,7 @@ def test_q8_0_activations_give_the_product_of_the_dequantized_operands(backend, 
 
 @pytest.mark.parametrize("batch", [1, 9])
 def test_nan_and_inf_with_q8_0_activations(backend, batch):
-    weight, x = torch.randn(40, 96), torch.randn(2, batch, 96)
+    weight, x = torch.randn(40, 352), torch.randn(2, batch, 352)
     x[1, 0, 50] = math.nan
     q = bt.quantize(weight, "q4_0")
     q.scale[3, 1], q.scale[20, 0] = math.inf, math.nan
@@ -209,7 +248,7 @@ def test_nan_and_inf_with_q8_0_activations(backend, batch):
 @pytest.mark.parametrize("name", ["q4_0", "int4", "mxfp8", "bfp8"])
 def test_every_batch_size_around_a_change_of_kernel(instruction_set, name):
     q = bt.quantize(varied(100, 9000, dtype=torch.bfloat16), name)
-    for batch in (2, 3, 8, 9, 16, 17, 40, 41):
+    for batch in (2, 3, 4, 5, 8, 9, 16, 17, 33, 40, 41):
         assert_accurate(torch.randn(batch, 9000).bfloat16(), q)
     for weight in (q[:, :200], q[:5, :200], q[:, :600].t()):
         assert_accurate(torch.randn(1030, weight.shape[1]).bfloat16(), weight)

@@ -12,6 +12,7 @@ using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 
 #define BT_INLINE inline __attribute__((always_inline))
 #define BT_UNROLL _Pragma("GCC unroll 16")
+#define BT_UNROLL_4 _Pragma("GCC unroll 4")
 #define BT_ROLLED _Pragma("GCC unroll 1")
 
 template <class T>

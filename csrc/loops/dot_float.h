@@ -68,6 +68,7 @@ template <Codes Kind, int Cell>
 class FloatDot {
   public:
     static constexpr int kCell = Cell, kTurn = FloatActivations::kRun;
+    static constexpr int kPerAddition = Cell;  // elements for each time that a total grows
 
     FloatDot(const Product& p, const Cells& cells)
         : reader_(p.weight->element, 0), x_(p, cells, [](Floats*) {}), bits_(p.weight->element.bits) {}
@@ -123,7 +124,7 @@ class FloatDot {
 template <int ExponentBits, int Cell>
 class Float8Dot {
   public:
-    static constexpr int kCell = Cell, kTurn = FloatActivations::kRun;
+    static constexpr int kCell = Cell, kTurn = FloatActivations::kRun, kPerAddition = 4 * kLanes;
 
     // One row meets the weights before their scales do, so it takes a part of the factor that undoes the tiny one.
     Float8Dot(const Product& p, const Cells& cells)

@@ -11,7 +11,7 @@ class IntegerDot {
     static constexpr int kVectors = Bits == 8 ? 8 : Cell / 4;  // of decoded weights
 
   public:
-    static constexpr int kCell = Cell, kTurn = kLanes * kPerLane;
+    static constexpr int kCell = Cell, kTurn = kLanes * kPerLane, kPerAddition = kTurn;
 
     IntegerDot(const Pool& pool, const Product& p, const Cells& cells)
         : rows_(p.m),
@@ -46,7 +46,7 @@ class IntegerDot {
     struct Step {
         Ints values[Planes][kVectors];  // the low plane first
         Ints corrections;               // for the bias of the weights' integers
-        Floats sums, units;
+        Floats minus_sums, units;
 
         BT_INLINE Ints dot(const Ints* w, Ints sum) const {
             if constexpr (Bits == 8) return dot_shorts<kVectors>(sum, w, values[0]);
@@ -83,12 +83,12 @@ class IntegerDot {
                 decode<IsPlain>(turn.codes, w);
                 const Floats scales = by_lane(turn.scales) * kOverflowProbe;
                 Floats zero_points{};
-                if constexpr (HasExtras) zero_points = -by_lane(turn.extras);
+                if constexpr (HasExtras) zero_points = by_lane(turn.extras);
                 Floats* const end = to + batch;
                 do {
                     Floats dot = to_floats(x->dot(w, x->corrections));
                     // Exact with 8-bit activations, where every term is an integer below 2^24.
-                    if constexpr (HasExtras) dot = fma(zero_points, x->sums, dot);
+                    if constexpr (HasExtras) dot = fma(zero_points, x->minus_sums, dot);
                     *to = fma(dot * x->units, scales, *to);
                 } while (++x, ++to < end);
             });
@@ -146,7 +146,8 @@ class IntegerDot {
                     }
                 }
                 const Ints sums = x.dot(ones, Ints{});
-                x.corrections = sums * -bias, x.sums = to_floats(sums), x.units = by_lane(units + k / Cell) * step;
+                x.corrections = sums * -bias, x.minus_sums = to_floats(-sums),
+                x.units = by_lane(units + k / Cell) * step;
             }
         }
         return row.is_accurate();

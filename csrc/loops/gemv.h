@@ -1,10 +1,10 @@
 // Products that read each weight row once, as it lies in memory. Each quarter of the rows is a stream of turns.h.
 
-// Elements in one set of totals. It bounds the buffers and the rounding error.
-constexpr Index kSpan = 8192;
+// The most elements in one set of totals.
+constexpr Index kMaxSpan = 8192;
 
 // What a stream multiplies while it has no row.
-constexpr Byte kNoCodes[kSpan + 64] = {};
+constexpr Byte kNoCodes[kMaxSpan + 64] = {};
 
 template <class Dot>
 class Gemv {
@@ -48,6 +48,8 @@ class Gemv {
     }
 
   private:
+    // A longer chain of additions could round beyond the bound that the docs give.
+    static constexpr Index kSpan = 128 * Dot::kPerAddition < kMaxSpan ? 128 * Dot::kPerAddition : kMaxSpan;
     static constexpr Index kMaxRows = 32;  // of a stream, in one task
 
     struct Stream {
@@ -62,7 +64,7 @@ class Gemv {
             return !part.data || part.stride[0] == axis.blocks * part.stride[1];
         };
         return axis.block == Dot::kCell && axis.blocks > 1 && op_.grid[0].block == 1 && op_.outer_grid[0].blocks == 1 &&
-               is_flat(op_.scale) && is_flat(extras_);
+               width_ <= kSpan && is_flat(op_.scale) && is_flat(extras_);
     }
 
     // Scales and extras for `count` elements from k, of `rows` rows from n.

@@ -62,14 +62,13 @@ BT_INLINE void take_turns(const Rows& rows, Index bytes, const X* x, Index x_ste
             BT_ROLLED for (int s = 0; s < kStreams; ++s) turn(s, i, totals[s]);
         }
     } else {
-        constexpr Index kTogether = 512 / Length;  // turns for each time that the totals are loaded
+        constexpr Index kTogether = 512 / Length;  // turns that add up in registers
         for (Index first = 0; first < turns; first += kTogether) {
             BT_ROLLED for (int s = 0; s < kStreams; ++s) {
-                Floats held[Batch];
-                BT_UNROLL for (int m = 0; m < Batch; ++m) held[m] = totals[s][m];
+                Floats held[Batch] = {};
                 const Index end = min(first + kTogether, turns);
                 BT_ROLLED for (Index i = first; i < end; ++i) turn(s, i, held);
-                BT_UNROLL for (int m = 0; m < Batch; ++m) totals[s][m] = held[m];
+                BT_UNROLL for (int m = 0; m < Batch; ++m) totals[s][m] += held[m];
             }
         }
     }
