@@ -20,7 +20,8 @@ class Gemv {
           group_(has_flat_parts() ? max<Index>(256 / op_.grid[1].blocks, 1) : 1) {}
 
     void run(const Pool& pool) const {
-        const Index quarter = divide_up(p_.n, kStreams);
+        // Streams that lie a large power of two apart would compete for the same sets of the caches.
+        const Index quarter = divide_up(p_.n, kStreams) | (p_.n > 1024);
         const Index per_task = min(round_up(divide_up(2 * kTaskElements, kStreams * width_ * p_.m), kLanes), kMaxRows);
         for_each_task(pool, divide_up(quarter, per_task), [&](Index task, int) {
             Stream streams[kStreams];
