@@ -68,6 +68,8 @@ def race(
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds):
         for contender, times in zip(contenders, samples, strict=True):
+            if times and times[0] > 10_000:  # torch takes minutes over some bfloat16 products
+                continue
             time.sleep(pause)  # lets the last contender's threads stop spinning
             if not times or times[0] < 10:  # a long call warms itself up
                 contender()

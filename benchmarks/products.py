@@ -82,6 +82,18 @@ def _ggml(name: str, times: dict[str, float]) -> float:
     return times.get(f"ggml {kind}", torch.nan)
 
 
+def _small_batches(contest: Contest) -> Iterator[tuple[str, str, float]]:
+    for batch in BATCHES:
+        x = contest.input(batch)
+        peers = {"bfloat16": contest.torch_dense(F.linear, x), "float32": partial(F.linear, x.float(), contest.dense)}
+        times = _times(contest.ours(F.linear, x) | peers)
+        dense = min(times[peer] for peer in peers)
+        for name in bt.formats():
+            yield "2 to 64", name, dense / times[name]
+            if batch == 8:
+                yield "8", name, dense / 3 / times[name]
+
+
 def _shares_of_target(contest: Contest) -> Iterator[tuple[str, str, float]]:
     """For each work and format, our speed over the target's: 1 or more meets it."""
     formats, x = bt.formats(), contest.input(1)
@@ -99,20 +111,14 @@ def _shares_of_target(contest: Contest) -> Iterator[tuple[str, str, float]]:
         yield "1", name, target / times[name]
         read = times["read"] * contest.weights[name][0].nbytes / contest.halves[0].nbytes
         yield "1, q8_0", name, max(read / 0.85, _ggml(name, times) / 1.25) / times[f"{name} q8_0"]
-    for batch in (*BATCHES, 256):
+    yield from _small_batches(contest)
+    x = contest.input(256)
+    times = _times(contest.ours(F.linear, x) | {"dense": contest.torch_dense(F.linear, x)})
+    yield from (("256", name, times["dense"] / times[name]) for name in formats)
+    for batch in (8, 256):
         x = contest.input(batch)
-        peers = {"dense": contest.torch_dense(F.linear, x)}
-        if batch in (2, 64):  # whether float32 is torch's faster dtype here shows at either end
-            peers["float32"] = partial(F.linear, x.float(), contest.dense)
-        times = _times(contest.ours(F.linear, x) | peers)
-        dense = min(times["dense"], times.get("float32", torch.inf))
-        for name in formats:
-            yield "256" if batch == 256 else "2 to 64", name, dense / times[name]
-            if batch == 8:
-                yield "8", name, dense / 3 / times[name]
-        if batch in (8, 256):
-            times = _times(contest.ours(rounded_linear, x) | contest.ggml_linears(x))
-            yield from ((f"{batch}, q8_0", name, _ggml(name, times) / times[name]) for name in formats)
+        times = _times(contest.ours(rounded_linear, x) | contest.ggml_linears(x))
+        yield from ((f"{batch}, q8_0", name, _ggml(name, times) / times[name]) for name in formats)
     gradient = contest.input(256, dim=0)
     times = _times(contest.ours(torch.mm, gradient) | {"dense": contest.torch_dense(torch.mm, gradient)})
     yield from (("g @ w", name, times["dense"] / times[name]) for name in formats)
@@ -139,7 +145,7 @@ def products(options) -> Iterator[str]:
                 shares[key].append(min(values))
 
     def cell(values: list[float]) -> str:
-        text = f"{min(values):.2f}-{max(values):.2f}"
+        text = "-".join(f"{value:.{0 if value >= 100 else 2}f}" for value in (min(values), max(values)))
         return "not run" if "nan" in text else text if min(values) >= 0.995 else f"**{text}**"
 
     yield f"| Format | {' | '.join(WORKS)} |\n{'|---' * (len(WORKS) + 1)}|"
