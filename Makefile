@@ -3,8 +3,11 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 FORMAT ?= mxfp8
 PROMPT ?= Why is the sky blue?
 
+# pip compiles no bytecode, so Python has to keep that of the modules which it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
-PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
 .PHONY: demo test lint bench clean
