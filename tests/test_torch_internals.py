@@ -51,6 +51,20 @@ def test_modes_are_noticed():
     assert torch.vmap(lambda x: x * _torch.in_plain_eager_mode())(torch.ones(1)) == 0
 
 
+def test_gradients_are_noticed():
+    plain, q = torch.ones(32), bt.quantize(torch.ones(32), "mxfp4")
+    assert _torch.may_skip_dispatch(plain, q, None)
+    assert not _torch.may_skip_dispatch(plain, q.requires_grad_(), None)
+    with torch.no_grad():
+        assert _torch.may_skip_dispatch(plain, q, None)
+
+
+def test_allocating_past_the_dispatcher():
+    with torch.device("meta"):
+        tensor = _torch.empty_strided_cpu((2, 3), (1, 2), torch.bfloat16)
+    assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu) == ((2, 3), (1, 2), torch.bfloat16, True)
+
+
 def test_schemas():
     assert _torch.is_composite(aten.linear.default)
     assert not _torch.is_composite(aten.mm.default)

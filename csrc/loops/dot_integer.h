@@ -104,8 +104,10 @@ class IntegerDot {
                 BT_UNROLL for (int i = 0; i < kLoads; ++i) lanes[i] =
                     bytes_.is_magnitude ? from_magnitudes(lanes[i]) : lanes[i] ^ flip_;
             }
-            BT_UNROLL for (int i = 0; i < kLoads; ++i) w[2 * i] = Ints(low_bytes_times<1>(Halves(lanes[i]))),
-                                                             w[2 * i + 1] = Ints(Shorts(lanes[i]) >> 8);
+            BT_UNROLL for (int i = 0; i < kLoads; ++i) {
+                w[2 * i] = Ints(low_bytes_times<1>(Halves(lanes[i])));
+                w[2 * i + 1] = Ints(Shorts(lanes[i]) >> 8);
+            }
         } else {
             BT_UNROLL for (int i = 0; i < kVectors; ++i) w[i] =
                 field_of_bytes<Bits>(lanes[i / (8 / Bits)], i % (8 / Bits));
@@ -146,7 +148,7 @@ class IntegerDot {
                     }
                 }
                 const Ints sums = x.dot(ones, Ints{});
-                x.corrections = sums * -bias, x.minus_sums = to_floats(-sums),
+                x.corrections = sums * -bias, x.minus_sums = to_floats(-sums);
                 x.units = by_lane(units + k / Cell) * step;
             }
         }

@@ -27,11 +27,9 @@ without_torch_function = _C.DisableTorchFunctionSubclass
 without_dispatch = _C._DisableTorchDispatch
 
 is_any_autocast_enabled = _C._is_any_autocast_enabled
-_count_modes, _is_transforming, _is_tracing = (
-    _C._len_torch_dispatch_stack,
-    _C._are_functorch_transforms_active,
-    _C._is_tracing,
-)
+_count_modes = _C._len_torch_dispatch_stack
+_is_transforming = _C._are_functorch_transforms_active
+_is_tracing = _C._is_tracing
 _any_requires_grad = _C._any_requires_grad
 
 # Takes a tuple of sizes, one of strides, and a dtype. It skips the dispatcher, as compiled code does.

@@ -19,7 +19,7 @@ def bind_linear(weight: Packed, shape: tuple[int, ...], dtype: torch.dtype) -> A
     `x` is a `Packed`, or like `out` and any bias a plain, contiguous CPU tensor of this dtype. Nothing checks that.
     `run` returns `out`, or None if it can no longer serve.
     """
-    backend: Any = cpu_backend()
+    backend = cpu_backend()
     if not hasattr(backend, "bind_linear") or dtype not in _DTYPES or 0 in (*shape, *weight.layout.shape):
         return None
     return backend.bind_linear(weight, math.prod(shape[:-1]), dtype, chosen_backend)

@@ -162,12 +162,8 @@ class Backend:
         if rows >= TILE_ROWS:
             return None
         product = _native.Linear(self._kernels, _operand(weight), weight.layout.dim == 0, _SCALE_KINDS[dtype], rows)
-        dense, quantized, count_threads, address_of = (
-            product.dense,
-            product.quantized,
-            torch.get_num_threads,
-            Tensor.data_ptr,
-        )
+        dense, quantized = product.dense, product.quantized
+        count_threads, address_of = torch.get_num_threads, Tensor.data_ptr
         tensors, addresses, choice = weight.tensors(), weight.handle[0], get_choice()
 
         def run(x: Any, out: Tensor, bias: Tensor | None) -> Tensor | None:

@@ -31,11 +31,8 @@ def _norm(module: Any) -> Callable[[Tensor], Tensor]:
 def _mlp(module: Any) -> Callable[[Tensor], Tensor]:
     if not hasattr(module, "gate_proj"):  # a mixture of experts
         return lambda x: module(x[None])[0]
-    widen, activate, narrow = (
-        product_of(module.gate_proj, module.up_proj),
-        module.act_fn.forward,
-        product_of(module.down_proj),
-    )
+    widen, narrow = product_of(module.gate_proj, module.up_proj), product_of(module.down_proj)
+    activate = module.act_fn.forward
 
     def forward(x: Tensor) -> Tensor:
         gate, up = widen(x).chunk(2, -1)
