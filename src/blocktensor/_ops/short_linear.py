@@ -53,7 +53,9 @@ def _plan(first: Tensor, weight: BlockTensor) -> Any:
     shape, dtype, base = first.shape, first.dtype, weight._holder.packed
     outputs = weight._geometry.size[:1]
     size = (*shape[:-1], *outputs)
-    strides, run = row_major_strides(size), _kernels.bind_linear(weight._packed, size, dtype)
+    if (run := _kernels.bind_linear(weight._packed, size, dtype)) is None:
+        return None
+    strides = row_major_strides(size)
     may_skip_dispatch, is_plain_cpu, empty = _torch.may_skip_dispatch, _torch.is_plain_cpu, _torch.empty_strided_cpu
 
     def plan(input: Any, weight: Any, bias: Any = None) -> Tensor | None:
@@ -70,4 +72,4 @@ def _plan(first: Tensor, weight: BlockTensor) -> Any:
             return None
         return run(input, empty(size, strides, dtype), bias)
 
-    return run and plan
+    return plan
