@@ -106,6 +106,64 @@ def test_very_small_and_very_large_activations(backend, name, exponent):
     assert_accurate(torch.randn(2, 384).bfloat16() * 2.0**exponent, bt.quantize(torch.randn(64, 384).bfloat16(), name))
 
 
+def assert_each_row_is_accurate(x, weight):
+    """As `assert_accurate`, but against a dense product in float32, since torch's in bfloat16 may flush subnormals."""
+    values = dense(x)
+    exact = values.double() @ weight.dequantize(torch.float32).double().T
+    plain = F.linear(values.float(), weight.dequantize().float()).to(x.dtype)
+    ours, theirs = ((each - exact).norm(dim=1) for each in (F.linear(x, weight), plain))
+    assert (ours <= torch.maximum(2e-6 * exact.norm(dim=1), 2 * theirs)).all()
+
+
+def in_each_form(x, weight):
+    """Pairs of operands for each kind of activations."""
+    yield x, weight
+    yield x.bfloat16(), weight.bfloat16()
+    yield bt.quantize(x, "mxint8"), weight
+
+
+@pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+def test_activations_of_every_exponent(instruction_set, record):
+    values = torch.randn(64, 288)
+    q, turned = bt.quantize(values, record), bt.quantize(values.t(), record).t()
+    for exponent in (-130, -126, -122, -115, -100, -92, -75, -59, 33, 41, 100, 118):
+        for weight, batch in ((q, 1), (q, 2), (q, 4), (q, 41), (turned, 2)):
+            x = torch.randn(batch, 288)
+            x[-1] *= 2.0**exponent
+            for operands in in_each_form(x, weight):
+                assert_each_row_is_accurate(*operands)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "mxfp6_e2m3", "mxint8", "int4"])
+@pytest.mark.parametrize(("activations", "weights"), [(-65, -62), (-20, -105), (-100, -25), (30, -124), (-124, 60)])
+def test_activations_and_weights_that_underflow_together(instruction_set, name, activations, weights):
+    values = torch.randn(192, 288) * 2.0**weights
+    q, turned = bt.quantize(values, name), bt.quantize(values.t(), name).t()
+    for weight, batch in ((q, 1), (q, 4), (q, 41), (turned, 4)):
+        for operands in in_each_form(torch.randn(batch, 288) * 2.0**activations, weight):
+            assert_each_row_is_accurate(*operands)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "q8_0"])
+@pytest.mark.parametrize("exponent", [-80, -124])
+def test_an_outlier_does_not_drown_tiny_neighbours(instruction_set, name, exponent):
+    for batch in (1, 4, 41):
+        weight, x = torch.randn(64, 384), torch.randn(batch, 384) * 2.0**exponent
+        weight[:, ::16], x[:, ::16] = 0, 1
+        assert_each_row_is_accurate(x.bfloat16(), bt.quantize(weight.bfloat16(), name))
+
+
+@pytest.mark.parametrize("batch", [4, 41])
+def test_outputs_that_are_done_again_get_their_addend_once(instruction_set, batch):
+    """Some panels of this weight are zero, which looks like an underflow."""
+    weight, x, out = (torch.randn(shape).bfloat16() for shape in ((256, 64), (batch, 64), (batch, 256)))
+    weight[64:192] = 0
+    q = bt.quantize(weight, "mxfp4")
+    expected = torch.addmm(out.float(), x.float(), q.dequantize(torch.float32).t()).bfloat16()
+    torch.testing.assert_close(out.addmm_(x, q.t()), expected)
+
+
 @pytest.mark.parametrize("flush", [False, True])
 def test_subnormal_e4m3_codes_count(instruction_set, flush):
     q = rebuilt(bt.quantize(torch.ones(8, 64), "mxfp8"), codes=torch.randint(8, (8, 64), dtype=torch.uint8))

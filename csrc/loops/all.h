@@ -12,6 +12,7 @@
 #include "quantize.h"
 #include "epilogue.h"
 #include "cells.h"
+#include "underflow.h"
 #include "integers.h"
 #include "turns.h"
 #include "dot_float.h"

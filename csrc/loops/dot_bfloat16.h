@@ -20,29 +20,40 @@ class Bfloat16Dot {
         // Each run of rows is stored [step][row].
         in_runs<kBatch>(p.m, [&](Index first, int rows) {
             for (Index m = 0; m < rows; ++m) {
+                Magnitudes magnitudes;
                 for (Index k = 0; k < cells.width; k += kChunk) {
                     Buffer<float> x;
                     const Index count = min<Index>(kChunk, cells.width - k);
                     cells.activations(first + m, k, count, x);
+                    magnitudes.include(x, count);
                     for (Index i = 0; i < count; i += 32) {
                         const Halves step = Halves(to_bfloat16(load<Floats>(x + i), load<Floats>(x + i + kLanes)));
                         packed(first)[(k + i) / 32 * rows + m] =
                             Ints(Kind == Weights::nibbles ? pick<ByNibble>(step, step) : step);
                     }
                 }
+                has_subnormals_ |= magnitudes.has_any_below(kSmallestNormal);
+                least_sure_results_[first + m] = magnitudes.least_sure_result(p.k);
             }
         });
     }
 
-    void run() const {
+    // False, with nothing written, if some activations are subnormal. See Note [Underflow in bfloat16 products].
+    bool run() const {
+        if (has_subnormals_) return false;
         for_each_task(pool_, divide_up(p_.n, kTaskRows), [&](Index task, int) {
             const Index first = task * kTaskRows, count = min(kTaskRows, p_.n - first);
             float sums[kMaxDotBatch][kTaskRows + kLanes];
             __builtin_memset(sums, 0, std::size_t(p_.m) * sizeof sums[0]);
             for (Index i = 0; i < count; i += kRows) multiply(first + i, &sums[0][i]);
+            for (Index m = 0; m < p_.m; ++m) {
+                if (!are_all_below(sums[m], count, least_sure_results_[m])) continue;
+                for (Index i = 0; i < count; ++i) sums[m][i] = kNan;  // and so they are done exactly
+            }
             redo_what_is_not_finite(p_, first, count, sums[0], kTaskRows + kLanes);
             for (Index m = 0; m < p_.m; ++m) finish(p_, m, first, count, sums[m]);
         });
+        return true;
     }
 
   private:
@@ -146,18 +157,20 @@ class Bfloat16Dot {
     const CodeReader reader_;
     const Index steps_;  // of 32 elements, in a row
     Scratch packed_;
+    bool has_subnormals_ = false;
+    float least_sure_results_[kMaxDotBatch];  // for each activation row
 };
 
 template <int Cell>
-void bfloat16_dot(const Pool& pool, const Product& p, const Cells& cells) {
+bool bfloat16_dot(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
     const bool has_extra = p.weight->zero_point.data || p.weight->offset.data;
-    if (e.bits == 4 && has_extra) Bfloat16Dot<Weights::nibbles, Cell, true>(pool, p, cells).run();
-    else if (e.bits == 4) Bfloat16Dot<Weights::nibbles, Cell, false>(pool, p, cells).run();
-    else if (has_extra) Bfloat16Dot<Weights::any, Cell, true>(pool, p, cells).run();
-    else if (is_int8(e) && Cell == 32) Bfloat16Dot<Weights::int8, 32, false>(pool, p, cells).run();
-    else if (e.has_nan_code) Bfloat16Dot<Weights::any_with_nan, Cell, false>(pool, p, cells).run();
-    else Bfloat16Dot<Weights::any, Cell, false>(pool, p, cells).run();
+    if (e.bits == 4 && has_extra) return Bfloat16Dot<Weights::nibbles, Cell, true>(pool, p, cells).run();
+    if (e.bits == 4) return Bfloat16Dot<Weights::nibbles, Cell, false>(pool, p, cells).run();
+    if (has_extra) return Bfloat16Dot<Weights::any, Cell, true>(pool, p, cells).run();
+    if (is_int8(e) && Cell == 32) return Bfloat16Dot<Weights::int8, 32, false>(pool, p, cells).run();
+    if (e.has_nan_code) return Bfloat16Dot<Weights::any_with_nan, Cell, false>(pool, p, cells).run();
+    return Bfloat16Dot<Weights::any, Cell, false>(pool, p, cells).run();
 }
 
 #endif

@@ -18,7 +18,10 @@ class FloatActivations {
             for (Index first = 0; first < cells.width; first += kChunk) {
                 Buffer<float> x;
                 const Index count = min<Index>(kChunk, cells.width - first);
-                if (m < p.m) cells.activations(m, first, count, x);
+                if (m < p.m) {
+                    cells.activations(m, first, count, x);
+                    if (p.m == 1) single_row_.include(x, count);
+                }
                 for (Index i = 0; i < count; i += kRun) {
                     Floats* const run = at(first + i) + m * kVectors;
                     BT_UNROLL for (int v = 0; v < kVectors; ++v) run[v] =
@@ -28,6 +31,9 @@ class FloatActivations {
             }
         }
     }
+
+    // A single row meets the weights before their scales do, when they can be as small as 2^-33.
+    bool could_underflow() const { return single_row_.has_any_below(0x1p33f * kSmallestNormal); }
 
     // As `take_turns`, with a run for a turn. `add` first gets the number of rows as a constant.
     template <bool Single, int Cell, class Add>
@@ -54,6 +60,7 @@ class FloatActivations {
 
     const Index rows_;
     Scratch memory_;
+    Magnitudes single_row_;
 };
 
 // A scale that takes a weight to Inf comes out as Inf.
@@ -72,6 +79,8 @@ class FloatDot {
 
     FloatDot(const Product& p, const Cells& cells)
         : reader_(p.weight->element, 0), x_(p, cells, [](Floats*) {}), bits_(p.weight->element.bits) {}
+
+    bool could_underflow() const { return x_.could_underflow(); }
 
     // Bytes read beyond the codes that are used.
     Index reach() const { return reach_beyond(bits_); }
@@ -131,6 +140,8 @@ class Float8Dot {
         : x_(p, cells,
              [factor = p.m == 1 ? 0x1p96f : 1](Floats* run) { by_byte(run, factor), by_byte(run + 4, factor); }),
           factor_((ExponentBits == 4 ? 0x1p24f : 0x1p16f) * (p.m == 1 ? 1 : 0x1p96f)) {}
+
+    bool could_underflow() const { return x_.could_underflow(); }
 
     Index reach() const { return 0; }
 

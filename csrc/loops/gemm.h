@@ -40,6 +40,7 @@ BT_INLINE void in_runs(Index count, Body body) {
 
 struct Float32Lanes {
     static constexpr int kValues = 1;
+    static constexpr bool kFlushesSubnormals = false;
 
     static BT_INLINE void put(Byte* to, Floats low, Floats high) { store(to, low), store(to + sizeof low, high); }
     static BT_INLINE Ints join(Floats first, Floats) { return Ints(first); }
@@ -49,6 +50,7 @@ struct Float32Lanes {
 #ifdef BT_BFLOAT16_PRODUCTS
 struct Bfloat16Lanes {
     static constexpr int kValues = 2;
+    static constexpr bool kFlushesSubnormals = true;  // see Note [Underflow in bfloat16 products]
 
     struct Alternating {
         static constexpr int of(int i) { return i / 2 + i % 2 * kLanes; }
@@ -77,14 +79,26 @@ class Gemm {
           packed_(chunks_ * p.m * kRowBytes),
           workspaces_(pool.threads * workspace_bytes_) {}
 
-    void run() const {
-        for_each_row_task(pool_, p_, [&](Index m) { pack(m); });
-        for_each_task(pool_, divide_up(p_.n, width_), [&](Index task, int worker) {
+    Index tasks() const { return divide_up(p_.n, width_); }
+
+    // Returns whether every result is written. Lanes that flush subnormals write none where that could matter, and
+    // set `is_done` for the other tasks. A run with other lanes has the same tasks, and skips those that are done.
+    bool run(bool* is_done = nullptr) {
+        bool is_complete = true;
+        for_each_row_task(pool_, p_, [&](Index m) {
+            if (!pack(m)) __atomic_store_n(&is_complete, false, __ATOMIC_RELAXED);
+        });
+        if (!is_complete) return false;
+        for_each_task(pool_, tasks(), [&](Index task, int worker) {
+            if (is_done && is_done[task]) return;
             Ints* const tile =
                 reinterpret_cast<Ints*>(static_cast<Byte*>(workspaces_.data) + worker * workspace_bytes_);
-            multiply(tile, reinterpret_cast<float*>(tile) + depth_ * width_, task * width_,
-                     min(width_, p_.n - task * width_));
+            if (!multiply(tile, reinterpret_cast<float*>(tile) + depth_ * width_, task * width_,
+                          min(width_, p_.n - task * width_)))
+                __atomic_store_n(&is_complete, false, __ATOMIC_RELAXED);
+            else if (is_done) is_done[task] = true;
         });
+        return is_complete;
     }
 
   private:
@@ -104,16 +118,23 @@ class Gemm {
             Lanes::put(to + i * 4 / kValues, load<Floats>(values + i), load<Floats>(values + i + kLanes));
     }
 
-    void pack(Index m) const {
+    // False if the lanes would lose some activations.
+    bool pack(Index m) {
         Buffer<float> x;
+        Magnitudes magnitudes;
         for (Index chunk = 0, k = 0; chunk < chunks_; ++chunk, k += depth_ * kValues) {
             const Index count = min(depth_ * kValues, p_.k - k);
             load_activations(p_, m, k, count, x);
             put(x, count, packed(chunk, m));
+            if constexpr (Lanes::kFlushesSubnormals) magnitudes.include(x, count);
         }
+        if constexpr (!Lanes::kFlushesSubnormals) return true;
+        least_sure_results_[m] = magnitudes.least_sure_result(p_.k);
+        return !magnitudes.has_any_below(kSmallestNormal);
     }
 
-    void multiply(Ints* tile, float* sums, Index n, Index width) const {
+    // False, with nothing written, if the results are so small that the lanes may have lost a part of them.
+    bool multiply(Ints* tile, float* sums, Index n, Index width) const {
         const Index panels = divide_up(width, kPanel),
                     turns = divide_up(p_.k, kValues) * divide_up(p_.m, kRowsPerBlock);
         Lookahead ahead =
@@ -129,7 +150,11 @@ class Gemm {
                 });
             }
         }
+        for (Index m = 0; Lanes::kFlushesSubnormals && m < p_.m; ++m) {
+            if (are_all_below(sums + m * width_, width, least_sure_results_[m])) return false;
+        }
         for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, sums + m * width_);
+        return true;
     }
 
     // The operand's rows are outputs: squares of lanes are transposed.
@@ -210,4 +235,15 @@ class Gemm {
     const Index depth_, chunks_, width_;  // lanes per chunk of the depth, and outputs per task
     const Index workspace_bytes_;
     Scratch packed_, workspaces_;
+    float least_sure_results_[kMaxBatch];  // for each activation row, if the lanes flush subnormals
 };
+
+#ifdef BT_BFLOAT16_PRODUCTS
+inline void bfloat16_gemm(const Pool& pool, const Product& p) {
+    Gemm<Bfloat16Lanes> gemm(pool, p);
+    const Scratch memory(gemm.tasks() * Index(sizeof(bool)));
+    bool* const is_done = static_cast<bool*>(memory.data);
+    for (Index task = 0; task < gemm.tasks(); ++task) is_done[task] = false;
+    if (!gemm.run(is_done)) Gemm<Float32Lanes>(pool, p).run(is_done);
+}
+#endif

@@ -142,7 +142,7 @@ void gemv(const Pool& pool, const Product& p, const Cells& cells, const Dot& dot
     Gemv<Dot>(p, cells, dot).run(pool);
 }
 
-// For grids that have no cells.
+// For grids that have no cells, and for activations with which the other loops could underflow.
 inline void exact_gemv(const Pool& pool, const Product& p) {
     const Decoder decode(*p.weight);
     const Scratch memory((p.m * p.k + kLanes) * Index(sizeof(float)));

@@ -48,7 +48,9 @@ class IntegerRow {
     bool is_accurate() const {
         // A third or less of the error that rounding the result to the activations' type adds anyway.
         const float tolerance = p_.x.type == Number::bfloat16 ? 0x1p-11f : 0x1p-14f;
-        return sum_lanes(error_) <= tolerance * tolerance * sum_lanes(energy_);
+        // The squares of tiny losses underflow, so any loss counts as an error that is safely above that range.
+        const float least_error = sum_lanes(losses_) == 0 ? 0 : 0x1p-110f;
+        return sum_lanes(error_) + least_error <= tolerance * tolerance * sum_lanes(energy_);
     }
 
   private:
@@ -91,7 +93,7 @@ class IntegerRow {
                     const Floats value = load<Floats>(x + i), shifted = value * inverse[j] + 0x1.8p23f;
                     const Floats lost = value - (shifted - 0x1.8p23f) * unit[j];
                     narrow<std::uint16_t>(reinterpret_cast<Byte*>(values + i), Ints(shifted) & 0xFFFF);
-                    error_ = fma(lost, lost, error_);
+                    error_ = fma(lost, lost, error_), losses_ += abs(lost);
                     energy_ += Ints(abs(value)) == amax[j] ? Floats{} : value * value;
                 }
             }
@@ -101,7 +103,7 @@ class IntegerRow {
     const Product& p_;
     const Cells& cells_;
     const Index m_;
-    Floats error_{}, energy_{};
+    Floats error_{}, losses_{}, energy_{};
 };
 
 // A vector of the low or the high bytes of 16-bit integers, where an integer is 256 * high + low with both signed.

@@ -29,14 +29,15 @@ BT_INLINE auto with_cell(const Cells& cells, Body body) {
 
 inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     if (!cells.fit_weight) return exact_gemv(pool, p);
+    const auto run = [&](const auto& dot) { dot.could_underflow() ? exact_gemv(pool, p) : gemv(pool, p, cells, dot); };
     with_cell(cells, [&](auto cell) {
         const Operand& op = *p.weight;
-        if (op.offset.data) gemv(pool, p, cells, FloatDot<Codes::offset, cell>(p, cells));
-        else if (op.zero_point.data) gemv(pool, p, cells, FloatDot<Codes::zero_point, cell>(p, cells));
-        else if (op.element.kind == Element::integer) gemv(pool, p, cells, FloatDot<Codes::integers, cell>(p, cells));
-        else if (op.element.has_nan_code) gemv(pool, p, cells, Float8Dot<4, cell>(p, cells));
-        else if (op.element.exponent_bits == 5) gemv(pool, p, cells, Float8Dot<5, cell>(p, cells));
-        else gemv(pool, p, cells, FloatDot<Codes::floats, cell>(p, cells));
+        if (op.offset.data) run(FloatDot<Codes::offset, cell>(p, cells));
+        else if (op.zero_point.data) run(FloatDot<Codes::zero_point, cell>(p, cells));
+        else if (op.element.kind == Element::integer) run(FloatDot<Codes::integers, cell>(p, cells));
+        else if (op.element.has_nan_code) run(Float8Dot<4, cell>(p, cells));
+        else if (op.element.exponent_bits == 5) run(Float8Dot<5, cell>(p, cells));
+        else run(FloatDot<Codes::floats, cell>(p, cells));
     });
 }
 
@@ -45,7 +46,7 @@ inline void float_product(const Pool& pool, const Product& p) {
     if (!p.transposed && p.k && (p.m <= (kLanes == 8 ? 2 : 1) * kMaxFloatBatch || p.n < 8))
         return in_batches(p, kMaxFloatBatch, [&](const Product& part) { float_gemv(pool, part, Cells(part)); });
 #ifdef BT_BFLOAT16_PRODUCTS
-    if (takes_bfloat16(pool, p)) return Gemm<Bfloat16Lanes>(pool, p).run();
+    if (takes_bfloat16(pool, p)) return bfloat16_gemm(pool, p);
 #endif
     Gemm<Float32Lanes>(pool, p).run();
 }
@@ -104,8 +105,9 @@ inline void multiply_batch(const Pool& pool, const Product& p) {
     // It decodes again for every eight rows, which costs little only for some codes.
     const bool is_cheap = p.weight->element.bits == 4 || is_int8(p.weight->element);
     if (takes_bfloat16(pool, p) && cells.fit_weight && p.m >= (is_cheap ? 2 : 3) &&
-        p.m <= (is_cheap ? kMaxDotBatch : 16))
-        return with_cell(cells, [&](auto cell) { bfloat16_dot<cell>(pool, p, cells); });
+        p.m <= (is_cheap ? kMaxDotBatch : 16) &&
+        with_cell(cells, [&](auto cell) { return bfloat16_dot<cell>(pool, p, cells); }))
+        return;
 #endif
 #ifdef BT_INTEGER_PRODUCTS
     if (cells.fit_weight && integer_product(pool, p, cells)) return;
