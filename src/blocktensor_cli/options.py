@@ -7,6 +7,7 @@ from typing import Any
 
 CONVENTIONS = ["blocktensor", "compressed-tensors", "fp8", "gguf", "dense"]
 DTYPES = ["float32", "bfloat16", "float16"]
+ENCODINGS = "UTF-8, UTF-16, UTF-32 or Windows-1252"
 SOURCE = "a folder, a .safetensors or .gguf file, or a Hugging Face hub name"
 
 
@@ -46,7 +47,9 @@ def add_rounding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale-rule", metavar="RULE", help="such as search, published or rceil (default: the one that measures best)"
     )
-    parser.add_argument("--calibration", metavar="FILE", help="a text file by which to make up for rounding errors")
+    parser.add_argument(
+        "--calibration", metavar="FILE", help=f"a text file by which to make up for rounding errors, in {ENCODINGS}"
+    )
 
 
 def calibration_text(args: argparse.Namespace) -> str | None:
