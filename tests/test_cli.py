@@ -40,7 +40,9 @@ def test_generate(folder, capsys):
     bt.quantize_model(model, "mxfp4")
     ids = model.generate(**tokenizer("hi", return_tensors="pt"), max_new_tokens=9)[0, 2:]
     text, report = out.rsplit("\n\n", 1)
-    assert text == terminal._inert(tokenizer.decode(ids))
+    capsys.readouterr()
+    terminal.emit(tokenizer.decode(ids))
+    assert text == capsys.readouterr().out
     assert re.fullmatch(
         r"size: +435\.5 kB -> 59\.0 kB in mxfp4\nspeed: +[\d.]+ tokens/s, first of 9 tokens after [\d.]+ s\n"
         rf"kernels: {re.escape(str(bt.backend_info()))}, \d+ threads?\n",

@@ -1,7 +1,10 @@
-"""Rounded activations, joined projections, and the decoder that `generate` runs."""
+"""Rounded activations, joined projections, and the loop of `generate`."""
 
 import copy
+import math
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,11 +14,11 @@ from torch import nn
 
 import blocktensor as bt
 from blocktensor._kernels import Packed
-from blocktensor._models import decoder, generation
+from blocktensor._models import decoder_scope, generation
 from blocktensor._models.quantizer import parameter_bytes
 
-from .helpers import relative_error, run
-from .tiny_models import greedy, logits, save_tiny_model, tiny_model
+from .helpers import failure, run
+from .tiny_models import greedy, logits, save_overflowing_model, save_tiny_model, tiny_model
 
 
 def record_inputs(monkeypatch):
@@ -76,29 +79,6 @@ def test_generate_with_rounded_activations(tmp_path, monkeypatch):
     assert inputs == {Packed}
 
 
-KINDS = ["llama", "llama_yarn", "qwen2", "qwen3", "qwen3_moe", "mistral"]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    ("skip", "dtype"), [((), torch.float32), (("*k_proj", "*down_proj"), torch.float32), ((), torch.bfloat16)]
-)
-def test_the_decoder_gives_the_logits_of_transformers(kind, skip, dtype):
-    model, ids = tiny_model(kind), torch.tensor([5, 17, 99, 3, 42, 200, 7])
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms and biases start as ones and zeros
-            nn.init.uniform_(parameter, 0.5, 1.5)
-    bt.quantize_model(model.to(dtype), "q4_0", skip=skip)
-    with torch.inference_mode():
-        expected = logits(model)[0, 3:].float()
-        exact = logits(copy.deepcopy(model).float())[0, 3:]
-        generation.prepare(model, None)
-        assert decoder.suits(model, len(ids))
-        step = decoder.Decoder(model, len(ids))
-        result = torch.cat([step(part) for part in ids.split([4, 1, 1, 1])])
-    assert relative_error(result, exact) <= max(1e-5, 1.5 * relative_error(expected, exact))
-
-
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2"])
 def test_generate_follows_the_settings_of_the_model(kind, tmp_path):
     model = bt.load_model(save_tiny_model(tmp_path, kind))
@@ -111,3 +91,71 @@ def test_generate_follows_the_settings_of_the_model(kind, tmp_path):
         assert "".join(pieces) == tokenizer.decode(expected)
     model.generation_config.eos_token_id = expected[1]
     assert generation.generate(model, tokenizer, ids, 3, pieces.append).tokens == 2
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return tf.AutoTokenizer.from_pretrained(save_tiny_model(tmp_path_factory.mktemp("tokenizer")))
+
+
+@pytest.fixture(params=["decoder", "transformers"])
+def model(request):
+    """A model whose logits are the bias of its head, for each of the two loops."""
+    model = tiny_model("qwen2")
+    model.lm_head = nn.Linear(64, 256).eval().requires_grad_(False)
+    model.lm_head.weight.zero_()
+    if request.param == "transformers":
+        model.model.register_forward_hook(lambda *args: None)
+    assert decoder_scope.suits(model, 9) == (request.param == "decoder")
+    return model
+
+
+def answer(model, tokenizer, **options):
+    pieces = []
+    generation.generate(model, tokenizer, torch.tensor([[5, 17]]), 4, pieces.append, **options)
+    return "".join(pieces)
+
+
+@pytest.mark.parametrize(("where", "value"), [(7, math.nan), (7, math.inf), (slice(None), -math.inf)])
+@pytest.mark.parametrize("options", [{}, {"remove_invalid_values": True}, {"suppress_tokens": [7]}])
+def test_logits_that_are_not_finite_are_an_error(model, tokenizer, where, value, options):
+    model.lm_head.bias[where] = value
+    with pytest.raises(ValueError, match=r"logits hold NaN or Inf; check"):
+        answer(model, tokenizer, **options)
+    assert not model._forward_hooks
+
+
+def test_masked_tokens_are_no_error_unless_none_is_left(model, tokenizer):
+    model.lm_head.bias.fill_(-math.inf)[[40, 41]] = torch.tensor([2.0, 1.0])
+    assert answer(model, tokenizer) == tokenizer.decode([40] * 4)
+    assert answer(model, tokenizer, suppress_tokens=[40]) == tokenizer.decode([41] * 4)
+    with pytest.raises(ValueError, match="leave no token to choose"):
+        answer(model, tokenizer, suppress_tokens=[40, 41])
+
+
+def test_logits_are_checked_at_every_step(model, tokenizer):
+    model.lm_head.bias[40] = 9
+    model.model.embed_tokens.weight.data[40] = math.nan
+    with pytest.raises(ValueError, match="logits hold NaN or Inf"):
+        answer(model, tokenizer)
+
+
+def test_settings_that_only_transformers_implements(model, tokenizer):
+    model.lm_head.bias[40] = 9
+    letter, ids = tokenizer.decode([40]), torch.tensor([[40] * 6])
+    assert answer(model, tokenizer, stop_strings=[2 * letter]) == 2 * letter
+    assert generation.generate(model, tokenizer, ids, 8, len, prompt_lookup_num_tokens=3).tokens == 8
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_command_names_an_overflow_of_float16(kind, tmp_path):
+    arguments = ("generate", save_overflowing_model(tmp_path, kind), "--max-new-tokens", 2)
+    assert "overflow float16; use --dtype bfloat16" in failure(*arguments)
+    run(*arguments, "--dtype", "bfloat16")
+
+
+def test_ranks_name_an_overflow_of_float16(tmp_path):
+    command = [sys.executable, "-m", "blocktensor_cli", "generate", save_overflowing_model(tmp_path), "--ranks", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "overflow float16; use --dtype bfloat16" in result.stderr

@@ -55,3 +55,14 @@ def save_tiny_model(folder, kind="llama", chat_template=None, **options):
     tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template).save_pretrained(folder)
     tiny_model(kind, **options).save_pretrained(folder)
     return str(folder)
+
+
+def save_overflowing_model(folder, kind="llama"):
+    """A float16 model whose weights are finite, and whose activations are too large for that type."""
+    save_tiny_model(folder, kind)
+    model = tiny_model(kind)
+    for name, parameter in model.named_parameters():
+        if ".0.mlp." in name and parameter.ndim == 2:
+            parameter.data *= 1000
+    model.half().save_pretrained(folder)
+    return str(folder)

@@ -1,9 +1,12 @@
-"""Every private name of transformers that the package uses. tests/test_transformers.py pins what they do."""
+"""Every private name of transformers that the package uses, and those of the modules that its models are made of.
+
+tests/test_transformers.py and tests/test_decoder.py pin what they do.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import (
     ConversionOps,
     WeightConverter,
@@ -35,6 +38,17 @@ def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return revert_weight_conversion(model, state)
     finally:
         model._weight_conversions = []
+
+
+def attention_implementation(config: Any) -> str | None:
+    """The name of the function that the model's attention layers call, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """All that run before or after the module's `forward`, with those that are registered for every module."""
+    shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [hook for hooks in (*shared, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]
 
 
 def ignore_on_load(model: Any, pattern: str) -> None:

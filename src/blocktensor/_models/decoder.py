@@ -1,6 +1,7 @@
 """The forward pass of Llama and its kin for one sequence, in a fraction of the torch calls that transformers makes.
 
 Each product empties the processor's caches, so the calls between two products cost several times what they usually do.
+`decoder_scope.suits` says for which models it gives what transformers does.
 """
 
 from collections.abc import Callable
@@ -12,14 +13,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .joining import product_of
-
-_MODELS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM")
-
-
-def suits(model: Any, length: int) -> bool:
-    """Whether `Decoder` gives what the model does, for a sequence of up to `length` tokens."""
-    window = getattr(model.config, "sliding_window", None) or length
-    return type(model).__name__ in _MODELS and length <= window and model.device.type == "cpu"
 
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
@@ -53,7 +46,8 @@ class _Layer:
         self.head_norms = []
         if hasattr(attention, "q_norm"):
             self.head_norms = [(_norm(attention.q_norm), 0, self.heads), (_norm(attention.k_norm), self.heads, groups)]
-        self.cache = torch.empty(2, 1, groups, length, attention.head_dim)  # keys, and values
+        # The keys, and then the values.
+        self.cache = torch.empty(2, 1, groups, length, attention.head_dim, dtype=torch.float32, device="cpu")
         self.by_position = self.cache.flatten(0, 2).transpose(0, 1)
 
     def __call__(self, x: Tensor, start: int, cos: Tensor, sin: Tensor, only_last: bool) -> Tensor:
@@ -72,8 +66,10 @@ class _Layer:
             mixed = F.scaled_dot_product_attention(queries, keys, values, scale=self.scale)
         else:
             queries = heads[None, :, : self.heads].transpose(1, 2)
+            # torch's is_causal puts the first query at the first key, which is right only while the cache was empty.
+            mask = torch.ones(count, start + count, dtype=torch.bool, device="cpu").tril_(start) if start else None
             mixed = F.scaled_dot_product_attention(
-                queries, keys, values, None, 0, True, scale=self.scale, enable_gqa=True
+                queries, keys, values, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
             )
             mixed = mixed.transpose(1, 2)
         x = self.mix(mixed.reshape(x.shape[0], -1).to(x.dtype)).add_(x)
@@ -81,7 +77,7 @@ class _Layer:
 
 
 class Decoder:
-    """Takes a prompt and then a token at a time, and gives the logits of the next one."""
+    """Takes a sequence in chunks of any size, and gives the logits of the token that follows each chunk."""
 
     def __init__(self, model: Any, length: int) -> None:
         body = model.model
@@ -93,7 +89,9 @@ class Decoder:
     def __call__(self, ids: Tensor) -> Tensor:
         """From ids of shape [n] to float32 logits of shape [1, vocabulary]."""
         start, self.position = self.position, self.position + len(ids)
-        cos, sin = (each[0, :, None] for each in self.rotary(torch.empty(0), torch.arange(start, self.position)[None]))
+        positions = torch.arange(start, self.position, dtype=torch.int64, device="cpu")
+        like = torch.empty(0, dtype=torch.float32, device="cpu")  # gives the angles their dtype and device
+        cos, sin = (each[0, :, None] for each in self.rotary(like, positions[None]))
         sin[..., : sin.shape[-1] // 2].neg_()
         x = self.embed(ids)
         for layer in self.layers:

@@ -1,18 +1,21 @@
 """Greedy generation with a causal language model of transformers, and its timing."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from transformers import TextStreamer
+from transformers import LogitsProcessorList, TextStreamer
 
 from .. import _torch
 from .._checkpoint.entries import Checkpoint
 from .._formats import Format
-from . import decoder
+from . import decoder, decoder_scope
 from .activations import round_inputs
+from .defaults import standard_defaults
 from .joining import join_projections
 
 
@@ -40,6 +43,7 @@ class Timing(NamedTuple):
     tokens_per_second: float | None  # after the first token, which also pays for the prompt
 
 
+@standard_defaults()
 def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
     """Token ids of shape [1, n], through the chat template if there is one."""
     if tokenizer.chat_template:
@@ -56,6 +60,35 @@ def encode_prompt(tokenizer: Any, prompt: str) -> torch.Tensor:
     return encoded["input_ids"]
 
 
+class NoTokenError(ValueError):
+    """The scores of a step single out no token, and argmax would answer with token 0."""
+
+
+def _check_logits(model: Any, logits: torch.Tensor) -> None:
+    """Models mask tokens with -inf, so only the largest logit has to be finite. Any NaN makes it NaN."""
+    if math.isfinite(logits.amax()):
+        return
+    if model.dtype == torch.float16:
+        raise NoTokenError(
+            "the model's logits hold NaN or Inf, most likely because its activations overflow float16; "
+            "use --dtype bfloat16 or --dtype float32"
+        )
+    raise NoTokenError(
+        "the model's logits hold NaN or Inf; check that the checkpoint's weights are finite, "
+        "and that they and the activations fit the range of their formats"
+    )
+
+
+def _check_scores(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """The last logits processor. The others may force a token with inf, or mask all but one."""
+    if not float(scores.amax()) > -math.inf:
+        raise NoTokenError(
+            "the model's generation settings leave no token to choose; "
+            "check suppress_tokens, bad_words_ids and the penalties in its generation_config.json"
+        )
+    return scores
+
+
 class _Streamer(TextStreamer):
     def __init__(self, tokenizer: Any, emit: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -63,7 +96,7 @@ class _Streamer(TextStreamer):
         self.times: list[float] = []  # of the prompt, and then of each token
 
     def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
+        self.times += [time.perf_counter()] * (value.numel() if self.times else 1)  # a step may give several tokens
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
@@ -82,8 +115,10 @@ def _decode(
     """The loop of `model.generate`, which has made the processors and criteria that the model's settings ask for."""
     step, new = decoder.Decoder(model, length), ids[0]
     while True:
-        scores = logits_processor(ids, step(new))
-        new = torch.tensor([scores.numpy().argmax()])  # many times faster than torch's
+        _check_logits(model, logits := step(new))
+        scores = logits_processor(ids, logits)
+        best = scores.numpy().argmax()  # many times faster than torch's
+        new = torch.tensor([best], dtype=ids.dtype, device=ids.device)
         ids = torch.cat([ids, new[None]], 1)
         streamer.put(new)
         if stopping_criteria(ids, scores):
@@ -91,19 +126,29 @@ def _decode(
             return ids
 
 
+@standard_defaults()
 def generate(
     model: Any, tokenizer: Any, ids: torch.Tensor, max_new_tokens: int, emit: Callable[[str], None], **options: Any
 ) -> Timing:
-    """Decode greedily, and pass the text to `emit` as it comes. Stops at the end of the model's context."""
+    """Decode greedily, and pass the text to `emit` as it comes. Stops at the end of the model's context.
+
+    Raises `NoTokenError` at the first step whose logits are not finite. All ranks get the same logits, so all raise.
+    """
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or ids.shape[1] + max_new_tokens
     if ids.shape[1] >= context:
         raise ValueError(f"the prompt has {ids.shape[1]} tokens but the model's context is {context}; shorten it")
     streamer, length = _Streamer(tokenizer, emit), min(ids.shape[1] + max_new_tokens, context)
     is_sharded = torch.distributed.is_initialized()
-    if not is_sharded and decoder.suits(model, length):
-        options["custom_generate"] = partial(_decode, streamer, length)
-    # DTensor cannot make views of parameters under inference_mode.
-    with torch.no_grad() if is_sharded else torch.inference_mode():
+    with ExitStack() as cleanup:
+        if not is_sharded and decoder_scope.suits(model, length, **options):
+            options["custom_generate"] = partial(_decode, streamer, length)
+        else:
+            options["tokenizer"] = tokenizer  # for stop strings
+            # A logits processor would come too late, since the model's own ones can turn NaN into numbers.
+            hook = model.register_forward_hook(lambda _, args, output: _check_logits(model, output.logits[:, -1]))
+            cleanup.enter_context(hook)
+        # DTensor cannot make views of parameters under inference_mode.
+        cleanup.enter_context(torch.no_grad() if is_sharded else torch.inference_mode())
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
@@ -111,7 +156,9 @@ def generate(
             do_sample=False,
             num_beams=1,
             streamer=streamer,
+            logits_processor=LogitsProcessorList([_check_scores]),
             **options,
         )
     start, first, *rest = streamer.times
-    return Timing(1 + len(rest), first - start, len(rest) / (rest[-1] - first) if rest else None)
+    seconds = streamer.times[-1] - first
+    return Timing(1 + len(rest), first - start, len(rest) / seconds if seconds else None)

@@ -43,6 +43,11 @@ def product_of(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
     return lambda input: torch.cat([layer(input) for layer in layers], -1)
 
 
+def is_joined_forward(function: object) -> bool:
+    """Whether it is the `forward` that `join_projections` gives to a layer."""
+    return isinstance(function, partial) and isinstance(getattr(function.func, "__self__", None), _Joined)
+
+
 @torch.no_grad()
 def join_projections(model: nn.Module) -> None:
     """Join q, k and v, and gate and up, with the lossless `cat`. Their weights become views of the result."""
