@@ -9,7 +9,7 @@ from blocktensor._models import calibration
 
 from .checkpoints import foreign
 from .helpers import ALL_FORMATS, ROOT, assert_same_bits, assert_same_tensors, failure, run
-from .tiny_models import save_tiny_model, tiny_model
+from .tiny_models import save_overflowing_model, save_tiny_model, tiny_model
 
 TEXT = ROOT / "LICENSE"
 
@@ -148,3 +148,16 @@ def test_calibrated_experts_in_the_form_of_another_convention(tmp_path):
         for name in ("calibrated", "plain")
     ]
     assert errors[0] < errors[1]
+
+
+@pytest.mark.parametrize("size", [0, 4e-23, 1e-20, 1e18])
+def test_inputs_whose_squares_are_at_the_ends_of_float32(size):
+    original, x = nn.Linear(64, 8), torch.zeros(1, 64)
+    x[0, 0] = size
+    assert quantized(original, "q8_0", calibration=x).weight.dequantize().allclose(original.weight, atol=0.01)
+
+
+def test_the_command_names_activations_that_overflow(tmp_path):
+    arguments = (save_overflowing_model(tmp_path / "in"), tmp_path / "out", "--format", "q8_0", "--calibration", TEXT)
+    assert "hold NaN or Inf; check the samples" in failure("quantize", *arguments)
+    assert not (tmp_path / "out").exists()

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 
 import pytest
@@ -7,9 +8,10 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer
 
 import blocktensor as bt
+from blocktensor._models import evaluation
 
 from .helpers import ROOT, failure, run
-from .tiny_models import save_tiny_model, tiny_model
+from .tiny_models import save_overflowing_model, save_tiny_model, tiny_model
 
 TEXT = "Ünïcode first.\n" + (ROOT / "LICENSE").read_text()[:700]
 
@@ -55,7 +57,7 @@ def test_the_figures_are_those_of_torch(folder):
     assert result["original"]["perplexity"] == pytest.approx(float(theirs.loss.exp()), rel=1e-4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_encodings_and_line_ends_give_the_same_figures(encoding, folder, tmp_path):
     (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert scores(folder, tmp_path / "a.txt", "--format", "int4") == scores(
@@ -92,7 +94,7 @@ def test_the_table_and_the_report(folder, tmp_path):
     [
         (b"", "too short, with 0 tokens"),
         (b"Hello", "5 tokens; give at least 512"),
-        (b"caf\xe9 au lait", "not text in UTF-8 or UTF-16"),
+        (bytes(range(256)) * 9, "not text in UTF-8, UTF-16"),
         (None, "cannot read"),
     ],
 )
@@ -100,3 +102,39 @@ def test_bad_text(data, message, folder, tmp_path):
     if data is not None:
         (tmp_path / "a.txt").write_bytes(data)
     assert message in failure("eval", folder, "--format", "mxfp4", "--text", tmp_path / "a.txt")
+
+
+def test_an_original_whose_logits_are_not_finite_is_an_error(folder, tmp_path):
+    save_tiny_model(tmp_path)
+    model = tiny_model("llama")
+    model.model.norm.weight.data[3] = math.nan
+    model.save_pretrained(tmp_path)
+    assert "logits hold NaN or Inf" in failure("eval", tmp_path, "--format", "q8_0", "--text", folder / "text.txt")
+
+
+def test_a_format_whose_logits_are_not_finite_has_no_figures(folder, tmp_path, capsys):
+    save_tiny_model(tmp_path)
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = 1e8  # more than q8_0's float16 scale can reach
+    model.save_pretrained(tmp_path)
+    flags = ("--format", "q8_0,mxfp8", "--scale-rule", "published", "--report", tmp_path / "a.html")
+    broken, sound = json.loads(run("eval", tmp_path, "--text", folder / "text.txt", "--json", *flags))["formats"]
+    figures = ("kl", "kl_standard_error", "perplexity", "top1_agreement", "tokens_per_second")
+    assert all(broken[name] is None and sound[name] is not None for name in figures)
+    assert "warning: q8_0 has no figures" in capsys.readouterr().err
+
+
+def test_a_model_that_overflows_float16_has_a_quality_but_no_speed(folder, tmp_path, capsys):
+    arguments = ("eval", save_overflowing_model(tmp_path), "--text", folder / "text.txt", "--format", "q8_0", "--json")
+    (score,) = json.loads(run(*arguments))["formats"]
+    assert score["kl"] > 0
+    assert score["tokens_per_second"] is None
+    assert "overflow float16" in capsys.readouterr().err
+
+
+def test_masked_tokens_do_not_spoil_the_figures(tmp_path):
+    model, window = tiny_model("llama"), torch.randint(9, 256, (1, 33))
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits.index_fill(-1, torch.arange(9), -math.inf))
+    with (tmp_path / "scratch").open("w+b") as scratch:
+        figures = evaluation.quality(model, [window], scratch, is_original=True)
+    assert all(map(math.isfinite, figures))

@@ -184,5 +184,8 @@ def _checked(op: str, weight: Weight, moments: list[Moments]) -> list[Moments] |
     depth = weight.parameter.shape[-2 if weight.is_transposed else -1]
     totals = [each.total for each in moments if each.total is not None]
     if not all(bool(total.isfinite().all()) for total in totals):
-        raise ValueError(f"{op}: the inputs of {weight.names[0]} hold NaN or Inf; check the samples, or use float32")
+        raise ValueError(
+            f"{op}: the inputs of {weight.names[0]} hold NaN or Inf; check the samples and the earlier weights, or use "
+            "a float32 model, which `blocktensor convert --dtype float32` makes of a checkpoint"
+        )
     return moments if totals and all(len(total) == depth for total in totals) else None

@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 from .._checkpoint.entries import Checkpoint
 from .._checkpoint.settings import model_dtype
 from . import generation, loading
+from .defaults import standard_defaults
 from .quantizer import parameter_bytes, quantize_model
 from .summary import Summary
 
@@ -42,16 +44,22 @@ def _log_probabilities(model: Any, window: Tensor) -> Iterator[Tensor]:
     return (run.float().log_softmax(-1) for run in logits.tensor_split(_RUNS_PER_WINDOW))
 
 
+@standard_defaults()
 def quality(
     model: Any, windows: Sequence[Tensor], original: Any, is_original: bool
 ) -> tuple[float, float, float, float]:
-    """`original` is a scratch file of log probabilities, which would not fit in memory for a large vocabulary."""
+    """`original` is a scratch file of log probabilities, which would not fit in memory for a large vocabulary.
+
+    Every figure is NaN if the model's logits are not finite, apart from the -inf with which it may mask tokens.
+    """
     original.seek(0)
     divergences, counts, surprise, agreeing = [], [], 0.0, 0
     for window in windows:
         for ours, targets in zip(
             _log_probabilities(model, window), window[0, 1:].tensor_split(_RUNS_PER_WINDOW), strict=True
         ):
+            if ours.amax().isnan():  # log_softmax turns inf into NaN too
+                return math.nan, math.nan, math.nan, math.nan
             if is_original:
                 original.write((theirs := ours).numpy().data)
             else:
@@ -62,7 +70,7 @@ def quality(
             divergences.append(float(terms.sum(1).mean()))
             counts.append(len(ours))
     error = float(np.std(divergences, ddof=1)) / math.sqrt(len(divergences))
-    perplexity = float(torch.tensor(surprise / sum(counts), dtype=torch.float64).exp())
+    perplexity = float(torch.tensor(surprise / sum(counts), dtype=torch.float64, device="cpu").exp())
     return float(np.average(divergences, weights=counts)), error, perplexity, agreeing / sum(counts)
 
 
@@ -73,6 +81,19 @@ def _layer_errors(summary: Summary) -> dict[str, float]:
         if weight.error is not None and (match := re.match(r".*?\.\d+(?=\.)", weight.name)):
             layers[match[0]].append(weight.error**2)
     return {name: math.sqrt(statistics.fmean(errors)) for name, errors in layers.items()}
+
+
+def _speed(model: Any, tokenizer: Any, window: Tensor, name: str) -> float | None:
+    generation.prepare(model, None)
+    prompt = window[:, : max(min(window.shape[1] // 4, 16), 1)]
+    try:
+        timing = generation.generate(
+            model, tokenizer, prompt, _SPEED_TOKENS, lambda text: None, min_new_tokens=_SPEED_TOKENS
+        )
+    except generation.NoTokenError as error:
+        warnings.warn(f"{name} has no speed, because `blocktensor generate` would fail: {error}", stacklevel=1)
+        return None
+    return timing.tokens_per_second
 
 
 def evaluate(
@@ -88,14 +109,21 @@ def evaluate(
             model = loading.model_from(checkpoint, torch.float32)
             summary = quantize_model(model, name, **options) if index else Summary((), 0, 0)
             figures = quality(model, windows, original, is_original=not index)
+            if is_broken := math.isnan(figures[0]):
+                if not index:
+                    raise ValueError(
+                        f"{checkpoint.path}: the model's logits hold NaN or Inf in float32, before any quantizing; "
+                        "check that the checkpoint's weights are finite"
+                    )
+                warnings.warn(
+                    f"{name} has no figures, because the model's logits hold NaN or Inf in it; "
+                    "use a format with a wider range, or --skip the weights that exceed it",
+                    stacklevel=1,
+                )
             torch.nn.Module.to(model, dtype)  # transformers refuses this for what it loaded as quantized
             size, rows = parameter_bytes(model), [row for row in summary.weights if row.format]
             counted = sum(math.prod(row.shape) for row in rows) or sum(each.numel() for each in model.parameters())
             bits = 8 * (sum(row.bytes_after for row in rows) or size) / counted
-            generation.prepare(model, None)
-            prompt = windows[0][:, : max(min(windows[0].shape[1] // 4, 16), 1)]
-            timing = generation.generate(
-                model, tokenizer, prompt, _SPEED_TOKENS, lambda text: None, min_new_tokens=_SPEED_TOKENS
-            )
-            yield Score(name, bits, size, *figures, timing.tokens_per_second, _layer_errors(summary))
+            speed = None if is_broken else _speed(model, tokenizer, windows[0], name)
+            yield Score(name, bits, size, *figures, speed, _layer_errors(summary))
             del model

@@ -41,7 +41,8 @@ def with_feedback(
     rule = check_rule("calibration", out.layout.format, out.layout.scale_dtype, rule or SEARCH)
     matrices = [(out, values)] if plain.ndim == 2 else [(out.select(index), each) for index, each in enumerate(values)]
     for (target, matrix), own in zip(matrices, moments, strict=True):
-        if own.total is not None and bool(own.total.any()) and bool(matrix.isfinite().all()):
+        # The moments get divided by their mean, which is zero for inputs that are zero or whose squares underflow.
+        if own.total is not None and bool(own.total.diagonal().mean() > 0) and bool(matrix.isfinite().all()):
             _round(matrix, own.total, own.count, target, rule)
         else:
             _kernels.encode(matrix, target, rule)
@@ -67,7 +68,7 @@ def _spreader(moments: Tensor, count: int) -> Tensor:
     flipped.diagonal().add_(damping)
     while (factored := torch.linalg.cholesky_ex(flipped)).info:
         flipped.diagonal().add_(damping := 10 * damping)
-    identity = torch.eye(size, device=moments.device)
+    identity = torch.eye(size, dtype=moments.dtype, device=moments.device)
     return torch.linalg.solve_triangular(factored.L.flip(0, 1), identity, upper=True)
 
 
