@@ -18,6 +18,7 @@ from .._checkpoint.settings import model_dtype
 from .._checkpoint.side_files import side_json, write_side_files
 from .._tensor.core import LOGICAL_DTYPES
 from . import _transformers
+from .defaults import standard_defaults
 from .hf_quantizer import activation_scales
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def _model_class(checkpoint: Checkpoint, config: Any) -> Any:
     raise bad_file(checkpoint.path, f"transformers has no model for {config.model_type}", "name its architectures")
 
 
+@standard_defaults()
 def skeleton(checkpoint: Checkpoint) -> Any:
     """The model on the meta device."""
     config = _config(checkpoint)
@@ -110,6 +112,7 @@ def rank_from(checkpoint: Checkpoint, mesh: "DeviceMesh", dtype: torch.dtype | N
     return model
 
 
+@standard_defaults()
 def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtype: torch.dtype | None) -> Any:
     _check_fit(checkpoint, whole)
     floats = (entry.dtype for entry in entries.values() if entry.dtype in LOGICAL_DTYPES and len(entry.shape) > 1)
@@ -140,7 +143,7 @@ def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtyp
     if unused := sorted(report["unexpected_keys"]):
         warnings.warn(
             f"{checkpoint.path}: the model has no place for {len(unused)} tensors, such as {brief(unused[0])}",
-            stacklevel=4,
+            stacklevel=5,
         )
     if hasattr(model, "hf_quantizer"):
         model.hf_quantizer.activation_scales = scales
