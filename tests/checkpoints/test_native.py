@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 
 import blocktensor as bt
 from blocktensor._checkpoint import sink
-from blocktensor._checkpoint.stored import DTYPES, is_mapped
+from blocktensor._checkpoint.mapping import is_mapped
+from blocktensor._checkpoint.stored import DTYPES
 
-from ..helpers import ALL_FORMATS, CUSTOM, ROOT, assert_same_bits, assert_same_tensors, contents, rebuilt, varied
+from ..helpers import ALL_FORMATS, CUSTOM, ROOT, assert_same_bits, assert_same_tensors, contents, rebuilt, run, varied
 
 
 def assorted(fmt):
@@ -78,7 +79,11 @@ def test_tied_tensors_are_stored_once(tmp_path):
     bt.save(tensors, tmp_path, max_shard_size=1)
     loaded = bt.load(tmp_path)
     assert_same_tensors(loaded, tensors)
-    assert loaded["lm_head.weight"].data_ptr() == loaded["embed.weight"].data_ptr()
+    bt.save(loaded, again := tmp_path / "again", max_shard_size=1)
+    for folder in (tmp_path, again):
+        listed = json.loads(run("inspect", folder, "--json"))["tensors"]
+        ties = {each["name"]: each["tied_to"] for each in listed if each["tied_to"]}
+        assert ties == {"lm_head.weight": "embed.weight", "b": "a"}
     stored = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert {name.partition(":")[0] for name in stored} == {"embed.weight", "a", "part"}
 

@@ -22,8 +22,9 @@ __all__ = ["load", "save"]
 def load(path: str | os.PathLike[str]) -> LazyTensors:
     """Open a file, a folder or a model on the Hugging Face hub, in any convention of docs/checkpoints.md.
 
-    The result maps logical names, such as `model.norm.weight`, to `BlockTensor`s and dense tensors. They are read on
-    demand and share memory with a private mapping of the files, so writing to them changes no file.
+    The result maps logical names, such as `model.norm.weight`, to `BlockTensor`s and dense tensors. Each lookup
+    gives a new tensor with the file's values. A write to it changes neither the file nor any other lookup, so use
+    `dict(bt.load(path))` for tensors to edit and save.
     """
     with raised_by("load"):
         return LazyTensors(open_checkpoint(path))
@@ -49,7 +50,7 @@ def save(
         config: the model's config.json, as a dict.
         requantize: a format for the tensors that the convention cannot hold as they are. They are rounded again.
         max_shard_size: bytes per file in a folder.
-        overwrite: whether to replace a file, or a checkpoint's whole folder.
+        overwrite: whether to replace a file, or all that a checkpoint's folder holds.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"save: the path is a {type(path).__name__}; pass the tensors first, and then a path")

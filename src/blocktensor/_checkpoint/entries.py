@@ -97,8 +97,19 @@ def entries_of(op: str, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
             place = (tensor.data_ptr() or name, tensor.stride(), tensor.is_neg(), tensor.is_conj())
         if tensor.is_meta:
             raise ValueError(f"{op}: {name!r} is on the meta device and has no values; load them first")
+        if not isinstance(tensor, BlockTensor) and not has_memory(tensor):
+            raise ValueError(f"{op}: the storage of {name!r} has been freed, so it has no values; gather them first")
         entries[name] = known.setdefault((place, tensor.shape, tensor.dtype, tensor.device), Entry.of(tensor))
     return entries
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether every element lies in real memory. FSDP, for one, frees the storage of tensors that keep their shape."""
+    if _torch.is_wrapper(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        return False
+    steps = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    end = (tensor.storage_offset() + steps + 1) * tensor.element_size()
+    return not tensor.numel() or (tensor.data_ptr() != 0 and end <= tensor.untyped_storage().nbytes())
 
 
 def untied(entries: Mapping[str, Entry]) -> tuple[dict[str, Entry], dict[str, str]]:
@@ -137,6 +148,7 @@ class Checkpoint:
     files: tuple[Path, ...] = ()  # those that hold the tensors
     gguf_metadata: Mapping[str, Any] | None = None  # while names and rows are still those of a GGUF file
     ranks: tuple[Mapping[str, Entry], ...] = ()  # each rank's own tensors, if it was written by `shard`
+    inputs: tuple[Path, ...] = ()  # all the files that it is read from, which no output may replace
 
     @property
     def is_quantized(self) -> bool:
@@ -155,7 +167,7 @@ class Checkpoint:
 
 
 class LazyTensors(Mapping[str, Tensor]):
-    """The tensors of a checkpoint by name. Each is read when it is asked for."""
+    """The tensors of a checkpoint by name. Each lookup reads a new tensor, which has the file's values."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint

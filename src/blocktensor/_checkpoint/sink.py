@@ -14,13 +14,16 @@ from safetensors import SafetensorError, TensorSpec, serialize_file
 from torch import Tensor
 
 from .._formats import dtype_name
+from .entries import has_memory
 from .errors import CheckpointError, brief
 from .fields import MAX_HEADER_BYTES, MAX_RANK
-from .stored import DTYPES, as_bytes, is_mapped
+from .mapping import is_mapped
+from .stored import DTYPES, as_bytes
 
 # The safetensors package takes a file's tensors all at once. Those beyond this many bytes wait in a scratch file.
 MEMORY_BUDGET = 256 << 20
 _DTYPES = set(DTYPES.values())
+_EMPTY = 1  # the address of a tensor without elements, since Rust takes no null pointer
 
 
 class _Waiting(NamedTuple):
@@ -44,6 +47,8 @@ class Sink:
                     f"safetensors cannot hold {brief(name)}, of type {dtype_name(tensor.dtype)} with {tensor.ndim} "
                     f"dims; convert or rename it, and keep to {MAX_RANK} dims"
                 )
+            if not (tensor.is_cpu and has_memory(tensor)):  # `write` hands its address to Rust, which trusts it
+                raise CheckpointError(f"{brief(name)} has no values in the CPU's memory; load or gather them first")
             tensor = tensor.resolve_conj().resolve_neg().contiguous()
             self.tensors[name] = _Waiting(tensor.dtype, tuple(tensor.shape), tensor.nbytes, self._keep(tensor))
             self.nbytes += tensor.nbytes
@@ -72,7 +77,7 @@ class Sink:
             name: TensorSpec(
                 dtype=dtype_name(dtype),
                 shape=shape,
-                data_ptr=start + data if isinstance(data, int) else data.data_ptr() or 1,  # Rust takes no null
+                data_ptr=start + data if isinstance(data, int) else data.data_ptr() if nbytes else _EMPTY,
                 data_len=nbytes,
             )
             for name, (dtype, shape, nbytes, data) in self.tensors.items()
@@ -83,5 +88,9 @@ class Sink:
             raise OSError(str(error).rpartition(": ")[2]) from error
         if self._scratch is not None:
             self._scratch.close()
-        if os.path.getsize(path) - self.nbytes - 8 > MAX_HEADER_BYTES:
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+        if (size := os.path.getsize(path)) != 8 + header_size + self.nbytes:
+            raise OSError(f"only {size} bytes arrived")
+        if header_size > MAX_HEADER_BYTES:
             raise CheckpointError(f"{len(specs)} tensors are too many for one file's header; use smaller shards")

@@ -1,5 +1,6 @@
 """The tensors of safetensors files, before a convention gives them meaning."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from .entries import Entry
 from .errors import DOWNLOAD_AGAIN, CheckpointError, bad_file, blaming, brief
 from .fields import MAX_HEADER_BYTES, MAX_TENSORS, check_sizes, first_bytes
 from .locate import refuse_pickle
+from .mapping import MappedFile
 
 DTYPES = {
     **{f"{kind[0].upper()}{n}": getattr(torch, f"{kind}{n}") for kind in ("int", "uint") for n in (8, 16, 32, 64)},
@@ -36,34 +38,28 @@ FLOATS = (F32, torch.bfloat16, torch.float16)
 _MAX_HEADERS_BYTES = 100_000_000
 
 
-def mark_mapped(tensor: Tensor) -> Tensor:
-    vars(tensor.untyped_storage())["is_mapped"] = True
-    return tensor
-
-
-def is_mapped(tensor: Tensor) -> bool:
-    """Whether the tensor lies in a file, so that holding it costs no memory."""
-    return hasattr(tensor.untyped_storage(), "is_mapped")
-
-
 class Stored(NamedTuple):
     path: Path
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    handle: Any
+    file: MappedFile | None = None  # None for a name that only stands in error messages
+    start: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> Tensor:
-        tensor = mark_mapped(self.handle.get_tensor(self.name))
-        if tensor.data_ptr() % tensor.element_size():  # some writers do not align
-            return as_bytes(tensor).clone().view(self.dtype).view(self.shape)
-        return tensor
+        assert self.file is not None
+        return from_bytes(self.file.read(self.start, self.nbytes), self.dtype, self.shape)
 
     def fault(self, cause: str, way_out: str = DOWNLOAD_AGAIN) -> CheckpointError:
         return bad_file(self.path, f"{brief(self.name)} {cause}", way_out)
 
 
 def _open(path: Path) -> Any:
+    """A handle for the header, which the safetensors package has checked against the size of the file."""
     start = first_bytes(path, 9)
     if start.startswith(b"PK\x03\x04") or (start[:1] == b"\x80" and start[8:] != b"{"):
         raise refuse_pickle(path)
@@ -75,7 +71,7 @@ def _open(path: Path) -> Any:
     if length > MAX_HEADER_BYTES:
         raise bad_file(path, f"its header has {length} bytes, over the limit of {MAX_HEADER_BYTES}", "split the file")
     try:
-        return safe_open(path, "pt")
+        return safe_open(path, "numpy", backend="pread")
     except SafetensorError as error:
         if "incomplete" in str(error).lower():
             raise bad_file(path, f"it is truncated, or has bytes to spare: its tensors do not fill {size}") from None
@@ -90,8 +86,9 @@ class Pool:
         self.metadata: dict[Path, dict[str, str]] = {}
         budget = _MAX_HEADERS_BYTES
         for path in files:
-            handle = _open(path)
-            budget -= int.from_bytes(first_bytes(path, 8), "little")
+            handle, file = _open(path), MappedFile(path)
+            header_size = int.from_bytes(file.data[:8].tobytes(), "little")
+            budget -= header_size
             names = handle.keys()
             if budget < 0 or len(self.tensors) + len(names) > MAX_TENSORS:
                 cause = (
@@ -99,11 +96,12 @@ class Pool:
                 )
                 raise bad_file(path, cause, "split it")
             self.metadata[path] = handle.metadata() or {}
+            described = _describe_all(path, handle, file, 8 + header_size)
             for name in names:
                 if name in self.tensors and name not in (index or {}):
                     raise bad_file(path, f"{brief(name)} is in {self.tensors[name].path.name} too")
                 if not index or index.get(name, path) == path:
-                    self.tensors[name] = _describe(path, handle, name)
+                    self.tensors[name] = described[name]
         for name, path in (index or {}).items():
             if name not in self.tensors:
                 raise bad_file(path, f"it lacks {brief(name)}, which the index places in it")
@@ -145,10 +143,21 @@ class Pool:
                 raise stored.fault(f"holds {dtype_name(stored.dtype)} codes, but its scale is missing")
 
 
-def _describe(path: Path, handle: Any, name: str) -> Stored:
+def _describe_all(path: Path, handle: Any, file: MappedFile, start: int) -> dict[str, Stored]:
+    """The format allows no gaps, so each tensor starts where the one before it ends."""
+    tensors = {}
+    for name in handle.offset_keys():
+        tensors[name] = _describe(path, handle, name, file, start)
+        start += tensors[name].nbytes
+    if start != len(file.data):
+        raise bad_file(path, "it changed while it was opened", "wait until it is written")
+    return tensors
+
+
+def _describe(path: Path, handle: Any, name: str, file: MappedFile, start: int) -> Stored:
     view = handle.get_slice(name)
     try:
-        return Stored(path, name, DTYPES[view.get_dtype()], _checked_sizes(*view.get_shape()), handle)
+        return Stored(path, name, DTYPES[view.get_dtype()], _checked_sizes(*view.get_shape()), file, start)
     except KeyError:
         raise bad_file(path, f"{brief(name)} has the unknown type {view.get_dtype()}", "store it as bytes") from None
     except ValueError as error:
@@ -185,11 +194,18 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(U8)
 
 
+def from_bytes(data: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    """The inverse of `as_bytes`. The result shares the memory of `data`, unless a writer did not align that."""
+    if not data.numel():
+        return torch.empty(shape, dtype=dtype, device=data.device)
+    return (data.clone() if data.data_ptr() % dtype.itemsize else data).view(dtype).view(shape).detach()
+
+
 def assemble(layout: Layout, dtype: torch.dtype, codes: Tensor, parts: dict[str, Tensor]) -> BlockTensor:
     """Rows of codes may be of any type and have padding at their end. The outer scale is 1 by default."""
     parts = {name: part.view(U8) if name == "scale" and part.itemsize == 1 else part for name, part in parts.items()}
     if layout.has_outer:
-        parts.setdefault("outer_scale", torch.ones(counts(layout.outer_grid)))
+        parts.setdefault("outer_scale", torch.ones(counts(layout.outer_grid), dtype=F32, device=codes.device))
     codes = as_bytes(codes)
     if codes.numel():
         codes = codes.view(*layout.shape[:-1], -1)[..., : layout.codes_shape[-1]]

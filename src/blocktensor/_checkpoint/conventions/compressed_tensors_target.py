@@ -192,7 +192,7 @@ class CompressedTensors(LinearOnly):
         parts = {
             "_packed": _words(codes ^ element.flip if element.flip else codes),
             "_scale": scale,
-            "_shape": torch.tensor(tensor.shape),
+            "_shape": torch.tensor(tensor.shape, dtype=torch.int64, device=codes.device),
         }
         if not form.scheme.is_symmetric:
             zero_points = on_grid(tensor, "zero_point", block_size).view(torch.uint8) + element.bias

@@ -1,7 +1,8 @@
 """MLX: codes in 32-bit words, with `scales` and, in the affine mode, `biases`."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -63,8 +64,9 @@ def with_experts_apart(entries: Mapping[str, Entry]) -> dict[str, Entry]:
             result[name] = entry
             continue
         layout = entry.layout and entry.layout.regrid(lambda grid: grid[1:])._replace(dim=1)
+        stack = replace(entry, read=cache(entry.read))  # each expert would otherwise hold a whole stack of its own
         for index in range(entry.shape[0]):
-            expert = entry.then(itemgetter(index), shape=entry.shape[1:], layout=layout)
+            expert = stack.then(itemgetter(index), shape=entry.shape[1:], layout=layout)
             result[name.replace(".switch_mlp.", f".experts.{index}.")] = expert
     return result
 

@@ -112,7 +112,7 @@ def read(pool: Pool, settings: Settings | None = None) -> dict[str, Entry]:
                 kind = layouts.get(field(tensors, name, int))
                 if kind is None or kinds.setdefault(name, (path, kind))[1] != kind:
                     raise ValueError(f"{brief(name)} has no layout, or two")
-    entries = {name: _entry(pool, Stored(path, name, U8, (), None), kind) for name, (path, kind) in kinds.items()}
+    entries = {name: _entry(pool, Stored(path, name, U8, ()), kind) for name, (path, kind) in kinds.items()}
     for stored in pool.ending(":codes"):
         if stored.name.removesuffix(":codes") in pool:
             raise stored.fault("has no layout in the metadata")
@@ -140,7 +140,7 @@ def _entry(pool: Pool, owner: Stored, kind: _Kind) -> Entry:
 
 def placeholder(name: str) -> Tensor:
     """Stands under a quantized tensor's own name. A loader that does not know the convention trips on its shape."""
-    return torch.tensor(list(name.encode()), dtype=U8)
+    return torch.tensor(list(name.encode()), dtype=U8, device="cpu")
 
 
 def placeholder_name(tensor: Tensor) -> str | None:

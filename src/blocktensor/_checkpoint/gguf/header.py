@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from torch import Tensor
 
 from ..errors import bad_file, blaming, brief
 from ..fields import check_sizes, first_bytes
-from ..stored import mark_mapped
+from ..mapping import MappedFile
 
 # docs/checkpoints.md states these.
 MAX_HEADER_BYTES = 100_000_000
@@ -86,12 +85,12 @@ class GgufTensor(NamedTuple):
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # slowest first, as in torch
     nbytes: int
-    file: Any
+    file: MappedFile
     start: int
 
     def read(self) -> Tensor:
         """Its bytes."""
-        return mark_mapped(torch.from_numpy(self.file[self.start : self.start + self.nbytes]))
+        return self.file.read(self.start, self.nbytes)
 
 
 class _Cursor:
@@ -144,8 +143,8 @@ class _Cursor:
 def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
     if first_bytes(path, 4) != b"GGUF":
         raise bad_file(path, "it is not a GGUF file")
-    file = np.asarray(np.memmap(path, mode="c"))  # a private mapping
-    cursor = _Cursor(file[:MAX_HEADER_BYTES].data)
+    file = MappedFile(path)
+    cursor, size = _Cursor(file.data[:MAX_HEADER_BYTES].data), len(file.data)
     with blaming(path):
         cursor.skip(4)
         if (version := cursor.number("I")) not in (2, 3):
@@ -164,12 +163,12 @@ def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
             if tensor.start < end or tensor.start % alignment:
                 raise ValueError(f"{brief(tensor.name)} is misaligned, or overlaps another tensor")
             end = tensor.start + tensor.nbytes
-            if tensor.nbytes and first + end > len(file):
-                raise ValueError(f"it is truncated: {brief(tensor.name)} ends at byte {first + end} of {len(file)}")
+            if tensor.nbytes and first + end > size:
+                raise ValueError(f"it is truncated: {brief(tensor.name)} ends at byte {first + end} of {size}")
     return metadata, [tensor._replace(start=first + tensor.start) for tensor in tensors]
 
 
-def _tensor(path: Path, file: Any, cursor: _Cursor) -> GgufTensor:
+def _tensor(path: Path, file: MappedFile, cursor: _Cursor) -> GgufTensor:
     name, rank = cursor.text(), cursor.number("I")
     if rank > MAX_RANK:
         raise ValueError(f"{brief(name)} has {rank} dims, more than the limit of {MAX_RANK}")

@@ -58,7 +58,8 @@ def _with_rows_moved(name: str, entry: Entry, head_size: int, to_gguf: bool) -> 
         raise ValueError(f"{brief(name)} of shape {list(entry.shape)} has no whole heads of {head_size}")
 
     def move(tensor: Tensor) -> Tensor:
-        rows = torch.arange(len(tensor)).view(-1, *((2, head_size // 2) if to_gguf else (head_size // 2, 2)))
+        rows = torch.arange(len(tensor), dtype=torch.int64, device=tensor.device)
+        rows = rows.view(-1, *((2, head_size // 2) if to_gguf else (head_size // 2, 2)))
         return tensor.index_select(0, rows.mT.flatten())
 
     return entry.then(move, stored=entry.stored)

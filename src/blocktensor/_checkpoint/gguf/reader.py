@@ -16,7 +16,7 @@ from ..._tensor.convert import layout_for
 from ..._tensor.pieces import PIECE
 from ..entries import Checkpoint, Entry
 from ..errors import bad_file, brief
-from ..stored import assemble, without_top_exponent
+from ..stored import assemble, from_bytes, without_top_exponent
 from .header import GgufTensor, read_header
 from .records import DENSE, RECORD_TYPES
 
@@ -59,8 +59,7 @@ def _entry(tensor: GgufTensor, outer: GgufTensor | None) -> Entry:
 
 
 def _dense(tensor: GgufTensor) -> Tensor:
-    dtype = DENSE[tensor.type]
-    return tensor.read().view(dtype).view(tensor.shape) if tensor.nbytes else torch.empty(tensor.shape, dtype=dtype)
+    return from_bytes(tensor.read(), DENSE[tensor.type], tensor.shape)
 
 
 def _quantized(tensor: GgufTensor, outer: GgufTensor | None, layout: Layout) -> BlockTensor:
@@ -78,7 +77,7 @@ def _quantized(tensor: GgufTensor, outer: GgufTensor | None, layout: Layout) -> 
 def _dequantized(tensor: GgufTensor) -> Tensor:
     """A piece at a time, as gguf needs several times the memory of its result."""
     block, size = gguf.GGML_QUANT_SIZES[tensor.type]
-    records, values = tensor.read().view(-1, size), torch.empty(tensor.shape)
+    records, values = tensor.read().view(-1, size), torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
     try:
         for source, target in zip(*(t.split(PIECE // block) for t in (records, values.view(-1, block))), strict=True):
             if len(source):

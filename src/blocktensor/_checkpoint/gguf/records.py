@@ -47,14 +47,15 @@ class RecordType(NamedTuple):
     def split(self, data: Tensor) -> tuple[Tensor, Tensor]:
         """Flat codes and scales."""
         records, width = data.view(-1, self.size), self.elements * self.format.bits // 8
-        codes = torch.empty(len(records) * width, dtype=torch.uint8)
-        scales = torch.empty(len(records) * (self.size - width), dtype=torch.uint8)
+        codes = torch.empty(len(records) * width, dtype=torch.uint8, device=data.device)
+        scales = torch.empty(len(records) * (self.size - width), dtype=torch.uint8, device=data.device)
         self._move(records, prefer_huge_pages(scales), prefer_huge_pages(codes), to_records=False)
         return codes, scales.view(torch.float16) if self.format.scale_dtype == torch.float16 else scales
 
     def join(self, codes: Tensor, scales: Tensor) -> Tensor:
         scales = as_bytes(scales)
-        records = torch.empty((codes.numel() + scales.numel()) // self.size, self.size, dtype=torch.uint8)
+        count = (codes.numel() + scales.numel()) // self.size
+        records = torch.empty(count, self.size, dtype=torch.uint8, device=codes.device)
         self._move(prefer_huge_pages(records), scales, as_bytes(codes), to_records=True)
         return records
 

@@ -35,7 +35,8 @@ def _number(record: Mapping[str, Any], key: str, *default: float) -> float:
 def _llama3_factors(base: float, head_size: int, scaling: Mapping[str, Any]) -> Tensor:
     """Short waves are left alone, long ones are stretched by `factor`, and those between by a blend."""
     factor, (low, high, context) = _number(scaling, "factor"), (_number(scaling, key) for key in _LLAMA3)
-    turns = context / (2 * math.pi) * base ** -(torch.arange(0, head_size, 2, dtype=torch.float64) / head_size)
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float64, device="cpu") / head_size
+    turns = context / (2 * math.pi) * base**-exponents
     blend = ((turns - low) / (high - low)).clamp(0, 1)
     return (1 / ((1 - blend) / factor + blend)).float()
 
@@ -57,7 +58,8 @@ def to_gguf(config: Mapping[str, Any], head_size: int, has_factors: bool) -> Rop
         return Rope(keys, _llama3_factors(base, head_size, scaling))
     is_plain = scaling.get("attention_factor") == 1 and scaling.get("short_factor") == scaling.get("long_factor")
     if kind == "longrope" and has_factors and is_plain:
-        return Rope(keys, torch.tensor(items(scaling, "long_factor", float, count=head_size // 2)))
+        factors = items(scaling, "long_factor", float, count=head_size // 2)
+        return Rope(keys, torch.tensor(factors, dtype=torch.float32, device="cpu"))
     raise ValueError(f"its rope of type {brief(kind)} cannot be written as GGUF")
 
 
