@@ -113,11 +113,18 @@ class Gguf(Target):
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            for name, tensor in in_turn(entries, "writing", progress):
-                for data in self._data(name, tensor):
-                    writer.write_tensor_data(as_bytes(data).numpy())
         finally:
             writer.close()
+        # The package would write the tensors with NumPy's `tofile`, which does not report a failure in its last bytes.
+        sizes = (declared.nbytes for declared in writer.tensors[0].values())
+        with path.open("ab") as file:
+            for name, tensor in in_turn(entries, "writing", progress):
+                for data in map(as_bytes, self._data(name, tensor)):
+                    size = next(sizes)
+                    assert data.nbytes == size
+                    writer.write_padding(file, file.tell())
+                    file.write(data.numpy().data)
+                    writer.write_padding(file, size)
 
     def _with_multipliers(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         result = {}
