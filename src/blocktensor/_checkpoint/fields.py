@@ -61,6 +61,8 @@ def parse_json(text: str | bytes) -> dict[str, Any]:
         raise ValueError(f"its JSON has more than the limit of {MAX_JSON_VALUES} values")
     try:
         value = json.loads(data)
+    except UnicodeError:
+        raise ValueError("it is not text in UTF-8, UTF-16 or UTF-32, as JSON must be") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"its JSON is damaged ({error})") from None
     if not isinstance(value, dict):
