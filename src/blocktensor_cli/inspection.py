@@ -40,7 +40,8 @@ def _text(report: dict[str, Any]) -> str:
         rows.append(tuple(map(one_line, (*cells, ", ".join(remarks)))))  # type: ignore[arg-type]
     totals = [("format", "tensors", "weights", "size", "bits")]
     for name, each in (*report["formats"].items(), ("all", report["total"])):
-        totals.append((name, str(each["tensors"]), f"{each['weights']:,}", format_size(each["bytes"]), bits(each)))
+        counts = (str(each["tensors"]), f"{each['weights']:,}")
+        totals.append((one_line(name), *counts, format_size(each["bytes"]), bits(each)))
     count, ranks = len(report["files"]), report["ranks"]
     heading = f"{report['convention']}, in {count} file{'s' * (count != 1)}" + f" for {ranks} ranks" * bool(ranks)
     return f"{table(rows, '<<>>><')}\n\n{table(totals, '<>>>>')}\n\nconvention: {heading}\n"
