@@ -14,7 +14,7 @@ def _add(commands: Any, name: str, summary: str, run: Any, source: str = "IN") -
     parser = options.add_command(commands, name, summary, run)
     parser.add_argument("source", metavar=source, help=options.SOURCE)
     parser.add_argument("out", metavar="OUT", help="a folder" + ", or a .safetensors or .gguf file" * (name != "shard"))
-    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT, or all that it holds if it is a folder")
     if name != "shard":
         parser.add_argument(
             "--to",
@@ -49,10 +49,11 @@ def _destination(args: argparse.Namespace) -> Any:
     from blocktensor._checkpoint.output import check_output
     from blocktensor._checkpoint.writer import Destination
 
-    destination = Destination(args.out, getattr(args, "to", None), args.overwrite)
+    inputs = tuple(Path(each).expanduser() for each in (args.source, getattr(args, "calibration", None)) if each)
+    destination = Destination(args.out, getattr(args, "to", None), args.overwrite, other_inputs=inputs)
     destination = destination._replace(max_shard_size=getattr(args, "max_shard_size", 1)).checked()
     # Before a download or other long work.
-    check_output(args.out, destination.is_file, args.overwrite, [Path(args.source).expanduser()])
+    check_output(args.out, destination.is_file, args.overwrite, inputs)
     return destination
 
 
@@ -60,7 +61,7 @@ def _finish(args: argparse.Namespace, destination: Any, notes: list[str]) -> Non
     from blocktensor._models.summary import format_size
 
     out = Path(args.out).expanduser()
-    size = sum(file.stat().st_size for file in ([out] if destination.is_file else out.iterdir()))
+    size = sum(file.stat().st_size for file in ([out] if destination.is_file else out.iterdir()) if file.is_file())
     for line in (*(f"note: {note}" for note in notes), f"wrote {out}: {format_size(size)}, {destination.convention}"):
         emit(one_line(line) + "\n")
 

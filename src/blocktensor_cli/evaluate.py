@@ -18,7 +18,7 @@ def add_parser(commands: Any) -> None:
     parser = options.add_command(commands, "eval", "measure what each format costs a language model", run)
     parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file, or a Hugging Face hub name")
     parser.add_argument("--format", required=True, metavar="F[,F...]", help="such as mxfp4,nvfp4,q8_0")
-    parser.add_argument("--text", required=True, metavar="FILE", help="to measure on, in UTF-8 or UTF-16")
+    parser.add_argument("--text", required=True, metavar="FILE", help=f"to measure on, in {options.ENCODINGS}")
     options.add_rounding(parser)
     parser.add_argument(
         "--windows", type=options.positive, default=8, metavar="N", help="at most (default: %(default)s)"
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--report needs matplotlib; install it, or blocktensor with the extra [report]")
     if args.window_size < _LEAST_WINDOW:
         raise ValueError(f"--window-size is {args.window_size}; use at least {_LEAST_WINDOW}")
-    from blocktensor._checkpoint.output import check_output, staged
+    from blocktensor._checkpoint.output import check_output, check_writable, staged
     from blocktensor._checkpoint.progress import Bar
     from blocktensor._checkpoint.reader import open_model
     from blocktensor._models import text
@@ -49,8 +49,10 @@ def run(args: argparse.Namespace) -> None:
         Choices("the options", name, **settings)
     measured, calibration = text.read_text("--text", args.text), options.calibration_text(args)
     checkpoint = open_model(args.model)
-    inputs = [Path(each) for each in (args.text, args.calibration) if each]
-    out = args.report and check_output(args.report, True, args.overwrite, [*inputs, *checkpoint.files])
+    inputs = [*checkpoint.inputs, *(Path(each).expanduser() for each in (args.text, args.calibration) if each)]
+    out = args.report and check_output(args.report, True, args.overwrite, inputs)
+    if out:
+        check_writable(out)
 
     import transformers
 
@@ -79,9 +81,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         emit(f"{table([report.HEADER, *map(report.cells, scores)], '<>>>>>>>')}\n\n{one_line(method)}\n")
     if out:
-        page = report.page(f"Formats for {args.model}", method, scores)
-        with staged(out, True, args.overwrite) as draft:
-            draft.write_text(page, "utf-8", errors="replace")
+        page = report.page(one_line(f"Formats for {args.model}"), one_line(method), scores)
+        with staged(out, True, args.overwrite, inputs) as draft:
+            draft.write_text(page, "utf-8")
 
 
 def _finite(value: Any) -> Any:

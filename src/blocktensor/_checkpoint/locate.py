@@ -30,6 +30,7 @@ class Location(NamedTuple):
     folder: Path
     files: list[Path]
     places: dict[str, Path]  # the file of each tensor, if there is an index
+    index_file: Path | None = None
 
 
 def locate(source: str | os.PathLike[str]) -> Location:
@@ -41,7 +42,7 @@ def locate(source: str | os.PathLike[str]) -> Location:
     first = _weights_in(path) if path.is_dir() else path
     if first.name.endswith(".index.json"):
         index = _read_index(first)
-        return Location(path, first.parent, sorted(set(index.values())), index)
+        return Location(path, first.parent, sorted(set(index.values())), index, first)
     return Location(path, first.parent, [first] if first == path and is_rank_file(path) else _series(first), {})
 
 
@@ -52,7 +53,7 @@ def is_rank_file(path: Path) -> bool:
 def side_files(folder: Path) -> dict[str, Path]:
     return {
         path.name: path
-        for path in sorted(folder.iterdir())
+        for path in sorted(folder.absolute().iterdir())
         if any(fnmatchcase(path.name, pattern) for pattern in _SIDE_FILES)
         and not path.name.startswith(".")
         and path.is_file()

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from . import ranks
@@ -9,7 +10,7 @@ from .conventions import block_fp8, compressed_tensors, dense, gpt_oss, mlx, mod
 from .entries import Checkpoint, natural_order
 from .errors import bad_file, brief
 from .fields import first_bytes
-from .locate import is_rank_file, locate, side_files
+from .locate import CONFIG, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
 from .settings import Settings, read_settings
 from .stored import Pool
 
@@ -26,6 +27,15 @@ _PROPER_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "bitsandbytes": "bitsandbytes", "
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     location = locate(source)
+    checkpoint = _open(location)
+    described_by = [location.index_file] if location.index_file else []
+    if checkpoint.gguf_metadata is None:
+        described_by += [location.folder / CONFIG, location.folder / MODELOPT_CONFIG]
+    beside = [file for file in checkpoint.side_files.values() if isinstance(file, Path)]
+    return replace(checkpoint, inputs=tuple(file.absolute() for file in (*location.files, *described_by, *beside)))
+
+
+def _open(location: Location) -> Checkpoint:
     path, files = location.path, tuple(location.files)
     if first_bytes(files[0], 4) == b"GGUF":
         from .gguf.reader import read_gguf  # importing gguf takes a while

@@ -1,6 +1,7 @@
 """Writing a checkpoint in any convention: what fits is kept bit for bit, and what does not is refused."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,6 +26,7 @@ _TARGETS: dict[str, type[Target]] = {
     for each in (native.Native, compressed_tensors_target.CompressedTensors, block_fp8.BlockFp8, dense.Dense)
 }
 _TENSORS_PER_FILE = 50_000  # keeps a header well under its limit
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Destination(NamedTuple):
@@ -33,6 +35,7 @@ class Destination(NamedTuple):
     overwrite: bool = False
     max_shard_size: int = 5_000_000_000
     progress: bool = True
+    other_inputs: tuple[Path, ...] = ()  # what the command reads besides the checkpoint, and so may not replace
 
     @property
     def is_file(self) -> bool:
@@ -59,9 +62,9 @@ class Destination(NamedTuple):
 @contextmanager
 def output_for(source: Checkpoint, destination: Destination) -> Iterator[Path]:
     """Where to write. It becomes the destination at the end."""
-    beside = [file for file in source.side_files.values() if isinstance(file, Path)]
-    path = check_output(destination.path, destination.is_file, destination.overwrite, [*source.files, *beside])
-    with staged(path, destination.is_file, destination.overwrite) as draft:
+    inputs = [*source.inputs, *destination.other_inputs]
+    path = check_output(destination.path, destination.is_file, destination.overwrite, inputs)
+    with staged(path, destination.is_file, destination.overwrite, inputs) as draft:
         yield draft
 
 
@@ -80,6 +83,8 @@ def write_checkpoint(
     their place. Other tensors are rounded to `requantize` if they do not fit.
     """
     destination = destination.checked()
+    for name in filter(_SURROGATE.search, source.entries):
+        raise CheckpointError(f"the name {brief(name)} is not valid Unicode; rename the tensor")
     with output_for(source, destination) as draft:
         notes = Notes()
         if destination.convention == GGUF:
