@@ -1,5 +1,6 @@
 """What the package relies on in torch's private names."""
 
+import inspect
 import re
 
 import torch
@@ -63,6 +64,30 @@ def test_allocating_past_the_dispatcher():
     with torch.device("meta"):
         tensor = _torch.empty_strided_cpu((2, 3), (1, 2), torch.bfloat16)
     assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu) == ((2, 3), (1, 2), torch.bfloat16, True)
+
+
+def test_the_variables_that_are_read_from_torchs_frames():
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+
+    for function, names in (
+        (distribute_tensor, "is_leaf device_mesh placements src_data_rank"),
+        (redistribute_local_tensor, "local_tensor current_spec target_spec transform_info optimized_transform_infos"),
+        (torch.distributed.scatter, "tensor is_complex"),
+        (FSDPParam.all_gather_inputs.fget, "self _orig_size fsdp_pre_all_gather"),
+    ):
+        code = inspect.unwrap(function).__code__
+        assert set(names.split()) <= {*code.co_varnames, *code.co_cellvars, *code.co_names}
+    assert _torch.distribute_tensor_call() is _torch.redistribution() is _torch.scatter_output() is None
+
+
+def test_the_broadcast_of_a_state_dict_is_wrapped():
+    from torch.distributed.checkpoint import state_dict
+
+    wrapper = state_dict._broadcast_state_dict
+    ours, stock = (list(inspect.signature(each).parameters) for each in (wrapper.func, wrapper.__wrapped__))
+    assert ours[3:] == stock[2:] == ["device", "pg", "strict", "cpu_offload"]
 
 
 def test_schemas():

@@ -4,12 +4,14 @@ import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from datetime import timedelta
+from functools import cache, update_wrapper
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import wrapt
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
@@ -159,14 +161,93 @@ def return_count(op: OpOverload) -> int:
     return len(op._schema.returns)
 
 
-def called_by_distributed() -> bool:
-    """Whether the torch function now being handled was called from inside torch.distributed."""
+def _caller() -> FrameType | None:
+    """The frame that called the torch function now being handled, past any modes, such as a default device."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(
-        ("blocktensor.", "torch._utils", "torch.overrides", "torch.nn.functional")
+    while frame and (
+        frame.f_code.co_name == "__torch_function__"
+        or _module_of(frame).startswith(("blocktensor.", "torch._utils", "torch.overrides", "torch.nn.functional"))
     ):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.distributed.")
+    return frame
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _runs(frame: FrameType, function: str) -> bool:
+    return frame.f_code.co_name == function and _module_of(frame).startswith("torch.distributed.")
+
+
+def _enclosing(function: str) -> dict[str, Any] | None:
+    """The variables of the innermost running call to this function of torch.distributed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not _runs(frame, function):
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
+
+
+def called_by_distributed() -> bool:
+    """Whether the torch function now being handled was called from inside torch.distributed."""
+    frame = _caller()
+    return frame is not None and _module_of(frame).startswith("torch.distributed.")
+
+
+class Distribution(NamedTuple):
+    mesh: Any
+    placements: Sequence[Any] | None
+    source: int | None
+
+
+def distribute_tensor_call() -> Distribution | None:
+    """The arguments of `distribute_tensor`, if that is the caller of the torch function now being handled."""
+    frame = _caller()
+    if frame is None or not _runs(frame, "distribute_tensor"):
+        return None
+    return Distribution(*(frame.f_locals[name] for name in ("device_mesh", "placements", "src_data_rank")))
+
+
+class Redistribution(NamedTuple):
+    shard: Tensor | None  # under the source placements; torch keeps it only during the first step
+    shape: Sequence[int]
+    mesh: Any
+    source: Sequence[Any]
+    target: Sequence[Any]
+
+
+def redistribution() -> Redistribution | None:
+    """The change of a DTensor's placements that the collective now being handled is a step of, if any."""
+    variables = _enclosing("redistribute_local_tensor")
+    if variables is None:
+        return None
+    old, new = variables["current_spec"], variables["target_spec"]
+    is_first = variables["transform_info"] is variables["optimized_transform_infos"][0]
+    return Redistribution(
+        variables["local_tensor"] if is_first else None, old.shape, old.mesh, old.placements, new.placements
+    )
+
+
+def scatter_output() -> Tensor | None:
+    """The output of `torch.distributed.scatter`, if that is the caller of the torch function now being handled."""
+    variables = _enclosing("scatter") if called_by_distributed() else None
+    return None if variables is None else variables.get("tensor")
+
+
+def fsdp_parameter_shape() -> tuple[int, ...] | None:
+    """The whole shape of the parameter whose all-gather hook FSDP2 is calling, which the hook is not told."""
+    variables = _enclosing("all_gather_inputs")
+    return None if variables is None else tuple(variables["self"]._orig_size)
+
+
+def wrap_state_dict_broadcast(wrapper: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """Wrap the function that `broadcast_from_rank0` runs, once torch's module for state dicts is imported."""
+
+    def install(module: Any) -> None:
+        stock = module._broadcast_state_dict
+        module._broadcast_state_dict = update_wrapper(wrapper(stock), stock)
+
+    wrapt.register_post_import_hook(install, "torch.distributed.checkpoint.state_dict")
 
 
 def key_dtensor_caches_by_shards(shard_type: type) -> None:
@@ -191,6 +272,20 @@ def process_group(group: Any) -> Any:
     if isinstance(group, str):
         return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     return group if isinstance(group, torch.distributed.ProcessGroup) else torch.distributed.ProcessGroup.unbox(group)
+
+
+def message_device(group: Any, wanted: torch.device | None = None) -> torch.device:
+    """A device from which the group can send: `wanted` if it can, and by default the processor."""
+    wanted, usable = wanted or torch.device("cpu"), group._device_types
+    return wanted if not usable or any(device.type == wanted.type for device in usable) else usable[0]
+
+
+def gloo_at(address: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """A gloo backend that listens at this address alone. torch's own can only be given an interface's name."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _torch
 from .._tensor import BlockTensor
-from .._transport.placements import all_sum, check_agreement, chunk_span, coordinate, from_shard
+from .._transport.agreement import Facts, agreed, grid_facts, tensor_facts
+from .._transport.placements import all_sum, chunk_span, coordinate, from_shard
 from ..distributed._execute import embed_shard
 from .parallel_plan import (
     EMBEDDING,
@@ -33,20 +34,26 @@ def shard_model(
     model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None, whole: nn.Module | None = None
 ) -> None:
     """With `whole`, the same model on the meta device, parameters that are smaller than its own are already shards."""
-    whole = model if whole is None else whole
     coordinate(_OP, mesh)
     if mesh.ndim != 1:
         raise ValueError(f"{_OP}: the mesh has shape {tuple(mesh.shape)}; pass one of its dims, such as mesh['tp']")
-    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
-        raise ValueError(f"{_OP}: the model is already sharded; call it once, and before fully_shard")
-    check_agreement(_OP, _describe(model, whole), mesh)
-    styles = module_styles(whole, mesh.size(), plan)
-    cuts = parameter_cuts(whole, styles)
-    originals = {name: (model.get_parameter(name), whole.get_parameter(name).shape) for name in cuts}
-    done: dict[int, nn.Parameter] = {}  # by the id of a tied weight
-    for name, (old, shape) in originals.items():
-        if id(old) not in done:
-            done[id(old)] = nn.Parameter(_sharded(old.detach(), shape, mesh, cuts[name]), old.requires_grad)
+    with agreed(_OP, [mesh.get_group()]) as facts:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{_OP}: got a {type(model).__name__}; pass a torch.nn.Module")
+        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            raise ValueError(f"{_OP}: the model is already sharded; call it once, and before fully_shard")
+        whole = model if whole is None else whole
+        styles = module_styles(whole, mesh.size(), plan)
+        facts |= _parameter_facts(model, whole) | {f"the style of {path}": style for path, style in styles.items()}
+        cuts = parameter_cuts(whole, styles)
+        originals = {name: model.get_parameter(name) for name in cuts}
+        done: dict[int, nn.Parameter] = {}  # by the id of a tied weight
+        for name, old in originals.items():
+            if id(old) not in done:
+                shard = _sharded(old.detach(), whole.get_parameter(name).shape, mesh, cuts[name])
+                done[id(old)] = nn.Parameter(shard, old.requires_grad)
+
+    for name, old in originals.items():
         path, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(path), leaf, done[id(old)])
 
@@ -65,9 +72,16 @@ def shard_model(
             module.forward = partial(_columns if LINEAR_STYLES[style] == 0 else _rows, module, mesh, style)
 
 
-def _describe(model: nn.Module, whole: nn.Module) -> str:
-    kinds = {p.format.name if isinstance(p, BlockTensor) else str(p.dtype) for p in model.parameters()}
-    return f"{sum(p.numel() for p in whole.parameters())} parameters in {', '.join(sorted(kinds))}"
+def _parameter_facts(model: nn.Module, whole: nn.Module) -> Facts:
+    """Parameters that are already shards have shapes and grids of their own."""
+    facts: Facts = {}
+    shapes = {name: tuple(parameter.shape) for name, parameter in whole.named_parameters(remove_duplicate=False)}
+    for name, parameter in model.named_parameters():
+        owner = f"{name}'s"
+        facts |= tensor_facts(parameter, owner) | {f"{owner} shape": shapes.get(name)}
+        if model is whole and isinstance(parameter, BlockTensor):
+            facts |= grid_facts(parameter._layout, owner)
+    return facts
 
 
 def _sharded(local: Tensor, shape: torch.Size, mesh: DeviceMesh, cut: ParameterCut) -> DTensor:

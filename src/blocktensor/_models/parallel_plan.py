@@ -32,6 +32,8 @@ class ParameterCut(NamedTuple):
 def module_styles(model: nn.Module, ranks: int, plan: Mapping[str, str] | None) -> dict[str, str]:
     """The style of each module that is to be changed, by name."""
     plan = (getattr(model, "tp_plan", None) or {}) if plan is None else plan
+    if not isinstance(plan, Mapping):
+        raise TypeError(f"parallelize: plan is a {type(plan).__name__}; pass a dict from patterns of names to styles")
     modules = dict(model.named_modules())
     # Siblings depend on one another's cuts, so they are sharded together or not at all.
     families: dict[str, dict[str, str]] = defaultdict(dict)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from .._tensor.convert import WRAPPER_QUANTIZERS, quantize
-from . import collectives, fsdp, padding
+from . import collectives, dtensor_calls, fsdp, padding, state_dict
 
-__all__ = ["collectives", "fsdp", "padding"]
+__all__ = ["collectives", "dtensor_calls", "fsdp", "padding", "state_dict"]
 
 
 def _quantize_dtensor(*args: Any) -> Any:

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._tensor import BlockTensor
 from . import messages
+from .agreement import format_facts
 from .messages import Header
 
 
 def _before_all_gather(shard: BlockTensor, mesh: Any) -> tuple[tuple[Tensor], list[Header]]:
-    headers = messages.exchange_headers("fully_shard", shard, mesh.get_group(), same_shape=False)
+    facts = format_facts(shard) | {"the dtype": shard.dtype, "the shape": _torch.fsdp_parameter_shape()}
+    headers = messages.exchange_headers("fully_shard", shard, mesh.get_group(), lambda: facts)
     return (messages.payload_of(shard, messages.payload_size(headers)),), headers
 
 

@@ -1,26 +1,31 @@
 """A tensor as a header of fixed size and a payload of bytes.
 
 Headers go first, to every rank. gloo aborts the process if message sizes differ, and ranks have different grids, so
-they must agree on the payload's size; and if they disagree on what they exchange, all of them can then raise.
+they must agree on the payload's size. Each header travels with a digest of the call, as `agreement.py` describes.
 """
 
 import json
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _torch
 from .._formats import dtype_name, dtype_named
 from .._grid import counts
 from .._kernels import Layout, Packed
 from .._kernels.memory import prefer_huge_pages
 from .._tensor import BlockTensor
 from .._tensor.core import is_traced, wrap
+from .agreement import FAILED, Facts, digest, disagreement, report_failure
 
-_HEADER_BYTES = 384
+_HEADER_BYTES = 392
+_DIGEST_BYTES = 8
 _ALIGNMENT = 4  # of each part in a payload
 
 
@@ -28,10 +33,12 @@ class Header(NamedTuple):
     layout: Layout  # of the data, without the padding that torch.distributed has added
     shape: tuple[int, ...]
     dtype: torch.dtype
+    may_refuse: bool  # whether receiving into the tensor can fail, because it cannot simply take the sender's grid
 
     @classmethod
     def of(cls, tensor: BlockTensor) -> "Header":
-        return cls(unpadded(tensor)._layout, tuple(tensor.shape), tensor.dtype)
+        may_refuse = not is_whole(tensor) or (tensor.is_cpu and tensor.is_shared())
+        return cls(unpadded(tensor)._layout, tuple(tensor.shape), tensor.dtype, may_refuse)
 
     def sections(self) -> list[tuple[str, tuple[int, ...], torch.dtype]]:
         layout = self.layout
@@ -55,19 +62,20 @@ class Header(NamedTuple):
     def read(self, payload: Tensor) -> BlockTensor:
         return wrap(self.view(payload), self.dtype, scalar=not self.shape)
 
-    def __str__(self) -> str:
-        return f"{self.layout.format.name} of shape {self.shape} and {self.dtype}"
-
 
 def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
+def is_whole(tensor: BlockTensor) -> bool:
+    """Whether the tensor is all of its holder, in the holder's order."""
+    return tensor.is_contiguous() and tensor._geometry.size == tensor._holder.packed.layout.shape
+
+
 def unpadded(tensor: BlockTensor) -> Any:
     """`tensor` without the padding that torch.distributed has added for a collective."""
     shape = tensor._holder.unpadded
-    is_whole = tensor.shape == tensor._holder.packed.layout.shape and tensor.is_contiguous()
-    return tensor[tuple(map(slice, shape))] if shape is not None and is_whole else tensor
+    return tensor[tuple(map(slice, shape))] if shape is not None and is_whole(tensor) else tensor
 
 
 def payload_size(headers: Sequence[Header]) -> int:
@@ -84,20 +92,27 @@ def payload_of(tensor: BlockTensor, size: int) -> Tensor:
     return payload
 
 
-def encode(headers: Sequence[Header], device: torch.device) -> Tensor:
-    """One row per header. One that is too long travels as null, so that every rank raises."""
-    texts = [json.dumps([h.layout.record(), h.shape, dtype_name(h.dtype)], separators=(",", ":")) for h in headers]
-    data = "".join((text if len(text) <= _HEADER_BYTES else "null").ljust(_HEADER_BYTES) for text in texts)
-    return torch.frombuffer(bytearray(data.encode()), dtype=torch.uint8).view(len(headers), -1).to(device)
-
-
-def decode(op: str, rows: Tensor) -> list[Header]:
-    fields = [json.loads(row.tobytes()) for row in rows.cpu().numpy().reshape(-1, _HEADER_BYTES)]
-    if None in fields:
+def encode(op: str, header: Header) -> bytes:
+    fields = [header.layout.record(), header.shape, dtype_name(header.dtype), int(header.may_refuse)]
+    data = json.dumps(fields, separators=(",", ":")).encode()
+    if len(data) > _HEADER_BYTES:
         raise ValueError(
             f"{op}: the tensor's grid takes over {_HEADER_BYTES} bytes to describe; flatten some of its dims"
         )
-    return [Header(Layout.from_record(record), tuple(shape), dtype_named(dtype)) for record, shape, dtype in fields]
+    return data.ljust(_HEADER_BYTES)
+
+
+def _decode(data: bytes) -> Header:
+    record, shape, dtype, may_refuse = json.loads(data)
+    return Header(Layout.from_record(record), tuple(shape), dtype_named(dtype), bool(may_refuse))
+
+
+def _as_tensor(data: bytes, group: dist.ProcessGroup) -> Tensor:
+    return torch.asarray(bytearray(data), dtype=torch.uint8, device="cpu").to(_torch.message_device(group))
+
+
+def _as_bytes(rows: Tensor) -> list[bytes]:
+    return [row.tobytes() for row in rows.cpu().numpy()]
 
 
 def all_gather_bytes(data: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -107,21 +122,54 @@ def all_gather_bytes(data: Tensor, group: dist.ProcessGroup) -> Tensor:
     return rows
 
 
-def exchange_headers(op: str, tensor: BlockTensor, group: dist.ProcessGroup, same_shape: bool = True) -> list[Header]:
+def broadcast_headers(op: str, headers: Sequence[Header] | None, root: int, group: dist.ProcessGroup) -> list[Header]:
+    """The root's list, which has a header per rank. The other ranks pass None."""
+    data = bytes(group.size() * _HEADER_BYTES) if headers is None else b"".join(encode(op, each) for each in headers)
+    rows = _as_tensor(data, group).view(group.size(), -1)
+    dist.broadcast(rows, group=group, group_src=root)
+    return [_decode(row) for row in _as_bytes(rows)]
+
+
+class _Exchanges(threading.local):
+    begun = 0
+
+
+_exchanges = _Exchanges()
+
+
+def exchange_headers(
+    op: str, tensor: BlockTensor, group: dist.ProcessGroup, describe: Callable[[], Facts]
+) -> list[Header]:
+    """Every rank's header. All ranks raise if `describe` raises on one of them, or gives them different facts."""
+    _exchanges.begun += 1
     if is_traced(tensor):
         raise ValueError(
             f"{op}: a compiled graph cannot send a quantized tensor, whose grid is known only on arrival; "
             "redistribute it outside the compiled function"
         )
-    headers = decode(op, all_gather_bytes(encode([Header.of(tensor)], tensor.device), group))
-    check_alike(op, headers, same_shape)
-    return headers
+    with failing_together(group):
+        facts = describe()
+        if tensor.is_meta:
+            raise ValueError(f"{op}: the tensor is on the meta device; pass one that has values")
+        header = encode(op, Header.of(tensor))
+    rows = _exchange(digest(op, facts), header, group)
+    if len({row[:_DIGEST_BYTES] for row in rows}) > 1:
+        raise disagreement(op, facts, [group])
+    return [_decode(row[_DIGEST_BYTES:]) for row in rows]
 
 
-def check_alike(op: str, headers: Sequence[Header], same_shape: bool = True) -> None:
-    keys = [(h.layout.format, h.dtype, h.shape if same_shape else h.shape[1:]) for h in headers]
-    for rank, key in enumerate(keys):
-        if key != keys[0]:
-            raise ValueError(
-                f"{op}: rank {rank} of the group has {headers[rank]}, but rank 0 has {headers[0]}; make them agree"
-            )
+@contextmanager
+def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
+    """If the body raises before it reaches `exchange_headers`, tell the ranks that wait there."""
+    begun = _exchanges.begun
+    try:
+        yield
+    except Exception as error:
+        if _exchanges.begun == begun:
+            _exchange(FAILED, bytes(_HEADER_BYTES), group)
+            report_failure(error, [group])
+        raise
+
+
+def _exchange(call: int, header: bytes, group: dist.ProcessGroup) -> list[bytes]:
+    return _as_bytes(all_gather_bytes(_as_tensor(call.to_bytes(_DIGEST_BYTES, "little") + header, group), group))

@@ -6,6 +6,7 @@ it is the caller, padding always continues the grid and is remembered, and `new_
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,8 +15,11 @@ from .. import _kernels, _torch
 from .._ops.functions import SHORTCUTS
 from .._ops.pads import extend
 from .._tensor import BlockTensor
-from .._tensor.core import is_traced, wrap
+from .._tensor.core import Holder, is_traced, wrap
 from .messages import unpadded
+
+# Those made by `new_zeros`. Each holds one shard in its first rows, and nothing that is ever read after them.
+BUFFERS: WeakSet[Holder] = WeakSet()
 
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
@@ -35,6 +39,7 @@ def _new_zeros(like: BlockTensor, *args: Any, **kwargs: Any) -> Any:
     layout = like._layout.regrid(lambda grid: [axis._replace(size=n) for axis, n in zip(grid, args[0], strict=True)])
     zeros = wrap(_kernels.zeros(layout._replace(start=0), like.device), like.dtype)
     zeros._holder.unpadded = None if zeros.numel() == 0 else (0,) * like.ndim
+    BUFFERS.add(zeros._holder)
     return zeros
 
 

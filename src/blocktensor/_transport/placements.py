@@ -1,4 +1,4 @@
-"""Where a rank's shard lies, and the small reductions that several modules need."""
+"""Where a rank's shard lies, what the ranks must agree on about it, and small reductions over a mesh."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .._grid.strided import row_major_strides
 from .._tensor.core import stride_order
+from .agreement import Facts, format_facts, tensor_facts
 
 
 def chunk_span(size: int, parts: int, index: int) -> tuple[int, int]:
@@ -72,12 +73,30 @@ def all_sum(values: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tenso
     return DTensor.from_local(values, mesh, placements).full_tensor()
 
 
-def check_agreement(op: str, description: str, mesh: DeviceMesh) -> None:
-    """Raise on every rank of the mesh unless all give the same description."""
-    seen = {description}
-    for mesh_dim in range(mesh.ndim):
-        theirs: list[set[str]] = [set()] * mesh.size(mesh_dim)
-        dist.all_gather_object(theirs, seen, mesh.get_group(mesh_dim))
-        seen = set().union(*theirs)
-    if len(seen) > 1:
-        raise ValueError(f"{op}: the ranks differ, with {' and '.join(sorted(seen))}; make them agree")
+def check_shard(
+    op: str, shard: Tensor, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
+) -> None:
+    """`DTensor.from_local` takes any shard for any shape, and a collective would then pad it or abort."""
+    dims = [dim for dim in cut_dims(placements) if dim is not None]
+    is_plain = all(type(each) is Shard or each.is_replicate() or each.is_partial() for each in placements)
+    if not is_plain or len(set(dims)) < len(dims):  # the order of nested cuts is not part of the placements
+        return
+    expected = tuple(size for _, size in local_box(op, shape, mesh, placements))
+    if shard.shape != expected and (shard.numel() or 0 not in expected):
+        raise ValueError(
+            f"{op}: this rank's shard has shape {tuple(shard.shape)}, but its part of {tuple(shape)} under "
+            f"{list(placements)} has {expected}; make them agree"
+        )
+
+
+def placed_facts(op: str, tensor: Tensor, owner: str = "the") -> Facts:
+    """What the ranks must agree on before they move a DTensor, or combine a plain tensor with one."""
+    if not isinstance(tensor, DTensor):
+        return tensor_facts(tensor, owner)
+    with torch.no_grad():
+        shard = tensor.to_local()
+    check_shard(op, shard, tensor.shape, tensor.device_mesh, tensor.placements)
+    facts = tensor_facts(tensor, owner) | {f"{owner} list of placements": list(tensor.placements)}
+    # The terms of a sum are added as dense tensors, so some of them may be quantized and some not.
+    is_sum = any(placement.is_partial() for placement in tensor.placements)
+    return facts | {f"{owner} device": shard.device.type} | ({} if is_sum else format_facts(shard, owner))

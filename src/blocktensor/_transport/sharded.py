@@ -3,6 +3,7 @@
 Ranks exchange only the statistics of blocks that a cut runs through, and the largest magnitude for an outer scale.
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,40 +15,57 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _kernels, _torch
-from .._formats import SEARCH, Format, check_rule
+from .._formats import SEARCH, Format, check_rule, get_format
 from .._grid import Grid, counts, whole_grid
 from .._kernels import Layout, Packed
 from .._kernels.blocks import reduce_blocks
 from .._kernels.packed import Box
 from .._kernels.rules import Blocks, encode_blocks
 from .._tensor import BlockTensor
-from .._tensor.convert import layout_for, quantize
+from .._tensor.convert import check_dtype, layout_for, quantize
 from .._tensor.core import is_traced, wrap
-from .._tensor.outputs import check_no_gradient
+from .._tensor.outputs import check_no_gradient, mark_written
 from .._tensor.pieces import window
-from .placements import all_reduce, check_agreement, cut_dims, from_shard, local_box, shard_box
+from .._tensor.writes import check_writable
+from .agreement import Facts, agreed, grid_facts
+from .placements import all_reduce, coordinate, cut_dims, from_shard, local_box, placed_facts, shard_box
 
 _OP = "quantize"
 _MAGNITUDE = 0x7FFFFFFF
 
 
 def quantize_sharded(
-    tensor: DTensor, fmt: Format, block_size: Any, rule: str | None, importance: Tensor | None, out: Any = None
+    tensor: DTensor, format: str | Format, block_size: Any, rule: str | None, importance: Any, out: Any = None
 ) -> DTensor:
+    """The arguments may be unchecked, so that a bad one on one rank raises on all."""
     if is_traced(tensor.to_local()):
         raise ValueError(f"{_OP}: a compiled graph cannot quantize a DTensor; do it outside the compiled function")
-    if out is not None:
-        shard = out.to_local() if isinstance(out, DTensor) else None
-        if not isinstance(shard, BlockTensor) or shard.format != fmt or out.shape != tensor.shape:
-            raise TypeError(f"{_OP}: out is no DTensor of {fmt.name} with shape {tuple(tensor.shape)}; pass one")
-        check_no_gradient(_OP, [tensor, out])
-        if rule == SEARCH:
-            shard.copy_(_searched(tensor, out.placements, fmt, block_size, importance).to(shard.dtype))
-            return out
+    coordinate(_OP, tensor.device_mesh)
+    with agreed(_OP, tensor.device_mesh.get_all_groups()) as facts:
+        check_dtype(_OP, "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
+        fmt = get_format(_OP, format)
+        layout = layout_for(_OP, fmt, tensor.shape, block_size)
+        facts |= placed_facts(_OP, tensor, "the tensor's") | {"the format": fmt.name, "the format's definition": fmt}
+        facts |= grid_facts(layout)
+        if out is not None:
+            _check_out(out, tensor, layout, block_size is not None)
+            facts |= placed_facts(_OP, out, "out's")
+        scale_dtype = fmt.scale_dtype if out is None else out.to_local()._layout.scale_dtype
+        facts["the scale rule"] = rule = check_rule(_OP, fmt, scale_dtype, rule)
+        facts["importance"] = (
+            placed_facts(_OP, importance) if isinstance(importance, DTensor) else importance is not None
+        )
+    if importance is not None:
+        importance = importance.full_tensor() if isinstance(importance, DTensor) else importance
+        with agreed(_OP, tensor.device_mesh.get_all_groups()) as facts:
+            facts |= _importance_facts(importance, tensor, fmt, rule)
+
+    if out is not None and rule != SEARCH:
         return write_sharded(out, tensor, rule)
-    layout, rule = layout_for(_OP, fmt, tensor.shape, block_size), check_rule(_OP, fmt, fmt.scale_dtype, rule)
-    # An exchange whose size differs between ranks would abort them.
-    check_agreement(_OP, f"{fmt.name} by {rule} on {[tuple(axis) for axis in layout.grid]}", tensor.device_mesh)
+    if out is not None:
+        out.to_local().copy_(_searched(tensor, out.placements, fmt, block_size, importance).to(out.dtype))
+        mark_written(out)
+        return out
     placements = [placement if type(placement) is Shard else Replicate() for placement in tensor.placements]
     if rule == SEARCH:
         local = _searched(tensor, placements, fmt, block_size, importance)
@@ -58,10 +76,30 @@ def quantize_sharded(
     )
 
 
+def _check_out(out: Any, tensor: DTensor, layout: Layout, has_block_size: bool) -> None:
+    shard = out.to_local() if isinstance(out, DTensor) else None
+    if not isinstance(shard, BlockTensor) or shard.format != layout.format or out.shape != tensor.shape:
+        raise TypeError(f"{_OP}: out is no DTensor of {layout.format.name} with shape {tuple(tensor.shape)}; pass one")
+    if out.device_mesh != tensor.device_mesh:
+        raise ValueError(f"{_OP}: out is on {out.device_mesh}; pass one on the tensor's {tensor.device_mesh}")
+    blocks = tuple(axis.block for axis in layout.grid[: tensor.ndim])
+    if has_block_size and shard.numel() and blocks != shard.block_size:
+        raise ValueError(f"{_OP}: block_size is {blocks} but out has {shard.block_size}; drop block_size to use out's")
+    check_no_gradient(_OP, [tensor, out])
+    check_writable(_OP, shard)
+
+
+def _importance_facts(importance: Any, tensor: DTensor, fmt: Format, rule: str) -> Facts:
+    """Quantizing one row of zeros checks `importance` exactly as the whole tensor would."""
+    row = torch.zeros(tensor.shape[-1:], dtype=torch.float32, device=tensor.device)
+    quantize(row, fmt, scale_rule=rule, importance=importance)
+    values = importance.detach().to("cpu", torch.float64).numpy()
+    return {"the checksum of importance": hashlib.sha256(values.tobytes()).hexdigest()[:16]}
+
+
 def _searched(tensor: DTensor, placements: Sequence[Any], fmt: Format, block_size: Any, importance: Any) -> Tensor:
     """This rank's shard. A search needs every value of a cut block, so each rank gathers the whole tensor."""
     mesh = tensor.device_mesh
-    importance = importance.full_tensor() if isinstance(importance, DTensor) else importance
     gradients = [Partial() if type(placement) is Shard else Replicate() for placement in placements]
     values = tensor.full_tensor(grad_placements=gradients).clone()
     whole = quantize(values, fmt, block_size=block_size, scale_rule=SEARCH, importance=importance)
@@ -69,7 +107,10 @@ def _searched(tensor: DTensor, placements: Sequence[Any], fmt: Format, block_siz
 
 
 def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTensor:
-    """Round `values` into a quantized DTensor, as they would be rounded into the whole tensor."""
+    """Round `values` into a quantized DTensor, as they would be rounded into the whole tensor.
+
+    The ranks must already have agreed on the arguments.
+    """
     mesh, shard = out.device_mesh, out.to_local()
     assert isinstance(shard, BlockTensor)
     values, box = (
@@ -82,18 +123,19 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
             (axis.block, (axis.phase - start) % axis.block)
             for axis, (start, _) in zip(shard._layout.grid, box, strict=True)
         ],
+        dtype=torch.int64,
         device=shard.device,
     )
     bounds = torch.stack([seen, -seen]) if shard.numel() else torch.stack([seen, seen]).fill_(-(1 << 62))
     highest, lowest = all_reduce(bounds, mesh, range(mesh.ndim), dist.ReduceOp.MAX)
     rule = check_rule(_OP, shard.format, shard._layout.scale_dtype, rule)
-    if not torch.equal(highest, -lowest):  # the shards have grids of their own
-        shard.copy_(values.to_local())
-        return out
-    layout = layout_for(_OP, shard.format, out.shape, *highest.t().tolist())._replace(
-        scale_dtype=shard._layout.scale_dtype
-    )
-    shard.copy_(_StraightThrough.apply(values.to_local(), values, layout, rule).to(shard.dtype))
+    local = values.to_local()
+    if torch.equal(highest, -lowest):  # otherwise the shards have grids of their own
+        layout = layout_for(_OP, shard.format, out.shape, *highest.t().tolist())
+        layout = layout._replace(scale_dtype=shard._layout.scale_dtype)
+        local = _StraightThrough.apply(local, values, layout, rule).to(shard.dtype)
+    shard.copy_(local)
+    mark_written(out)  # a DTensor's version counter is not its shard's
     return out
 
 
@@ -123,7 +165,7 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         amax = (
             _kernels.block_amax(values, whole_grid(values.shape))
             if values.numel()
-            else values.new_zeros([1] * values.ndim).float()
+            else values.new_zeros([1] * values.ndim, dtype=torch.float32)
         )
         # As integers, magnitudes keep their order and NaN comes out on top.
         bits = all_reduce(amax.view(torch.int32) & _MAGNITUDE, mesh, mesh_dims, dist.ReduceOp.MAX)
@@ -175,9 +217,10 @@ class _Slab:
 
     def _positions(self) -> Tensor:
         """Each value's place in its block, in row-major order."""
-        extents, positions = [min(axis.block, axis.size) for axis in self.grid], torch.zeros((), dtype=torch.int64)
+        extents, device = [min(axis.block, axis.size) for axis in self.grid], self.values.device
+        positions = torch.zeros((), dtype=torch.int64, device=device)
         for dim, (axis, first) in enumerate(zip(self.grid, self.corner, strict=True)):
-            index = torch.arange(first, first + self.values.shape[dim], device=self.values.device)
+            index = torch.arange(first, first + self.values.shape[dim], dtype=torch.int64, device=device)
             inside = torch.minimum((index + axis.phase) % axis.block, index) * math.prod(extents[dim + 1 :])
             positions = positions + inside.view([-1 if d == dim else 1 for d in range(len(extents))])
         return positions.clamp(max=_MAGNITUDE)

@@ -1,5 +1,6 @@
 """Running one call by its plan: infer, redistribute, local op, wrap."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import spmd
 from .._tensor import BlockTensor
-from .._transport.placements import coordinate, from_shard, local_box
+from .._transport.agreement import Groups, agreed
+from .._transport.placements import check_shard, coordinate, from_shard, local_box, placed_facts
 from ..spmd._notation import wrap
 from ..spmd._ops import REDUCTION_KINDS
 from . import _statistics
@@ -40,11 +42,23 @@ def _expressible(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
             type(placement) is Shard and placement not in placements
         )
         placements.append(placement if is_known else Replicate())
-    return _redistributed(tensor, placements)
+    return redistributed(tensor, placements)
 
 
-def _redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
-    return tensor if tuple(placements) == tuple(tensor.placements) else tensor.redistribute(placements=placements)
+def groups_to_agree(mesh: DeviceMesh) -> Groups:
+    """There are none in a compiled graph, which cannot wait for an answer, or on a rank outside the mesh."""
+    return [] if torch.compiler.is_compiling() or mesh.get_coordinate() is None else mesh.get_all_groups()
+
+
+def redistributed(tensor: DTensor, placements: Sequence[Placement], by_whole_mesh: bool = True) -> DTensor:
+    """If this sends anything, the ranks first agree on it: the whole mesh, or else only those that exchange values."""
+    if tuple(placements) == tuple(tensor.placements):
+        return tensor
+    sends = [old != new and not old.is_replicate() for old, new in zip(tensor.placements, placements, strict=True)]
+    if any(sends) and (groups := groups_to_agree(tensor.device_mesh)):
+        with agreed("rules", groups if by_whole_mesh else list(itertools.compress(groups, sends))) as facts:
+            facts |= placed_facts("rules", tensor) | {"the list of new placements": list(placements)}
+    return tensor.redistribute(placements=placements)
 
 
 def _spec(tensor: DTensor) -> spmd.DistSpec:
@@ -73,7 +87,7 @@ def local_as(tensor: DTensor, placements: Sequence[Placement], gradients: Sequen
     """The shard under `placements`. To become a Partial sum, a tensor is kept by the first rank alone."""
     new = [want.is_partial() and want != have for want, have in zip(placements, tensor.placements, strict=True)]
     reached = [Replicate() if is_new else want for want, is_new in zip(placements, new, strict=True)]
-    local = _redistributed(tensor, reached).to_local(grad_placements=gradients)
+    local = redistributed(tensor, reached).to_local(grad_placements=gradients)
     for placement, is_new, index in zip(placements, new, coordinate("rules", tensor.device_mesh), strict=True):
         if is_new and index and placement in (Partial("sum"), Partial("product")):
             local = torch.where(local.new_zeros((), dtype=torch.bool), local, int(placement == Partial("product")))
@@ -106,12 +120,19 @@ class _ScaledGradient(torch.autograd.Function):
         return gradient * ctx.factor, None
 
 
-def execute(func: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call, mesh: DeviceMesh) -> Any:
-    # On the meta device, torch checks the arguments alike on every rank, and tells what the results are like.
+def run_on_meta(func: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call) -> Any:
+    """On the meta device, torch checks the arguments alike on every rank, and tells what the results are like."""
+
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    sample = None if call.op == "dequantize" else func(*_substitute(args, on_meta), **_substitute(kwargs, on_meta))
+    if call.op == "dequantize":
+        return on_meta(call.operands[0])
+    return func(*_substitute(args, on_meta), **_substitute(kwargs, on_meta))
+
+
+def execute(func: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call, mesh: DeviceMesh) -> Any:
+    sample = run_on_meta(func, args, kwargs, call)
     operands = [_expressible(value, mesh) if isinstance(value, Tensor) else None for value in call.operands]
     specs = [spmd.DistSpec(()) if operand is None else _spec(operand) for operand in operands]
     plan = spmd.infer(call.op, specs, tuple(mesh.shape), **call.attributes)
@@ -213,7 +234,13 @@ def _reduce(
             )
         results: Sequence[Tensor] = [values]
     else:
-        box = local_box(call.op, source.shape, mesh, _placements(source, mesh))
+        placements = _placements(source, mesh)
+        with agreed(call.op, groups_to_agree(mesh)) as facts:
+            check_shard(call.op, shard, source.shape, mesh, placements)
+            facts |= {"the shape": tuple(source.shape), "the dtype": shard.dtype, "the list of placements": placements}
+            facts |= {**attributes, "dim": dims, "the number of results": len(samples)}
+            facts["requires_grad"] = shard.requires_grad and torch.is_grad_enabled()
+        box = local_box(call.op, source.shape, mesh, placements)
         results = _statistics.reduce(
             call.op, _statistics.Statistics(shard, source.shape, box, dims, mesh, mesh_dims), attributes, len(samples)
         )

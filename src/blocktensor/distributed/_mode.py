@@ -5,15 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.overrides import TorchFunctionMode
 
 from .._tensor import BlockTensor
 from .._tensor.declare import tensors_in
-from .._tensor.outputs import check_no_gradient, deliver
+from .._tensor.outputs import check_no_gradient, deliver, mark_written
+from .._tensor.writes import check_writable
+from .._transport.agreement import agreed, tensor_facts
+from .._transport.placements import placed_facts
 from .._transport.sharded import write_sharded
 from . import _calls
-from ._execute import execute, local_as
+from ._execute import execute, groups_to_agree, local_as, redistributed, run_on_meta
 
 # These hand a value to Python, so they need all of it.
 _NEED_THE_VALUE = frozenset(
@@ -31,35 +35,63 @@ class _Rules(TorchFunctionMode):
         if len(meshes) != 1:
             return func(*args, **kwargs)
         if getattr(func, "__name__", "") in _NEED_THE_VALUE:
-            return func(args[0].full_tensor(), *args[1:], **kwargs)
+            whole = _whole(args[0])
+            return func(whole.dequantize() if isinstance(whole, BlockTensor) else whole, *args[1:], **kwargs)
         call = _calls.read(func, args, rest)
         if call is None:
             return func(*args, **kwargs)
         out = kwargs.get("out")
         if out is None:
             return execute(func, args, rest, call, meshes.pop())
-        check_no_gradient(call.op, [*args, *kwargs.values()])
-        result = execute(func, args, rest, call, meshes.pop())
-        if isinstance(out, Tensor):
-            return _store(call.op, result, out)
-        return type(result)([_store(call.op, each, target) for each, target in zip(result, out, strict=True)])
+        mesh = meshes.pop()
+        with agreed(call.op, groups_to_agree(mesh)) as facts:
+            check_no_gradient(call.op, [*args, *kwargs.values()])
+            for index, operand in enumerate(tensors_in(call.operands)):
+                facts |= placed_facts(call.op, operand, f"input {index}'s")
+            pairs = _with_outs(call.op, run_on_meta(func, args, rest, call), out)
+            for index, (sample, target) in enumerate(pairs):
+                _check_out(call.op, sample, target, mesh)
+                facts |= tensor_facts(sample, f"result {index}'s") | placed_facts(call.op, target, f"out {index}'s")
+        result = execute(func, args, rest, call, mesh)
+        stored = [_store(call.op, each, target) for each, target in _with_outs(call.op, result, out)]
+        return stored[0] if isinstance(out, Tensor) else type(result)(stored)
 
 
-def _store(op: str, result: DTensor, out: Tensor) -> Tensor:
-    """`out` keeps its placements. A plain tensor gets the whole result."""
+def _whole(tensor: DTensor) -> Tensor:
+    return redistributed(tensor, [Replicate()] * tensor.device_mesh.ndim, by_whole_mesh=False).full_tensor()
+
+
+def _with_outs(op: str, result: Any, out: Any) -> list[tuple[Any, Tensor]]:
+    results = result if isinstance(result, (tuple, list)) else [result]
+    outs = out if isinstance(out, (tuple, list)) else [out]
+    if len(outs) != len(results) or not all(isinstance(each, Tensor) for each in outs):
+        raise TypeError(f"{op}: out is a {type(out).__name__}; pass a tensor for each of the {len(results)} results")
+    return list(zip(results, outs, strict=True))
+
+
+def _check_out(op: str, result: Tensor, out: Tensor, mesh: DeviceMesh) -> None:
     if not isinstance(out, DTensor):
-        return deliver(op, result.full_tensor(), out)
-    if out.shape != result.shape or out.device_mesh != result.device_mesh:
+        return
+    if out.shape != result.shape or out.device_mesh != mesh:
         raise ValueError(
             f"{op}: out has shape {tuple(out.shape)}; pass a DTensor of shape {tuple(result.shape)} on the inputs' mesh"
         )
     if not torch.can_cast(result.dtype, out.dtype):
         raise TypeError(f"{op}: out has dtype {out.dtype}; pass one that can hold {result.dtype}")
+    check_writable(op, out.to_local())
+
+
+def _store(op: str, result: DTensor, out: Tensor) -> Tensor:
+    """`out` keeps its placements. A plain tensor gets the whole result."""
+    if not isinstance(out, DTensor):
+        mark_written(deliver(op, _whole(result), out))
+        return out
     shard, values = out.to_local(), result.to_local()
     if isinstance(shard, BlockTensor) and not (isinstance(values, BlockTensor) and values.format == shard.format):
         complete = [Replicate() if placement.is_partial() else placement for placement in result.placements]
-        return write_sharded(out, result.redistribute(placements=complete))
+        return write_sharded(out, redistributed(result, complete))
     shard.copy_(local_as(result, out.placements))
+    mark_written(out)  # a DTensor's version counter is not its shard's
     return out
 
 

@@ -51,6 +51,15 @@ class Statistics:
     def _sum(self, values: Tensor) -> Tensor:
         return all_sum(values, self.mesh, self.mesh_dims)
 
+    def _from_every_rank(self, values: Tensor) -> Tensor:
+        """The ranks' values along a new first dim. Each has a slot of its own in a sum, which passes gradients on."""
+        place, values = coordinate("rules", self.mesh), values[None]
+        for mesh_dim in self.mesh_dims:
+            blank = torch.zeros_like(values)
+            slots = [values if rank == place[mesh_dim] else blank for rank in range(self.mesh.size(mesh_dim))]
+            values = all_sum(torch.cat(slots), self.mesh, [mesh_dim])
+        return values
+
     def _local(self, reduction: Callable[..., Tensor], neutral: float, shard: Tensor | None = None) -> Tensor:
         """An empty shard gives `neutral`, through a sum, so that the backward pass runs on every rank."""
         shard = self.shard if shard is None else shard
@@ -110,9 +119,13 @@ class Statistics:
                 for dim, (i, (start, _)) in enumerate(zip(place, self.box, strict=True))
             )
             index = torch.zeros_like(local, dtype=torch.int64) + flat
-        value = self._extreme_of(local.detach(), largest)
-        is_candidate = (local == value) | (local != local)
-        first = self._reduce(torch.where(is_candidate, index, math.prod(self.shape)), ReduceOp.MIN)
+        # Floats travel as their bits, so that one message holds both the extremes and their positions.
+        wide = local.detach().to(torch.float64 if local.is_floating_point() else torch.int64)
+        bits, indices = self._from_every_rank(torch.stack([wide.view(torch.int64), index])).unbind(1)
+        extremes = bits.view(wide.dtype)
+        best = extremes.amax(0) if largest else extremes.amin(0)
+        is_candidate = (extremes == best) | extremes.isnan()
+        value, first = best.to(local.dtype), torch.where(is_candidate, indices, math.prod(self.shape)).amin(0)
         return _Routed.apply(torch.where(index == first, local, 0), value) if self.needs_gradient else value, first
 
     def truth(self, every: bool) -> Tensor:
@@ -121,18 +134,11 @@ class Statistics:
         )
 
     def product(self) -> Tensor:
-        """Each rank's factor gets a slot of its own in a sum, so that the gradient is right with zeros too."""
+        """Every rank multiplies all the ranks' factors, so that the gradient is right with zeros too."""
         result = self._wide() if self.shard.is_floating_point() else self.shard.long()
         for dim in self.dims:
             result = result.prod(dim, keepdim=True)
-        place = coordinate("prod", self.mesh)
-        for mesh_dim in self.mesh_dims:
-            slots = [
-                result if rank == place[mesh_dim] else torch.zeros_like(result)
-                for rank in range(self.mesh.size(mesh_dim))
-            ]
-            result = all_sum(torch.stack(slots), self.mesh, [mesh_dim]).prod(0)
-        return result
+        return self._from_every_rank(result).prod(0)
 
     def moments(self, correction: float) -> tuple[Tensor, Tensor]:
         """The variance and the mean."""
@@ -143,9 +149,11 @@ class Statistics:
             else [shard.sum(self.dims, True)] * 2
         )
         spread, center = (each.double() for each in local)
-        mean = self._sum(center * self.count) / total
+        summary = torch.stack([spread, center, torch.full_like(center, self.count)])
+        spreads, centers, counts = self._from_every_rank(summary).unbind(1)
+        mean = (centers * counts).sum(0) / total
         # The deviations sum to zero, so no gradient passes through the mean.
-        squares = self._sum((spread + (center - mean.detach()).square()) * self.count)
+        squares = ((spreads + (centers - mean.detach()).square()) * counts).sum(0)
         return squares / max(total - correction, 0), mean
 
     def norm(self, order: float) -> Tensor:
@@ -168,9 +176,13 @@ class Statistics:
     def logsumexp(self) -> Tensor:
         shard = self._wide()
         local = self._local(torch.logsumexp, -math.inf, shard.detach())
-        shift = self._extreme_of(local, largest=True).nan_to_num(0, 0, 0)
-        terms = (shard - shift).exp().sum(self.dims, True) if self.needs_gradient else (local - shift).exp()
-        return self._sum(terms).log() + shift
+        if not self.needs_gradient:
+            return self._from_every_rank(local).logsumexp(0)
+        # The gradient goes through these terms, since that of `local` is NaN where a whole shard is -inf.
+        own = (shard - local.nan_to_num(0, 0, 0)).exp().sum(self.dims, True)
+        logs, terms = self._from_every_rank(torch.stack([local, own])).unbind(1)
+        shift = logs.detach().amax(0).nan_to_num(0, 0, 0)
+        return (terms * (logs.detach() - shift).exp()).sum(0).log() + shift
 
 
 def reduce(op: str, statistics: Statistics, attributes: dict[str, Any], results: int) -> tuple[Tensor, ...]:
