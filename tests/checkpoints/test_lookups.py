@@ -1,4 +1,4 @@
-"""Each lookup in what `bt.load` returns has the file's values, whatever was written to other lookups."""
+"""A lookup in what `bt.load` returns has the values of the file, or all that was written to an earlier lookup."""
 
 import os
 import shutil
@@ -35,34 +35,47 @@ def sample(name):
     }
 
 
-def assert_lookups_are_independent(path):
-    tensors = bt.load(path)
-    expected, earlier, written = {name: each.clone() for name, each in bt.load(path).items()}, dict(tensors), []
-    for name in tensors:
+def is_kept(tensor):
+    return all(map(is_mapped, tensor._holder.packed.tensors() if isinstance(tensor, bt.BlockTensor) else [tensor]))
+
+
+def assert_lookups_never_mix(path):
+    for name in bt.load(path):
+        tensors = bt.load(path)
+        earlier = tensors[name]
+        expected, kept = earlier.clone(), is_kept(earlier)
         for _ in range(2):
-            written.append(tensors[name].mul_(-3))
-            assert_same_tensors({name: tensors[name]}, {name: expected[name]})
-        assert_same_bits(written[-2], written[-1])
-    assert_same_tensors(earlier, expected)
-    del earlier, written
-    for name in tensors:
-        tensors[name].zero_()
-    assert_same_tensors(tensors, expected)
+            written = tensors[name].mul_(-3)
+            assert_same_bits(written, expected.clone().mul_(-3))
+            expected = written.clone() if kept else expected
+            assert_same_tensors({"later": tensors[name], "earlier": earlier}, {"later": expected, "earlier": expected})
 
 
 @pytest.mark.parametrize(("convention", "name"), WRITTEN)
-def test_a_write_reaches_no_other_lookup(convention, name, tmp_path):
+def test_a_write_reaches_other_lookups_whole_or_not_at_all(convention, name, tmp_path):
     tensors = sample(name)
     bt.save(tensors | {"tied": tensors["norm.weight"], "lm_head.weight": tensors["up.weight"]}, tmp_path, convention)
     before = contents(tmp_path)
-    assert_lookups_are_independent(tmp_path)
+    assert_lookups_never_mix(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_edits_in_our_convention_reach_tied_names_and_the_saved_file(tmp_path):
+    expected = sample("nvfp4")
+    bt.save(expected | {"lm_head.weight": expected["up.weight"]}, tmp_path / "a")
+    with torch.inference_mode():
+        assert not (tensors := bt.load(tmp_path / "a"))["norm.weight"].is_inference()
+    for each in (tensors, expected):
+        each["up.weight"][3, 5] = 1e6  # changes the grid
+        each["norm.weight"].zero_()
+    bt.save(tensors, tmp_path / "b")
+    assert_same_tensors(bt.load(tmp_path / "b"), expected | {"lm_head.weight": expected["up.weight"]})
 
 
 def test_files_per_rank(tmp_path):
     run("quantize", save_tiny_model(tmp_path / "dense"), tmp_path / "whole", "--format", "nvfp4")
     run("shard", tmp_path / "whole", tmp_path / "ranks", "--ranks", 2)
-    assert_lookups_are_independent(tmp_path / "ranks")
+    assert_lookups_never_mix(tmp_path / "ranks")
 
 
 def test_edits_are_saved_from_a_dict(tmp_path):
@@ -78,10 +91,17 @@ def test_lookups_cost_neither_memory_nor_descriptors(name, tmp_path):
     bt.save({str(index): torch.full([5], index) for index in range(300)}, tmp_path / name)
     descriptors, tensors = len(os.listdir("/dev/fd")), bt.load(tmp_path / name)
     assert all(map(is_mapped, [tensors[key] for key in tensors for _ in range(3)]))
-    with ThreadPoolExecutor(4) as threads:
-        many = list(threads.map(lambda _: tensors["7"].add_(1), range(200)))
-    assert [each.tolist() for each in many] == [[8] * 5] * 200
     assert len(os.listdir("/dev/fd")) <= descriptors
+
+
+def test_many_lookups_of_a_tensor_that_is_only_partly_mapped(tmp_path):
+    bt.save(sample("nvfp4"), tmp_path, "compressed-tensors")
+    tensors = bt.load(tmp_path)
+    original = tensors["up.weight"].clone()
+    with ThreadPoolExecutor(4) as threads:
+        many = list(threads.map(lambda _: tensors["up.weight"].mul_(-3), range(50)))
+    for each in many:
+        assert_same_bits(each, original.clone().mul_(-3))
 
 
 @pytest.mark.parametrize("convention", ["blocktensor", "gguf"])
@@ -96,7 +116,6 @@ def test_the_values_are_those_of_the_file_that_was_opened(convention, change, tm
         bt.save(sample("q8_0"), "m", convention, overwrite=True)
     else:
         monkeypatch.chdir("m")
-    tensors["norm.weight"].zero_()
     assert_same_tensors(tensors, expected)
 
 

@@ -79,6 +79,7 @@ def test_tied_tensors_are_stored_once(tmp_path):
     bt.save(tensors, tmp_path, max_shard_size=1)
     loaded = bt.load(tmp_path)
     assert_same_tensors(loaded, tensors)
+    assert loaded["lm_head.weight"].data_ptr() == loaded["embed.weight"].data_ptr()
     bt.save(loaded, again := tmp_path / "again", max_shard_size=1)
     for folder in (tmp_path, again):
         listed = json.loads(run("inspect", folder, "--json"))["tensors"]

@@ -22,8 +22,8 @@ __all__ = ["load", "save"]
 def load(path: str | os.PathLike[str]) -> LazyTensors:
     """Open a file, a folder or a model on the Hugging Face hub, in any convention of docs/checkpoints.md.
 
-    The result maps logical names, such as `model.norm.weight`, to `BlockTensor`s and dense tensors. Each lookup
-    gives a new tensor with the file's values. A write to it changes neither the file nor any other lookup, so use
+    The result maps logical names, such as `model.norm.weight`, to `BlockTensor`s and dense tensors. A write to one
+    never changes the file. Later lookups see it only if the tensor's bytes needed no conversion, so use
     `dict(bt.load(path))` for tensors to edit and save.
     """
     with raised_by("load"):
@@ -57,7 +57,7 @@ def save(
     if not isinstance(config, Mapping | None):
         raise TypeError(f"save: config is a {type(config).__name__}; pass a dict, such as model.config.to_dict()")
     if isinstance(tensors, LazyTensors):
-        source = tensors._checkpoint
+        source = tensors._as_edited()
     else:
         source = Checkpoint(Path(path), "memory", entries_of("save", tensors))
     if config is not None:

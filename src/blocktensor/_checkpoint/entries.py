@@ -15,6 +15,7 @@ from .._formats import dtype_name
 from .._kernels import Layout
 from .._tensor import BlockTensor
 from .._tensor.core import LOGICAL_DTYPES, relabel, wrap
+from .mapping import is_mapped
 from .side_files import SideFiles
 
 # What belongs to activations, by the last component of a tensor's name.
@@ -167,10 +168,21 @@ class Checkpoint:
 
 
 class LazyTensors(Mapping[str, Tensor]):
-    """The tensors of a checkpoint by name. Each lookup reads a new tensor, which has the file's values."""
+    """The tensors of a checkpoint by name. Each is read when it is asked for.
+
+    A tensor that lies wholly in the file's mapping costs no memory, so it is kept, and later lookups are aliases of it.
+    Any other is converted anew for each lookup, so that going through a large checkpoint holds one tensor at a time.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self._kept: dict[Entry, Tensor] = {}
+
+    def _as_edited(self) -> Checkpoint:
+        """The checkpoint with whatever has been written to the kept tensors."""
+        edited = {entry: Entry.of(tensor) for entry, tensor in self._kept.items()}
+        entries = {name: edited.get(entry, entry) for name, entry in self._checkpoint.entries.items()}
+        return replace(self._checkpoint, entries=entries)
 
     @property
     def convention(self) -> str:
@@ -182,7 +194,15 @@ class LazyTensors(Mapping[str, Tensor]):
         return self._checkpoint.config
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._checkpoint.entries[name].read()
+        entry = self._checkpoint.entries[name]
+        if entry not in self._kept:
+            with torch.inference_mode(False):  # a later lookup may come from outside it
+                tensor = entry.read()
+            buffers = tensor._holder.packed.tensors() if isinstance(tensor, BlockTensor) else [tensor]
+            if not all(map(is_mapped, buffers)):
+                return tensor
+            self._kept.setdefault(entry, tensor)
+        return self._kept[entry].detach()
 
     def __contains__(self, name: object) -> bool:
         return name in self._checkpoint.entries
