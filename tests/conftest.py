@@ -8,6 +8,7 @@ import blocktensor as bt
 from blocktensor._kernels import reference, select
 
 from .helpers import FORMATS
+from .settings import low_thresholds
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -21,6 +22,10 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--small-pieces", action="store_true", help="lower every size threshold in every test")
 
 
 def pytest_sessionstart(session):
@@ -42,6 +47,25 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _thresholds(request):
+    if request.config.getoption("--small-pieces"):
+        request.getfixturevalue("small_pieces")
+
+
+@pytest.fixture
+def small_pieces():
+    with low_thresholds():
+        yield
+
+
+@pytest.fixture(params=["whole", "in pieces"])
+def either_way(request):
+    """Runs the test on both sides of every size threshold."""
+    if request.param == "in pieces":
+        request.getfixturevalue("small_pieces")
 
 
 @pytest.fixture

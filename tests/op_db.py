@@ -1,20 +1,25 @@
 """Runs torch's own op database with quantized inputs against the dequantized ones.
 
-`python -m tests.op_db` takes every sample of every op, and prints the ops that do not pass.
+`python -m tests.op_db` takes every sample of every op, on both sides of the size thresholds, and prints
+the ops that do not pass.
 """
 
 import copy
 import random
 import sys
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import blocktensor as bt
 
 from .helpers import FORMATS, dense
+from .settings import low_thresholds
 
 OPS = {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
 
@@ -22,6 +27,11 @@ OPS = {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes(
 RANDOM_FILLS = ("cauchy", "exponential", "geometric", "log_normal", "normal", "uniform")
 # Products add in another order than torch's. A softmax of large logits between two of them magnifies that.
 TOLERANCE, MAGNIFIED = 1e-5, {"nn.functional.multi_head_attention_forward": 1e-3}
+
+
+def one_by_one():
+    """Most samples have a few dozen elements, so only tiny pieces take them down the paths of large tensors."""
+    return low_thresholds(piece=4)
 
 
 class WrongValue(AssertionError):
@@ -34,7 +44,7 @@ def is_quantizable(value):
 
 def call(op, inputs, **more):
     first, args, kwargs = inputs
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed records the stack, for CUDA
     return op(first, *args, **kwargs, **more)
 
 
@@ -45,7 +55,11 @@ def compare(op, result, expected):
             assert [(t.shape, t.dtype) for t in result] == [(t.shape, t.dtype) for t in expected]
         else:
             tolerance = MAGNIFIED.get(op.name, TOLERANCE)
-            sizes = [float(t.nan_to_num(0, 0, 0).abs().max()) for t in expected if is_quantizable(t) and t.numel()]
+            sizes = [
+                float(t.nan_to_num(0, 0, 0).abs().max())
+                for t in expected
+                if is_quantizable(t) and t.numel() and t.is_cpu
+            ]
             torch.testing.assert_close(
                 result, expected, equal_nan=True, rtol=tolerance, atol=tolerance * max([1, *sizes])
             )
@@ -98,15 +112,17 @@ def check_sample(op, sample, name):
     return True
 
 
-def check_op(name, limit=None):
-    """The number of samples that were checked. Raises if one fails."""
+def check_op(name, limit=None, setting=nullcontext):
+    """The number of samples that were checked, each inside `with setting()`. Raises if one fails."""
     op, rng = OPS[name], random.Random(name)
-    torch.manual_seed(0)
-    with warnings.catch_warnings():
+    torch.default_generator.manual_seed(0)
+    # torch walks the stack to find the running test case, of which there is none.
+    with warnings.catch_warnings(), mock.patch.object(common_utils, "extract_test_fn", return_value=None):
         warnings.simplefilter("ignore")
         samples = list(op.sample_inputs("cpu", torch.float32))
         chosen = rng.sample(samples, min(limit or len(samples), len(samples)))
-        return sum(check_sample(op, sample, rng.choice([f for f in FORMATS if f != "mxint8"])) for sample in chosen)
+        with setting():
+            return sum(check_sample(op, sample, rng.choice([f for f in FORMATS if f != "mxint8"])) for sample in chosen)
 
 
 def main():
@@ -114,6 +130,7 @@ def main():
     for name in sys.argv[1:] or OPS:
         try:
             passed.append(check_op(name))
+            check_op(name, setting=one_by_one)
         except Exception as error:
             failed[name] = error
             print(f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}", flush=True)

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import blocktensor as bt
 
 from .helpers import ALL_FORMATS, DTYPES, assert_same_bits, rebuilt, varied
+from .settings import low_thresholds
 
 pytestmark = pytest.mark.filterwarnings("ignore::blocktensor.GridWarning")
 
@@ -113,9 +114,23 @@ def write(rng, q, twin, record, alive):
     twin.copy_(q.dequantize())
 
 
+CHAINS = given(st.sampled_from(ALL_FORMATS), st.sampled_from(DTYPES), st.integers(0, 2**32))
+
+
 @settings(max_examples=1200)
-@given(st.sampled_from(ALL_FORMATS), st.sampled_from(DTYPES), st.integers(0, 2**32))
+@CHAINS
 def test_chains(record, dtype, seed):
+    check_chain(record, dtype, seed)
+
+
+@settings(max_examples=150)
+@CHAINS
+def test_chains_in_pieces(record, dtype, seed):
+    with low_thresholds(piece=600):
+        check_chain(record, dtype, seed)
+
+
+def check_chain(record, dtype, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     q = random_tensor(rng, record, dtype)

@@ -2,6 +2,7 @@ import runpy
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import blocktensor as bt
 from blocktensor._formats import registry
@@ -38,3 +39,10 @@ def test_misuse(example):
         op(q, weight.requires_grad_()).sum().backward()
     with pytest.raises(TypeError, match=r"return \(shape, dtype\)"):
         bt.define_op("bad", lambda x: x.shape, print)(q)
+
+
+def test_ops_of_one_name_keep_their_own_kernels():
+    ops = [bt.define_op("twin", lambda x: x, lambda x, out, n=n: out.fill_(n)) for n in (1, 2, 3)]
+    q = bt.quantize(torch.zeros(4), "mxfp4")
+    with FlopCounterMode(display=False):
+        assert [op(q).tolist() for op in ops] == [[1] * 4, [2] * 4, [3] * 4]

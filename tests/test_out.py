@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import blocktensor as bt
-from blocktensor._ops import assignments, pointwise, reductions
-from blocktensor._tensor import pieces
 
 from .helpers import assert_same_bits, assert_same_parts, dense, varied
 
@@ -33,18 +31,6 @@ CALLS = {
     "index_select": lambda a, b, **out: torch.index_select(a, 0, torch.tensor([3, 1]), **out),
     "reflection_pad1d": lambda a, b, **out: aten.reflection_pad1d(a, [32, 32], **out),
 }
-
-
-@pytest.fixture
-def small_pieces(monkeypatch):
-    for module in (pieces, pointwise, reductions, assignments):
-        monkeypatch.setattr(module, "PIECE", 200)
-
-
-@pytest.fixture(params=["whole", "in pieces"])
-def either_way(request):
-    if request.param == "in pieces":
-        request.getfixturevalue("small_pieces")
 
 
 @pytest.mark.filterwarnings("ignore::blocktensor.GridWarning")

@@ -161,6 +161,10 @@ def return_count(op: OpOverload) -> int:
     return len(op._schema.returns)
 
 
+def returns_one_tensor(op: OpOverload) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
 def _caller() -> FrameType | None:
     """The frame that called the torch function now being handled, past any modes, such as a default device."""
     frame: FrameType | None = sys._getframe(1)

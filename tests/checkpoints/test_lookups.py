@@ -63,8 +63,9 @@ def test_a_write_reaches_other_lookups_whole_or_not_at_all(convention, name, tmp
 def test_edits_in_our_convention_reach_tied_names_and_the_saved_file(tmp_path):
     expected = sample("nvfp4")
     bt.save(expected | {"lm_head.weight": expected["up.weight"]}, tmp_path / "a")
+    tensors = bt.load(tmp_path / "a")
     with torch.inference_mode():
-        assert not (tensors := bt.load(tmp_path / "a"))["norm.weight"].is_inference()
+        assert not tensors["norm.weight"].is_inference()
     for each in (tensors, expected):
         each["up.weight"][3, 5] = 1e6  # changes the grid
         each["norm.weight"].zero_()

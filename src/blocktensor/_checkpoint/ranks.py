@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._grid import Box
 from .._kernels import Layout
-from .._kernels.packed import Box
 from .._tensor import BlockTensor
 from .._tensor.core import wrap
 from . import sink

@@ -1,5 +1,5 @@
 """Which elements share a scale, and how that changes when data moves. Integer arithmetic only."""
 
-from .axis import Axis, Grid, counts, make_grid, whole_grid
+from .axis import Axis, Box, Grid, counts, make_grid, whole_box, whole_grid
 
-__all__ = ["Axis", "Grid", "counts", "make_grid", "whole_grid"]
+__all__ = ["Axis", "Box", "Grid", "counts", "make_grid", "whole_box", "whole_grid"]

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+Box = Sequence[tuple[int, int]]  # a start and a size per dim
 
 # Leaves room in 64 bits for `index + phase`.
 _MAX_BLOCK = 1 << 60
@@ -39,6 +40,13 @@ class Axis(NamedTuple):
     def block_of(self, index: Indices) -> Indices:
         return (index + self.phase) // self.block
 
+    def start_of(self, block: Indices) -> Indices:
+        return np.clip(block * self.block - self.phase, 0, self.size)
+
+    def length_of(self, block: Indices) -> Indices:
+        """How many elements each of these blocks has. The first and the last may be partial."""
+        return self.start_of(block + 1) - self.start_of(block)
+
     def cut(self, start: int, size: int) -> tuple["Axis", int]:
         """The axis of `size` elements from `start`, and which of our blocks is its first."""
         first, phase = divmod(start + self.phase, self.block)
@@ -68,6 +76,20 @@ def counts(grid: Grid) -> tuple[int, ...]:
 
 def whole_grid(shape: Sequence[int]) -> Grid:
     return tuple(Axis.whole(size) for size in shape)
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return [(0, size) for size in shape]
+
+
+def cut_grid(grid: Grid, box: Box) -> Grid:
+    return tuple(axis.cut(*span)[0] for axis, span in zip(grid, box, strict=True))
+
+
+def elements_of(grid: Grid, blocks: Box) -> Box:
+    """The box of elements that a box of blocks covers."""
+    ends = [axis.start_of(np.array([first, first + n])) for axis, (first, n) in zip(grid, blocks, strict=True)]
+    return [(int(start), int(end - start)) for start, end in ends]
 
 
 def make_grid(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,37 @@ def take(axis: Axis, index: Indices) -> Axis:
     if len(index) and np.all(np.diff(index) == 1):
         return axis.cut(int(index[0]), len(index))[0]
     return fit(len(index), np.flatnonzero(np.diff(axis.block_of(index))) + 1, axis.block)
+
+
+class Cycle(NamedTuple):
+    """Positions that go round an axis one by one, as those of `roll`, `flip` and `repeat`, without an array of them."""
+
+    first: int
+    step: int  # 1 or -1
+    length: int
+    period: int  # the size of the axis
+
+    def positions(self, start: int, count: int) -> Indices:
+        return (self.first + self.step * np.arange(start, start + count, dtype=np.int64)) % self.period
+
+
+def take_cycle(axis: Axis, cycle: Cycle) -> Axis:
+    """As `take`. The pattern repeats, so a few edges from each of the first laps decide it."""
+    if axis.block == 1 or cycle.length <= 1:
+        return take(axis, cycle.positions(0, cycle.length))
+    first = cycle.first
+    if cycle.step < 0:
+        axis, first = axis._replace(phase=-(axis.size + axis.phase) % axis.block), axis.size - 1 - first
+    elif first + cycle.length <= axis.size:
+        return axis.cut(first, cycle.length)[0]
+    edges: set[int] = set()
+    done = 0
+    for _ in range(3):
+        lap = axis.cut(first, min(axis.size - first, cycle.length - done))[0]
+        edges |= {done + block * lap.block - lap.phase for block in (1, 2, lap.blocks - 1) if 0 < block < lap.blocks}
+        first, done = 0, done + lap.size
+        edges |= {done} if done < cycle.length and axis.blocks > 1 else set()
+    return fit(cycle.length, np.array(sorted(edges), dtype=np.int64), axis.block)
 
 
 def merge(outer: Axis, inner: Axis) -> Axis:

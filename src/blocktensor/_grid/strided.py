@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .axis import Axis, Grid, Indices
+from .axis import Axis, Box, Grid, Indices
 from .refine import merge, split
 
 
@@ -28,6 +28,19 @@ class Geometry(NamedTuple):
     def last(self) -> int:
         """The position of the last element."""
         return self.offset + sum((size - 1) * stride for size, stride in zip(self.size, self.stride, strict=True))
+
+    def cut(self, box: Box) -> "Geometry":
+        offset = self.offset + sum(start * stride for (start, _), stride in zip(box, self.stride, strict=True))
+        return Geometry(tuple(size for _, size in box), self.stride, offset)
+
+    def hull(self, base: Sequence[int]) -> Box:
+        """A box of the base that holds the view, and whose elements are adjacent in row-major order."""
+        box, is_open = [], False
+        for size, unit in zip(base, row_major_strides(base), strict=True):
+            first, last = self.offset // unit % size, self.last // unit % size
+            box.append((0, size) if is_open else (first, last - first + 1))
+            is_open |= first != last
+        return box
 
 
 class Placement(NamedTuple):

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from .._formats import rule_for
-from .._grid import Grid, whole_grid
+from .._grid import Grid, pieces, whole_grid
 from .._grid.axis import Indices
-from .blocks import reduce_blocks
+from . import reference
+from .blocks import reduce_blocks, window
 from .bound import bind_linear, bind_quantize
 from .codec import outer_is_nested
 from .packed import Layout, Packed
@@ -25,6 +26,7 @@ __all__ = [
     "cpu_backend",
     "dequantize",
     "encode",
+    "fill_with_zeros",
     "gather",
     "matmul",
     "move_records",
@@ -38,6 +40,12 @@ __all__ = [
 
 def _has_values(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and not tensor.is_meta
+
+
+def _would_be_copied(dense: Tensor) -> bool:
+    """Whether this is a large tensor of which a CPU kernel would make a float32 copy, so that pieces serve better."""
+    is_large = dense.numel() > pieces.PIECE and dense.is_cpu
+    return is_large and (dense.dtype == torch.float64 or cpu_backend() is reference)
 
 
 def block_amax(values: Tensor, grid: Grid) -> Tensor:
@@ -59,10 +67,19 @@ def encode(values: Tensor, out: Packed, rule: str, importance: Tensor | None = N
 
     `importance` weights the errors of a search along the last dim, and may have any scale.
     """
-    if _has_values(values):
-        if importance is not None:
-            importance = importance.double() / importance.amax().clamp(min=torch.finfo(importance.dtype).tiny)
-        backend_for(values).quantize(values, out, rule, None if importance is None else importance.float().contiguous())
+    if not _has_values(values):
+        return
+    kernel, layout = backend_for(values).quantize, out.layout
+    if importance is not None:
+        importance = importance.double() / importance.amax().clamp(min=torch.finfo(importance.dtype).tiny)
+        importance = importance.float().contiguous()
+    if _would_be_copied(values) or (values.is_cpu and values.numel() > pieces.PIECE and values.stride(layout.dim) != 1):
+        for box in pieces.boxes(layout.grid, layout.packed_last()):
+            kernel(
+                window(values, box), out.cut(box), rule, None if importance is None else window(importance, box[-1:])
+            )
+    else:
+        kernel(values, out, rule, importance)
 
 
 def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
@@ -74,20 +91,31 @@ def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None =
     encode(values, out, rule, importance)
 
 
-def zeros(layout: Layout, device: torch.device) -> Packed:
-    """What quantizing zeros gives."""
+def fill_with_zeros(out: Packed) -> None:
+    """Store what quantizing zeros gives."""
+    layout, device = out.layout, out.device
     one = Packed.empty(layout.regrid(lambda grid: whole_grid([1] * len(grid)))._replace(start=0), device)
-    quantize(torch.zeros(one.layout.shape, device=device), one, rule_for(layout.format, layout.scale_dtype))
-    out = Packed.empty(layout, device)
+    zero = torch.zeros(one.layout.shape, dtype=torch.float32, device=device)
+    quantize(zero, one, rule_for(layout.format, layout.scale_dtype))
     row = [size if dim == layout.dim else 1 for dim, size in enumerate(layout.shape)]
     out.codes.copy_(Packed.from_codes(layout, one.unpack().expand(row), {}).codes)
     for name, part in out.parts.items():
         part.copy_(one.parts[name])
+
+
+def zeros(layout: Layout, device: torch.device) -> Packed:
+    out = Packed.empty(layout, device)
+    fill_with_zeros(out)
     return out
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
-    if _has_values(out):
+    if not _has_values(out):
+        return
+    if _would_be_copied(out):
+        for box in pieces.tiles(out.shape, packed.layout.packed_last()):
+            backend_for(out).dequantize(packed.cut(box), window(out, box))
+    else:
         backend_for(out).dequantize(packed, out)
 
 

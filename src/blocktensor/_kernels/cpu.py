@@ -112,7 +112,7 @@ class Backend:
         self._kernels = _native.Kernels(instruction_set, _torch.parallel_for_address())
 
     def amax(self, values: Tensor) -> Tensor:
-        if not values.is_contiguous():
+        if not values.is_contiguous() or values.dtype not in _DENSE:
             return reference.amax(values)
         return values.new_full(
             (), self._kernels.amax(_readable(values.view(-1)), torch.get_num_threads()), dtype=torch.float32
@@ -194,7 +194,7 @@ class Backend:
         if out.dtype not in _DENSE:
             return reference.matmul(x, weight, out, bias, alpha, beta)
         if isinstance(x, Packed) and x.layout.dim != out.ndim - 1:
-            dense = torch.empty(x.layout.shape)
+            dense = torch.empty(x.layout.shape, dtype=torch.float32, device=out.device)
             self.dequantize(x, dense)
             x = dense
         elif isinstance(x, Tensor) and _suits_tiles(x, out):

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .._formats import Format, dtype_name, dtype_named
-from .._grid import Axis, Grid, counts, whole_grid
+from .._grid import Axis, Box, Grid, counts, pieces, whole_grid
+from .._grid.axis import cut_grid
 from . import bits
 from .memory import prefer_huge_pages
 
 OUTER_PARTS = ("outer_scale", "outer_divisor")
-Box = Sequence[tuple[int, int]]  # a start and a size per dim
 
 
 class Layout(NamedTuple):
@@ -96,8 +96,7 @@ class Layout(NamedTuple):
 
     def cut(self, box: Box) -> "Layout":
         start = (self.start + box[self.dim][0]) % bits.group_size(self.format.bits) if box[self.dim][1] else 0
-        cut = self.regrid(lambda grid: [axis.cut(*span)[0] for axis, span in zip(grid, box, strict=True)])
-        return cut._replace(start=start)
+        return self.regrid(lambda grid: cut_grid(grid, box))._replace(start=start)
 
     def permute(self, order: Sequence[int]) -> "Layout":
         return self.regrid(lambda grid: [grid[dim] for dim in order])._replace(dim=list(order).index(self.dim))
@@ -119,16 +118,21 @@ class Packed:
     # Views of these buffers by geometry, kept because each `w.t()` and `experts[i]` is a new tensor.
     views: dict[Any, "Packed"] = field(default_factory=dict, repr=False)
 
-    @classmethod
-    def empty(cls, layout: Layout, device: torch.device) -> "Packed":
-        """Uninitialized data, except that bits which belong to no code are zero."""
-        order = layout.packed_last()
-        shape = layout.codes_shape
-        codes = prefer_huge_pages(torch.empty_permuted(shape, order, dtype=torch.uint8, device=device))
+    @staticmethod
+    def blank_codes(layout: Layout, device: torch.device) -> Tensor:
+        """Uninitialized codes, except that bits which belong to no code are zero."""
+        codes = torch.empty_permuted(layout.codes_shape, layout.packed_last(), dtype=torch.uint8, device=device)
+        prefer_huge_pages(codes)
         if layout.start:
             codes.narrow(layout.dim, 0, bits.byte_count(layout.start, layout.format.bits)).zero_()
         if (layout.start + layout.shape[layout.dim]) * layout.format.bits % 8:
             codes.select(layout.dim, -1).zero_()
+        return codes
+
+    @classmethod
+    def empty(cls, layout: Layout, device: torch.device) -> "Packed":
+        """Uninitialized data, as in `blank_codes`."""
+        order, codes = layout.packed_last(), cls.blank_codes(layout, device)
         parts = {
             name: prefer_huge_pages(
                 torch.empty_permuted(counts(layout.grid_of(name)), order, dtype=dtype, device=device)
@@ -165,6 +169,13 @@ class Packed:
 
     def store_packed(self, source: "Packed") -> None:
         """Overwrite the codes with those of `source`, which has the same shape."""
+        layout = self.layout
+        if (layout.dim, layout.start) == (source.layout.dim, source.layout.start) or self.codes.numel() < pieces.PIECE:
+            return self._store_repacked(source)
+        for box in pieces.tiles(layout.shape, layout.packed_last()):
+            self.cut(box)._store_repacked(source.cut(box))
+
+    def _store_repacked(self, source: "Packed") -> None:
         layout = self.layout
         new = source.repack(layout.dim, layout.start).codes.movedim(layout.dim, -1)
         bits.store(self.codes.movedim(layout.dim, -1), new, layout.format.bits, layout.start, layout.shape[layout.dim])

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from .._formats import SEARCH
+from .._grid import pieces
 from . import bits
 from .codec import decode
 from .packed import Packed
+from .places import codes_along
 from .rules import Blocks, encode_blocks
 from .search import encode_searched
-
-# Values that a product decodes at a time.
-_PANEL = 1 << 20
 
 
 def amax(values: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ def dequantize(packed: Packed, out: Tensor) -> None:
 def matmul(x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
     rows, depth = weight.layout.shape
     x = (decode(x, x.unpack()) if isinstance(x, Packed) else x).to(torch.promote_types(out.dtype, torch.float32))
-    step = max(_PANEL // max(depth, 1), 1)
+    step = pieces.size(max(depth, 1))
     for start in range(0, rows, step):
         panel = weight.narrow(0, start, min(step, rows - start))
         result = torch.matmul(x, decode(panel, panel.unpack()).to(x.dtype).t()) * alpha
@@ -41,14 +40,16 @@ def matmul(x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None,
 
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
     layout = packed.layout
-    if layout.dim == 0:
-        packed = packed.repack(1)
     parts = {}
     for name, part in packed.parts.items():
         axis = layout.grid_of(name)[0]
         parts[name] = part.index_select(0, (index + axis.phase) // axis.block)
     rows = packed.layout.regrid(lambda grid: [grid[0]._replace(size=len(index), block=1, phase=0), grid[1]])
-    dequantize(Packed(rows, packed.codes.index_select(0, index), parts), out)
+    if layout.dim == 0:
+        codes = codes_along(packed, index)
+        dequantize(Packed.from_codes(rows._replace(dim=1, start=0), codes, parts), out)
+    else:
+        dequantize(Packed(rows, packed.codes.index_select(0, index), parts), out)
 
 
 def copy_codes(source: Packed, out: Packed) -> None:

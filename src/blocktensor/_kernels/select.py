@@ -113,7 +113,7 @@ def backend_for(tensor: Tensor) -> Backend:
 
 def backend_info(device: torch.device | str = "cpu") -> BackendInfo:
     """Name the kernels that run on a device's tensors, here and now."""
-    chosen = backend_for(torch.empty(0, device=device))
+    chosen = backend_for(torch.empty(0, dtype=torch.uint8, device=device))
     if instruction_set := getattr(chosen, "instruction_set", None):
         return BackendInfo("cpu", instruction_set)
     return BackendInfo("reference" if chosen is reference else "triton")

@@ -12,8 +12,9 @@ from tqdm.auto import tqdm
 
 from .._checkpoint.rounding import Rounding
 from .._formats import PUBLISHED, Format, get_format
+from .._grid import pieces
+from .._kernels.blocks import window
 from .._tensor import BlockTensor, quantize
-from .._tensor.pieces import boxes, unit_grid, window
 from .activations import round_inputs
 from .calibration import in_order_of_use
 from .choices import Choices
@@ -113,7 +114,7 @@ def _relative_error(old: Tensor, new: Tensor) -> float:
         return tensor.dequantize(torch.float32) if isinstance(tensor, BlockTensor) else tensor.float()
 
     error = energy = 0.0
-    for box in boxes(unit_grid(old.shape), range(old.ndim)):
+    for box in pieces.tiles(old.shape):
         exact = values(window(old, box))
         error += float(values(window(new, box)).sub_(exact).square_().sum())
         energy += float(exact.square().sum())

@@ -25,7 +25,7 @@ def _copy_kernel(tensor: BlockTensor, out: Packed) -> None:
 
 def _blank_kernel(tensor: BlockTensor, out: Packed) -> None:
     # Not left uninitialized: a write into part of a block would keep its junk scale.
-    out.copy_(_kernels.zeros(out.layout, out.device))
+    _kernels.fill_with_zeros(out)
 
 
 _COPY = Op("copy", _copy_meta, _copy_kernel)
@@ -49,7 +49,7 @@ def _copy(
         return NotImplemented
     like: Tensor = tensor
     if memory_format not in (None, torch.preserve_format):
-        like = torch.empty([2] * tensor.ndim, device="meta", memory_format=memory_format)
+        like = torch.empty([2] * tensor.ndim, dtype=tensor.dtype, device="meta", memory_format=memory_format)
     op = _BLANK if func is aten.empty_like.default else _COPY
     return Call(op, (tensor, dtype or tensor.dtype, device or tensor.device, stride_order(like)))
 

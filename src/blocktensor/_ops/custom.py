@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensor.declare import Op, Result, tensors_in
+from .._tensor.declare import Op, Result, tensors_in, unused_key
 from .._tensor.outputs import run_for_caller
 
 
@@ -48,7 +48,7 @@ def define_op(
     def fill(args: Sequence[Any], keys: Sequence[str], values: Sequence[Any], out: Tensor) -> None:
         kernel(*args, out=out, **dict(zip(keys, values, strict=True)))
 
-    op = Op(name, plan, fill, key=f"user:{name}")
+    op = Op(name, plan, fill, key=unused_key(f"user:{name}"))
 
     def run(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
         if torch.compiler.is_dynamo_compiling():

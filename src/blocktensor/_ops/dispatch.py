@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _torch
 from .._tensor import BlockTensor
 from .._tensor.declare import tensors_in
-from .._tensor.outputs import check_overlap, deliver, run_into
+from .._tensor.outputs import check_overlap, deliver, mark_written, run_into
 from .._torch import OpOverload
 from .fallback import dense_fallback
 from .functions import check_not_temporary
@@ -53,14 +53,30 @@ def _writes(func: OpOverload) -> bool:
     return any(spec.is_written for spec in _torch.arguments(func))
 
 
+@cache
+def _writes_lists(func: OpOverload) -> bool:
+    """Ops such as `_foreach_mul_` count new versions in their kernels, which our handlers replace, and not above."""
+    return any(spec.is_written and spec.type.startswith("List") for spec in _torch.arguments(func))
+
+
 def call_op(func: OpOverload, types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func in VIEWS:  # one argument is a tensor, and time counts
         return VIEWS[func](func, *args, **kwargs)
     for kind in types:
         if not issubclass(kind, _OURS) and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
             return NotImplemented  # such as DTensor, which unwraps first
-    if _writes(func):
-        check_not_temporary(written_tensors(func, args, kwargs))
+    if not _writes(func):
+        return _run(func, args, kwargs)
+    targets = written_tensors(func, args, kwargs)
+    check_not_temporary(targets)
+    result = _run(func, args, kwargs)
+    if _writes_lists(func):
+        for target in targets:
+            mark_written(target)
+    return result
+
+
+def _run(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     handler = handler_for(func)
     if handler is None:
         return dense_fallback(func, args, kwargs)

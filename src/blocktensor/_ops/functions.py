@@ -14,7 +14,6 @@ from .._tensor import BlockTensor
 from .._tensor.core import serials
 from .._tensor.declare import tensors_in
 from .._tensor.outputs import check_no_gradient, deliver, mark_written
-from .assignments import write_changes
 from .fallback import logger, map_quantized
 from .pads import circular_pad
 from .products import linear_under_autocast
@@ -86,9 +85,15 @@ def _embed_with_max_norm(func: Any, input: Tensor, weight: Tensor, *args: Any, *
     """The lookup reads the rescaled rows before they are rounded into the weight, so that the limit holds."""
     if kwargs.get("max_norm") is None or not isinstance(weight, BlockTensor):
         return NotImplemented
-    rescaled = weight.dequantize()
-    result = func(input, rescaled, *args, **kwargs)
-    write_changes(func.__name__, weight.detach(), rescaled.detach())  # type: ignore[arg-type]
+    limit = (kwargs["max_norm"], kwargs.get("norm_type", 2.0))
+    if func is F.embedding:
+        unlimited: dict[str, Any] = kwargs | {"max_norm": None}
+        result = func(input, weight, *args, **unlimited)
+        rows = result.detach().view(input.numel(), weight.shape[-1])
+        torch.embedding_renorm_(rows, torch.arange(len(rows), dtype=torch.int64, device=rows.device), *limit)
+    else:
+        result = func(input, weight.dequantize(), *args, **kwargs)
+    torch.embedding_renorm_(weight.detach(), input, *limit)
     return result
 
 

@@ -76,7 +76,7 @@ def _zero_pad_meta(tensor: BlockTensor, dim: int, before: int, after: int, exten
 
 
 def _zero_pad_kernel(tensor: BlockTensor, dim: int, before: int, out: Packed) -> None:
-    out.copy_(_kernels.zeros(out.layout, out.device))
+    _kernels.fill_with_zeros(out)
     source, size = tensor._packed, tensor.shape[dim]
     if tensor.numel() == 0:
         return
@@ -94,7 +94,7 @@ def _zero_pad_kernel(tensor: BlockTensor, dim: int, before: int, out: Packed) ->
 
 
 def _zero_codes(packed: Packed) -> torch.Tensor:
-    return encode_under(torch.zeros(packed.layout.shape, device=packed.device), packed)
+    return encode_under(torch.zeros(packed.layout.shape, dtype=torch.float32, device=packed.device), packed)
 
 
 _ZERO_PAD = Op("constant_pad_nd", _zero_pad_meta, _zero_pad_kernel)
@@ -148,7 +148,10 @@ def circular_pad(tensor: BlockTensor, padding: Sequence[int]) -> Any:
     for dim, (before, after) in widths.items():
         # Negative padding cuts first, and what is left wraps around.
         start, kept = max(-before, 0), tensor.shape[dim] + min(before, 0) + min(after, 0)
-        positions = torch.arange(-max(before, 0), kept + max(after, 0), device=tensor.device) % max(kept, 1) + start
+        positions = (
+            torch.arange(-max(before, 0), kept + max(after, 0), dtype=torch.int64, device=tensor.device) % max(kept, 1)
+            + start
+        )
         tensor = tensor.index_select(dim, positions)  # type: ignore[assignment]
     return tensor
 

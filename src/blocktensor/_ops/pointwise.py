@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._kernels.packed import Box
+from .._grid import Box, pieces
+from .._kernels.blocks import window
 from .._tensor import BlockTensor
 from .._tensor.core import has_values, stride_order
 from .._tensor.declare import Result, tensors_in
 from .._tensor.outputs import check_overlap, prepare, shares_memory
-from .._tensor.pieces import PIECE, PieceReader, boxes, unit_grid, window
+from .._tensor.pieces import PieceReader, box_reader
 from .._tensor.writes import write_computed
 from .._torch import OpOverload
 from .fallback import densify
@@ -23,7 +24,7 @@ from .registry import functional_twin, written_tensors
 
 def is_pointwise(func: OpOverload) -> bool:
     tags = (functional_twin(func) or func).tags
-    is_simple = _torch.return_count(func) == 1 and not any(
+    is_simple = _torch.returns_one_tensor(func) and not any(
         spec.type.startswith("List") for spec in _torch.arguments(func)
     )
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags and is_simple
@@ -33,8 +34,8 @@ def _reader(arg: Any, shape: Sequence[int]) -> Callable[[Box], Any]:
     if not isinstance(arg, Tensor) or arg.ndim == 0:  # a 0-d tensor stays one, for type promotion
         constant = densify(arg)
         return lambda box: constant
-    expanded = (densify(arg) if arg.numel() <= PIECE else arg).expand(shape)
-    return PieceReader(expanded) if isinstance(expanded, BlockTensor) else lambda box: window(expanded, box)
+    expanded = (densify(arg) if arg.numel() <= pieces.PIECE else arg).expand(shape)
+    return box_reader(expanded)
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
@@ -53,7 +54,7 @@ def pointwise(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
         shape = np.broadcast_shapes(*(tensor.shape for tensor in inputs))
     except ValueError:
         return NotImplemented  # for torch's own message
-    if math.prod(shape) <= PIECE:
+    if math.prod(shape) <= pieces.PIECE:
         return NotImplemented
 
     readers = [_reader(arg, shape) for arg in args]
@@ -68,7 +69,7 @@ def pointwise(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     order = stride_order(largest) if largest.shape == shape else list(range(len(shape)))
     if not written:
         result = None
-        for box in boxes(unit_grid(shape), order):
+        for box in pieces.tiles(shape, order):
             piece = compute(box)
             if result is None:
                 result = torch.empty_permuted(shape, order, dtype=piece.dtype, device=piece.device)
@@ -88,7 +89,7 @@ def pointwise(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
         compute([(0, 1)] * len(shape), **{out_name: torch.empty(0, dtype=target.dtype, device=target.device)})
         prepare(name, target, Result(shape, target.dtype), largest.device)
     if not isinstance(target, BlockTensor):
-        for box in boxes(unit_grid(shape), order):
+        for box in pieces.tiles(shape, order):
             compute(box, **({out_name: window(target, box)} if out_name else {}))
     elif out_name is None:
         write_computed(name, target, compute)

@@ -1,13 +1,14 @@
 """Matrix products and embeddings, on the fused kernels."""
 
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .. import _kernels, _torch
 from .._errors import ArgumentTypeError
+from .._grid import pieces
 from .._grid.strided import Geometry
 from .._kernels import Packed
 from .._tensor import BlockTensor
@@ -15,7 +16,6 @@ from .._tensor.core import relabel
 from .._tensor.declare import Op, Result
 from .._tensor.derive import kept_view
 from .._tensor.outputs import DEQUANTIZE, deliver
-from .._tensor.pieces import PIECE
 from .._torch import OpOverload
 from .registry import Call, aten, handles, require, require_same_device
 from .takes import checked_positions
@@ -91,7 +91,7 @@ def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, bet
         for i in range(len(b)):
             _kernels.matmul(_activations(a[i]), _weight(b, i), out[i], None if bias is None else bias[i], alpha, beta)
     else:
-        step = PIECE // max(size, 1)
+        step = pieces.size(max(size, 1))
         for batch in (slice(start, start + step) for start in range(0, len(b), step)):
             right = _unrounded(b[batch])
             result = torch.bmm(_unrounded(a[batch]).to(right.dtype), right) * alpha
@@ -124,13 +124,20 @@ def _linear_into(func: OpOverload, input: Tensor, weight: Tensor, bias: Tensor |
 def linear_under_autocast(input: Any, weight: Any, bias: Any = None, out: Any = None) -> Any:
     """Autocast would copy a frozen weight on every call, only to change its label."""
     if out is None and isinstance(weight, BlockTensor) and not weight.requires_grad and weight.dtype != torch.float64:
+        if weight.is_inference() and torch.is_grad_enabled():  # autograd may not save it, so it needs the copy
+            return NotImplemented
         device = weight.device.type
         if (
             torch.amp.is_autocast_available(device)
             and torch.is_autocast_enabled(device)
             and _torch.in_plain_eager_mode()
         ):
-            return torch.nn.functional.linear(input, relabel(weight, torch.get_autocast_dtype(device)), bias)
+            alias = relabel(weight, torch.get_autocast_dtype(device))
+            if torch.is_grad_enabled():
+                # Backward reads the weight again, so it must see the weight's version counter, which `detach` shares.
+                relabelled, alias = alias, cast(BlockTensor, weight.detach())
+                alias._rebind(relabelled)
+            return torch.nn.functional.linear(input, alias, bias)
     return NotImplemented
 
 

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .. import _kernels, _torch
 from .._formats import E8M0
-from .._kernels.packed import Box
+from .._grid import Box, pieces
+from .._kernels.blocks import window
 from .._tensor import BlockTensor
 from .._tensor.core import has_values
-from .._tensor.pieces import PIECE, PieceReader, spans, unit_grid, window
+from .._tensor.pieces import PieceReader
 from .._torch import OpOverload
 from .registry import aten, bind, handles
 
@@ -89,7 +90,7 @@ def _extreme(largest: bool, with_values: bool) -> Reduction:
         for (start, size), full in zip(reversed(box), reversed(task.shape), strict=True):
             rest, place = divmod(rest, size)
             flat, unit = flat + (start + place) * unit, unit * full
-        return value, torch.tensor(flat, device=piece.device)
+        return value, torch.tensor(flat, dtype=torch.int64, device=piece.device)
 
     def merge(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         beats = (b[0] > a[0] if largest else b[0] < a[0]) | (b[0].isnan() & ~a[0].isnan())
@@ -154,7 +155,7 @@ def _product_dim(tensor: BlockTensor, dims: list[int], dtype: torch.dtype) -> in
         tensor.dtype == torch.bfloat16 and layout.scale_dtype in (E8M0, torch.uint8)
     )
     dim = layout.dim if layout.dim in dims else dims[0]
-    fits = tensor.ndim == 2 and dtype in (tensor.dtype, torch.float32) and tensor.shape[dim] <= PIECE
+    fits = tensor.ndim == 2 and dtype in (tensor.dtype, torch.float32) and tensor.shape[dim] <= pieces.PIECE
     return dim if is_exact and fits else None
 
 
@@ -171,7 +172,7 @@ def _reduce(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) ->
     options = bind(func, (tensor, *args), kwargs)
     dtype, dims = options.get("dtype") or tensor.dtype, options.get("dim")
     reduces_nothing = dims == [] and _torch.op_name(func) in ("any", "all")
-    if tensor.numel() <= PIECE or not has_values(tensor) or not dtype.is_floating_point or reduces_nothing:
+    if tensor.numel() <= pieces.PIECE or not has_values(tensor) or not dtype.is_floating_point or reduces_nothing:
         return NotImplemented
     # torch checks the arguments on a stand-in, and tells the results' dtypes.
     stand_in = torch.zeros([1] * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
@@ -182,16 +183,16 @@ def _reduce(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) ->
 
     task, read = Task(tensor.shape, dims, options), PieceReader(tensor)
     summarize = partial(_summarize, reduction, read, dtype, task)
-    pieces = spans(unit_grid(tensor.shape), tensor._layout.packed_last())
+    spans = pieces.spans(pieces.unit_grid(tensor.shape), tensor._layout.packed_last())
     if reduction.summarize is _SUM.summarize and (summed := _product_dim(tensor, dims, dtype)) is not None:
         summarize = partial(_sum_by_product, tensor, summed, task)
         rows = tensor.shape[1 - summed]
-        pieces = [[(start, min(PIECE, rows - start)) for start in range(0, rows, PIECE)]]
-        pieces.insert(summed, [(0, tensor.shape[summed])])
+        spans = [[(start, min(pieces.PIECE, rows - start)) for start in range(0, rows, pieces.PIECE)]]
+        spans.insert(summed, [(0, tensor.shape[summed])])
     shape = [1 if dim in dims else size for dim, size in enumerate(tensor.shape)]
     results = [each.new_empty(shape) for each in (sample if isinstance(sample, tuple) else (sample,))]
-    for kept in itertools.product(*([(0, 1)] if dim in dims else along for dim, along in enumerate(pieces))):
-        boxes = itertools.product(*(along if dim in dims else [kept[dim]] for dim, along in enumerate(pieces)))
+    for kept in itertools.product(*([(0, 1)] if dim in dims else along for dim, along in enumerate(spans))):
+        boxes = itertools.product(*(along if dim in dims else [kept[dim]] for dim, along in enumerate(spans)))
         summary = reduce(reduction.merge, map(summarize, boxes))
         finished = reduction.finish(summary, task)
         for result, values in zip(results, finished if isinstance(finished, tuple) else (finished,), strict=True):

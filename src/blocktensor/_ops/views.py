@@ -75,7 +75,7 @@ def _resize(func: OpOverload, tensor: Tensor, size: Any, memory_format: torch.me
     size = tuple(size.shape if isinstance(size, Tensor) else size)
     if not isinstance(tensor, BlockTensor):
         return tensor.resize_(size, memory_format=memory_format)
-    wanted = torch.empty(size, device="meta", memory_format=memory_format)
+    wanted = torch.empty(size, dtype=tensor.dtype, device="meta", memory_format=memory_format)
     if tensor.numel() == 0:
         reallocate("resize_", tensor, size)
     elif tensor.shape != size or memory_format is not None:

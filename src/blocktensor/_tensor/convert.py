@@ -9,15 +9,14 @@ from torch import Tensor
 
 from .. import _kernels, _torch
 from .._formats import SEARCH, Format, check_rule, get_format
-from .._grid import make_grid
+from .._grid import make_grid, pieces
 from .._grid.strided import Geometry
 from .._kernels import Layout, Packed
 from .core import LOGICAL_DTYPES, BlockTensor, wrap_plainly
 from .declare import Op, Result, library
 from .outputs import DEQUANTIZE, check_no_gradient, default_grid, mark_written, prepare, run_for_caller
-from .writes import write
-
-_SHORT_PATH_ELEMENTS = 1 << 20
+from .pieces import PieceReader
+from .writes import can_stream, stream, write
 
 # How to quantize other tensor subclasses, by class name. Higher layers fill this in.
 WRAPPER_QUANTIZERS: dict[str, Callable[..., Any]] = {}
@@ -52,6 +51,10 @@ def _quantize_kernel(
 ) -> None:
     if importance is not None and not bool(((importance >= 0) & importance.isfinite()).all()):
         raise ValueError("quantize: importance must be finite and not negative; pass mean squares of inputs, say")
+    if isinstance(values, BlockTensor):
+        if importance is None and can_stream(layout):
+            return stream(out, PieceReader(values, torch.float32), rule)
+        values = DEQUANTIZE(values, torch.float32)
     _kernels.quantize(values if values.ndim else values[None], out, rule, importance)
 
 
@@ -119,7 +122,7 @@ def quantize(
 @lru_cache(maxsize=256)
 def _short_path(backend: Any, fmt: Format, shape: torch.Size, dtype: torch.dtype) -> tuple[Any, Geometry]:
     """For activations, which take a few microseconds to round."""
-    is_small = shape and 0 < shape.numel() <= _SHORT_PATH_ELEMENTS
+    is_small = shape and 0 < shape.numel() <= pieces.PIECE
     run = is_small and _kernels.bind_quantize(backend, layout_for("quantize", fmt, shape, None), dtype)
     return run, Geometry.row_major(shape)
 
@@ -157,7 +160,8 @@ def _quantize(
         rule = check_rule("quantize", fmt, fmt.scale_dtype, rule)
         if (tensor.requires_grad and torch.is_grad_enabled()) or not _torch.in_plain_eager_mode():
             return _StraightThrough.apply(tensor, layout, rule, importance)
-        return _QUANTIZE(_readable(tensor), layout, rule, tensor.dtype, importance)
+        source = tensor if isinstance(tensor, BlockTensor) and tensor.numel() > pieces.PIECE else _readable(tensor)
+        return _QUANTIZE(source, layout, rule, tensor.dtype, importance)
 
     if not isinstance(out, BlockTensor) or out.format != fmt:
         found = out.format.name if isinstance(out, BlockTensor) else f"a {type(out).__name__}"

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
+from .._errors import ArgumentValueError
 from .._formats import Format, dtype_name
 from .._grid.strided import Geometry, row_major_strides
 from .._kernels import Layout, Packed
@@ -40,6 +42,30 @@ class Holder:
 
     def __init__(self, packed: Packed) -> None:
         self.packed, self.serial = packed, next(serials)
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held by each write, because a write that replaces `packed` would drop those that run beside it."""
+        return vars(self).get("_lock") or vars(self).setdefault("_lock", threading.RLock())
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes may hold this memory. torch calls all CUDA memory shared, so that tells nothing."""
+        codes = self.packed.codes
+        return type(codes) is Tensor and codes.is_cpu and codes.is_shared()
+
+    def check_replaceable(self, op: str) -> None:
+        if self.is_shared:
+            raise ArgumentValueError(
+                f"{op}: this write has to change the grid or the scale type of a tensor in shared memory, which other "
+                "processes would not see; write whole blocks on the same grid, or write into a clone()"
+            )
+
+    def replace(self, op: str, packed: Packed) -> None:
+        """Put other data in the place of the whole."""
+        with self.lock:
+            self.check_replaceable(op)
+            self.packed, self.unpadded = packed, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .pickling import reduce_holder
@@ -218,8 +244,9 @@ class BlockTensor(Tensor):
         return self.dequantize().numpy(force=force)
 
     def share_memory_(self) -> "BlockTensor":
-        for tensor in self._holder.packed.tensors():
-            tensor.share_memory_()
+        with self._holder.lock:
+            for tensor in self._holder.packed.tensors():
+                tensor.share_memory_()
         return self
 
     def is_shared(self) -> bool:
@@ -309,7 +336,7 @@ def wrap_plainly(packed: Packed, geometry: Geometry, dtype: torch.dtype) -> Bloc
 
 
 def relabel(tensor: BlockTensor, dtype: torch.dtype) -> BlockTensor:
-    """An alias with another logical dtype, outside autograd."""
+    """An alias with another logical dtype, outside autograd: it has a version counter of its own."""
     return attach(tensor._holder, tensor.shape, tensor.stride(), tensor._geometry.offset, dtype)
 
 

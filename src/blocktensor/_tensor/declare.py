@@ -1,6 +1,7 @@
 """Declaring an op once, as a meta function and a kernel. Every other form of it is derived here."""
 
 import ast
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -66,6 +67,12 @@ class Op:
     def fill(self, result: Result, args: Sequence[Any], out: Tensor | Packed) -> None:
         if out.device.type != "meta":
             self.kernel(*(args if result.args is None else result.args), out=out)
+
+
+def unused_key(key: str) -> str:
+    """Graphs find an op by its key, so two ops may not share one. Ops of one name count in order of definition."""
+    candidates = itertools.chain([key], (f"{key}#{count}" for count in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in _OPS)
 
 
 def allocate(result: Result, args: Sequence[Any]) -> Tensor | Packed:

@@ -4,16 +4,19 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
 from .. import _torch
-from .._grid import counts
+from .._grid import counts, pieces
+from .._grid.axis import cut_grid, elements_of
 from .._grid.strided import Geometry, Placement, place, source_blocks, view_grid
 from .._kernels import Layout, Packed
 from .._kernels.bits import group_size
+from .._kernels.blocks import window
+from .._kernels.places import as_index, codes_at
 
 _BYTES_PER_VIEW = 1 << 17  # a kept view takes about 10 kB
+_UNPACKED_PER_CODE = 8  # unpacking so many adjacent codes takes about as long as fetching one by its coordinates
 
 
 @lru_cache(maxsize=4096)
@@ -71,17 +74,28 @@ def view_packed(base: Packed, view: Geometry) -> Packed:
     placement = place(base.layout.shape, view)
     if placement.is_box:
         return _box(base, placement, layout)
-    parts = {name: _sample(base, name, view, placement, layout) for name in base.parts}
+    parts = {name: _sample(base, name, view, layout) for name in base.parts}
     if _streamed_dim(base.layout, view) is not None:
         bits, stream = layout.format.bits, base.codes.contiguous()
         strides = [1 if dim == layout.dim else stride * bits // 8 for dim, stride in enumerate(view.stride)]
         offset = stream.storage_offset() + (view.offset - layout.start) * bits // 8
         return Packed(layout, stream.as_strided(layout.codes_shape, strides, offset), parts)
-    slab = math.prod(base.layout.shape[1:])
-    first = view.offset // slab
-    codes = base.narrow(0, first, view.last // slab - first + 1).unpack().contiguous()
-    codes = codes.as_strided(view.size, view.stride, codes.storage_offset() + view.offset - first * slab)
-    return Packed.from_codes(layout, codes, parts)
+    codes = Packed.blank_codes(layout, base.device)
+    for box in pieces.tiles(view.size, cost=pieces.COSTLY):
+        Packed(layout, codes, {}).cut(box).store(_codes_of(base, view.cut(box)))
+    return Packed(layout, codes, parts)
+
+
+def _codes_of(base: Packed, view: Geometry) -> Tensor:
+    """The codes of any view, one per byte."""
+    shape = base.layout.shape
+    hull = view.hull(shape)
+    if math.prod(size for _, size in hull) <= _UNPACKED_PER_CODE * math.prod(view.size):
+        codes = base.cut(hull).unpack().contiguous()
+        offset = codes.storage_offset() + view.offset - Geometry.row_major(shape).cut(hull).offset
+        return codes.as_strided(view.size, view.stride, offset)
+    coordinates = source_blocks(pieces.unit_grid(shape), place(shape, view), pieces.unit_grid(view.size))
+    return codes_at(base, coordinates).expand(view.size)
 
 
 def _box(base: Packed, placement: Placement, layout: Layout) -> Packed:
@@ -95,10 +109,14 @@ def _box(base: Packed, placement: Placement, layout: Layout) -> Packed:
     return Packed.from_codes(layout, arrange(box.unpack(), layout.shape), parts)
 
 
-def _sample(base: Packed, name: str, view: Geometry, placement: Placement, layout: Layout) -> Tensor:
+def _sample(base: Packed, name: str, view: Geometry, layout: Layout) -> Tensor:
     part, grid = base.parts[name], layout.grid_of(name)
     is_reshape = view == Geometry.row_major(view.size) and math.prod(view.size) == math.prod(base.layout.shape)
     if is_reshape and math.prod(counts(grid)) == part.numel():
         return part.reshape(counts(grid))
-    blocks = source_blocks(base.layout.grid_of(name), placement, grid)
-    return part[tuple(torch.from_numpy(index).to(part.device) for index in blocks)]
+    out = part.new_empty(counts(grid))
+    for blocks in pieces.tiles(out.shape, cost=pieces.COSTLY):
+        box = elements_of(grid, blocks)
+        index = source_blocks(base.layout.grid_of(name), place(base.layout.shape, view.cut(box)), cut_grid(grid, box))
+        window(out, blocks).copy_(part[as_index(index, part.device)])
+    return out

@@ -98,7 +98,9 @@ def from_packed(packed: Packed, pad_value: float) -> Tensor:
     else:
         padded = Packed.empty(layout, packed.device)
         _kernels.encode(
-            torch.full(layout.shape[-1:], pad_value, device=packed.device).expand(layout.shape), padded, "max_exponent"
+            torch.full(layout.shape[-1:], pad_value, dtype=torch.float32, device=packed.device).expand(layout.shape),
+            padded,
+            "max_exponent",
         )
         padded.cut([(0, size) for size in shape]).copy_(packed)
         _fill_shared_blocks(padded, shape, pad_value)
@@ -116,7 +118,7 @@ def _fill_shared_blocks(padded: Packed, shape: Sequence[int], pad_value: float) 
     filler = padded.cut([*((0, size) for size in shape[:-1]), (shape[-1], -shape[-1] % FACE)])
     if 0 not in filler.layout.shape:
         largest = ((filler.parts["scale"].int() << 23) | 0x7FFFFF).view(torch.float32)
-        values = torch.full(filler.layout.shape, pad_value, device=padded.device)
+        values = torch.full(filler.layout.shape, pad_value, dtype=torch.float32, device=padded.device)
         filler.store(encode_under(torch.fmin(values.abs(), largest).copysign(values), filler))
 
 

@@ -10,14 +10,15 @@ from .padding import BUFFERS
 
 
 def receive(op: str, target: BlockTensor, values: BlockTensor) -> None:
-    """Write into the target's memory if it has the layout of `values`, or is a part of a larger tensor.
+    """Write into the target's memory if it has the layout of `values`, is part of a larger tensor, or is shared.
 
     Otherwise it takes over their memory and their grid, without a warning: its own grid was only a guess. The version
     counter stays as it is, since torch's collectives do not bump that of a dense tensor either.
     """
     values, holder = extend(values, target.shape), target._holder
-    if is_whole(target) and values._layout._replace(start=0) != holder.packed.layout._replace(start=0):
-        holder.packed, holder.unpadded = values._packed, None
+    is_new = values._layout._replace(start=0) != holder.packed.layout._replace(start=0)
+    if is_whole(target) and is_new and not holder.is_shared:
+        holder.replace(op, values._packed)
     else:
         assign(op, target, values)
 

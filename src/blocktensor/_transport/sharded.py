@@ -16,16 +16,14 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _kernels, _torch
 from .._formats import SEARCH, Format, check_rule, get_format
-from .._grid import Grid, counts, whole_grid
+from .._grid import Box, Grid, counts, whole_grid
 from .._kernels import Layout, Packed
-from .._kernels.blocks import reduce_blocks
-from .._kernels.packed import Box
+from .._kernels.blocks import reduce_blocks, window
 from .._kernels.rules import Blocks, encode_blocks
 from .._tensor import BlockTensor
 from .._tensor.convert import check_dtype, layout_for, quantize
 from .._tensor.core import is_traced, wrap
 from .._tensor.outputs import check_no_gradient, mark_written
-from .._tensor.pieces import window
 from .._tensor.writes import check_writable
 from .agreement import Facts, agreed, grid_facts
 from .placements import all_reduce, coordinate, cut_dims, from_shard, local_box, placed_facts, shard_box

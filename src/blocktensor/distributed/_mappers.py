@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._tensor.pieces import window
+from .._kernels.blocks import window
 from .._transport.placements import shard_box
 
 Dims = Sequence[int | None]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._kernels.packed import Box
+from .._grid import Box
 from .._transport.placements import all_reduce, all_sum, coordinate
 
 

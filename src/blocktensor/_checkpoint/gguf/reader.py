@@ -9,11 +9,10 @@ import gguf
 import torch
 from torch import Tensor
 
-from ..._grid import make_grid
+from ..._grid import make_grid, pieces
 from ..._kernels import Layout
 from ..._tensor import BlockTensor
 from ..._tensor.convert import layout_for
-from ..._tensor.pieces import PIECE
 from ..entries import Checkpoint, Entry
 from ..errors import bad_file, brief
 from ..stored import assemble, from_bytes, without_top_exponent
@@ -79,7 +78,9 @@ def _dequantized(tensor: GgufTensor) -> Tensor:
     block, size = gguf.GGML_QUANT_SIZES[tensor.type]
     records, values = tensor.read().view(-1, size), torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
     try:
-        for source, target in zip(*(t.split(PIECE // block) for t in (records, values.view(-1, block))), strict=True):
+        for source, target in zip(
+            *(t.split(pieces.size(block)) for t in (records, values.view(-1, block))), strict=True
+        ):
             if len(source):
                 target.copy_(torch.from_numpy(gguf.dequantize(source.numpy(), tensor.type)))
     except NotImplementedError:

@@ -135,7 +135,11 @@ def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
     if packed.layout.dim == 0 or not _suits(out):
         return reference.gather(packed, index, out)
     # Through torch's own check of the range.
-    _dequantize_rows(packed, torch.arange(packed.layout.shape[0], device=index.device).index_select(0, index), out)
+    _dequantize_rows(
+        packed,
+        torch.arange(packed.layout.shape[0], dtype=torch.int64, device=index.device).index_select(0, index),
+        out,
+    )
 
 
 def matmul(x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:
@@ -143,7 +147,7 @@ def matmul(x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None,
     if not (k and _suits(out) and k <= _LONGEST):
         return reference.matmul(x, weight, out, bias, alpha, beta)
     if isinstance(x, Packed):
-        dequantize(x, x := torch.empty(x.layout.shape, device=out.device))
+        dequantize(x, x := torch.empty(x.layout.shape, dtype=torch.float32, device=out.device))
     x, flat, matrix = (
         x.reshape(-1, k),
         out if out.ndim == 2 else out.view(-1, n),
