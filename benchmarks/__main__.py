@@ -10,7 +10,7 @@ import torch
 
 import blocktensor as bt
 
-from . import algebra, checkpoints, distribution, generation, gpu, kernels, products
+from . import algebra, calibration_text, checkpoints, distribution, generation, gpu, kernels, places, products
 from .harness import HEADER, Row
 
 PARTS = {
@@ -18,9 +18,9 @@ PARTS = {
     for part in (
         *(products.products, products.batch_sizes, products.small_linear, generation.generation, gpu.gpu),
         *(kernels.quantize, kernels.dequantize),
-        *(algebra.views, algebra.joins, algebra.reductions, algebra.memory),
+        *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
-        checkpoints.checkpoints,
+        *(checkpoints.checkpoints, calibration_text.calibration_text),
     )
 }
 

@@ -1,15 +1,12 @@
 """Views, joins, reductions and their memory, on one large mxfp4 tensor."""
 
-import multiprocessing
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 import blocktensor as bt
 
-from .harness import Row, race, weight
+from .harness import Row, in_new_process, peak_rise, race, weight
 
 
 def views(options) -> Iterator[Row]:
@@ -52,22 +49,13 @@ _MEASURED = {
 }
 
 
-def _status(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def _extra_megabytes(work: str) -> float:
     dense = weight()
     q = bt.quantize(dense, "mxfp4")
     outs = (dense, q.clone())
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status("VmRSS")
-    _MEASURED[work](q, outs)
-    return (_status("VmHWM") - before) / 1e6
+    return peak_rise(lambda: _MEASURED[work](q, outs))[0] / 1e6
 
 
 def memory(options) -> Iterator[Row]:
-    """The rise of the peak resident size, each in a new process. Needs Linux."""
     for work in _MEASURED:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            yield Row(f"extra memory of {work}", "mxfp4", pool.apply(_extra_megabytes, (work,)), "limit", 32, 1, "MB")
+        yield Row(f"extra memory of {work}", "mxfp4", in_new_process(_extra_megabytes, work), "limit", 32, 1, "MB")

@@ -1,9 +1,12 @@
 """Timing contenders side by side, and the rows of the table."""
 
 import itertools
+import multiprocessing
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,3 +82,23 @@ def race(
                 calls += 1
             times.append(elapsed / calls * 1000)
     return [statistics.median(times) for times in samples]
+
+
+def _status(field: str) -> int:
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def peak_rise(call: Callable[[], object]) -> tuple[int, object]:
+    """By how many bytes the call raises the peak resident size, and its result. Needs Linux.
+
+    Pages of files do not count: those are mostly torch's own code, which is read in on first use.
+    """
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS") - _status("RssFile")
+    result = call()
+    return _status("VmHWM") - _status("RssFile") - before, result
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
