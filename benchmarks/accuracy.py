@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
 import blocktensor as bt
-from blocktensor._models import text
-from blocktensor._models.evaluation import quality
+from blocktensor._models.corpus import text
+from blocktensor._models.evaluate.evaluation import quality
 
 from .harness import race, save_plot
 

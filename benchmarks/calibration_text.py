@@ -13,7 +13,7 @@ CHARACTERS = 4_000_000
 def _extra_megabytes() -> float:
     from transformers import AutoConfig, AutoTokenizer
 
-    from blocktensor._models import text
+    from blocktensor._models.corpus import text
 
     tokenizer, config = AutoTokenizer.from_pretrained(MODEL), AutoConfig.from_pretrained(MODEL)
     licence = (Path(__file__).parents[1] / "LICENSE").read_text("utf-8")

@@ -19,7 +19,7 @@ from .models import LLAMA_1B, LLAMA_TENTH, save_random_model
 
 RUNS = 3
 _IMPORTS = [__name__, "transformers.models.llama.modeling_llama", "blocktensor._checkpoint.gguf.target"]
-_IMPORTS += ["blocktensor._models.loading", "blocktensor._models.parallel_plan"]
+_IMPORTS += ["blocktensor._models.hf.loading", "blocktensor._models.parallel.plan"]
 COMMANDS = {
     "quantize": ("q4_0", "quantize dense q4_0 --format q4_0"),
     "convert to GGUF": ("q4_0", "convert q4_0 gguf --to gguf"),

@@ -22,17 +22,18 @@ PROMPT, TOKENS, ROUNDS = 256, 32, 3
 
 def _ours(path: Path, activations: str | None = None):
     from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models import generation, loading
+    from blocktensor._models.generate import engine
+    from blocktensor._models.hf import loading
 
     checkpoint = open_model(path)
     model, tokenizer = (
-        loading.model_from(checkpoint, generation.best_dtype(checkpoint)),
+        loading.model_from(checkpoint, engine.best_dtype(checkpoint)),
         loading.tokenizer_from(checkpoint),
     )
-    generation.prepare(model, activations and bt.formats()[activations])
+    engine.prepare(model, activations and bt.formats()[activations])
 
     def run(ids: torch.Tensor) -> tuple[float, float]:
-        timing = generation.generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS)
+        timing = engine.generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS)
         return timing.first_token_seconds / PROMPT, 1 / timing.tokens_per_second
 
     return run

@@ -8,8 +8,10 @@ import torch
 
 from blocktensor._grid import pieces
 from blocktensor._kernels import cpu
-from blocktensor._ops import products
-from blocktensor._tensor import convert, derive, zero_blocks
+from blocktensor._ops import quantization
+from blocktensor._ops.compute import products
+from blocktensor._ops.writes import zero_blocks
+from blocktensor._tensor import derive
 
 
 @contextmanager
@@ -25,8 +27,8 @@ def low_thresholds(piece=200):
     with ExitStack() as stack:
         for module, name, value in lowered:
             stack.enter_context(mock.patch.object(module, name, value))
-        convert._short_path.cache_clear()
-        stack.callback(convert._short_path.cache_clear)
+        quantization._short_path.cache_clear()
+        stack.callback(quantization._short_path.cache_clear)
         yield
 
 

@@ -3,19 +3,20 @@
 from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _transport  # noqa: F401  (teaches the tensor torch's collectives)
 from ._checkpoint import load, save
+from ._distributed import hooks  # noqa: F401  (teaches the tensor torch's collectives)
 from ._errors import GridWarning
 from ._formats import Format, formats, register_format
+from ._interop.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
+from ._interop.torchao import from_torchao, to_torchao
 from ._kernels import backend, backend_info
 from ._models import load_model, merge_lora, parallelize, quantize_model
 from ._ops import define_op
-from ._tensor import BlockTensor, from_parts, quantize
-from ._tensor.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
-from ._tensor.torchao import from_torchao, to_torchao
+from ._ops.quantization import quantize
+from ._tensor import BlockTensor, from_parts, pickling  # noqa: F401
 
 if _TYPE_CHECKING:
-    from ._models.hf_quantizer import BlockTensorConfig as BlockTensorConfig
+    from ._models.hf.quantizer import BlockTensorConfig as BlockTensorConfig
 
 __version__ = _version("blocktensor")
 
@@ -50,6 +51,6 @@ def __getattr__(name: str) -> object:
     """`BlockTensorConfig` needs transformers, so it is imported on first use, and `import *` leaves it out."""
     if name != "BlockTensorConfig":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._models.hf_quantizer import BlockTensorConfig
+    from ._models.hf.quantizer import BlockTensorConfig
 
     return BlockTensorConfig

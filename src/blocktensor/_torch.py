@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses. tests/test_torch_internals.py pins what they do."""
+"""Every private name of torch that the package uses. tests/tensor/test_torch_internals.py pins what they do."""
 
 import ctypes
 import sys

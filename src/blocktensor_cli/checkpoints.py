@@ -46,7 +46,7 @@ def add_parser(commands: Any) -> None:
 
 
 def _destination(args: argparse.Namespace) -> Any:
-    from blocktensor._checkpoint.output import check_output
+    from blocktensor._checkpoint.files.output import check_output
     from blocktensor._checkpoint.writer import Destination
 
     inputs = tuple(Path(each).expanduser() for each in (args.source, getattr(args, "calibration", None)) if each)
@@ -58,7 +58,7 @@ def _destination(args: argparse.Namespace) -> Any:
 
 
 def _finish(args: argparse.Namespace, destination: Any, notes: list[str]) -> None:
-    from blocktensor._models.summary import format_size
+    from blocktensor._models.quantize.summary import format_size
 
     out = Path(args.out).expanduser()
     size = sum(file.stat().st_size for file in ([out] if destination.is_file else out.iterdir()) if file.is_file())
@@ -68,8 +68,8 @@ def _finish(args: argparse.Namespace, destination: Any, notes: list[str]) -> Non
 
 def _quantize(args: argparse.Namespace) -> None:
     from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models.choices import Choices
-    from blocktensor._models.files import quantize_files
+    from blocktensor._commands.model_files import quantize_files
+    from blocktensor._models.quantize.choices import Choices
 
     choices = Choices("the options", args.format, args.block_size, args.scale_rule, args.skip)
     destination, text = _destination(args), options.calibration_text(args)
@@ -95,7 +95,7 @@ def _shard(args: argparse.Namespace) -> None:
     if args.ranks > _MAX_RANKS:
         raise ValueError(f"--ranks is {args.ranks}; use at most {_MAX_RANKS}")
     from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models.files import shard_files
+    from blocktensor._commands.model_files import shard_files
 
     destination = _destination(args)
     shard_files(open_model(args.source), destination, args.ranks)

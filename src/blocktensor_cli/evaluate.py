@@ -37,11 +37,11 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--report needs matplotlib; install it, or blocktensor with the extra [report]")
     if args.window_size < _LEAST_WINDOW:
         raise ValueError(f"--window-size is {args.window_size}; use at least {_LEAST_WINDOW}")
-    from blocktensor._checkpoint.output import check_output, check_writable, staged
-    from blocktensor._checkpoint.progress import Bar
+    from blocktensor._checkpoint.files.output import check_output, check_writable, staged
+    from blocktensor._checkpoint.files.progress import Bar
     from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models import text
-    from blocktensor._models.choices import Choices
+    from blocktensor._models.corpus import text
+    from blocktensor._models.quantize.choices import Choices
 
     names = list(dict.fromkeys(name.strip() for name in args.format.split(",")))
     settings = {"block_size": args.block_size, "scale_rule": args.scale_rule, "skip": args.skip}
@@ -56,8 +56,9 @@ def run(args: argparse.Namespace) -> None:
 
     import transformers
 
-    from blocktensor._models import evaluation, loading, report
-    from blocktensor._models.summary import table
+    from blocktensor._models.evaluate import evaluation, report
+    from blocktensor._models.hf import loading
+    from blocktensor._models.quantize.summary import table
 
     transformers.logging.disable_progress_bar()
     tokenizer, outline = loading.tokenizer_from(checkpoint), loading.skeleton(checkpoint)

@@ -64,19 +64,20 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
     import torch
     import transformers
 
-    from blocktensor._models import generation, loading
-    from blocktensor._models.quantizer import parameter_bytes
-    from blocktensor._models.summary import format_size
+    from blocktensor._models.generate import engine
+    from blocktensor._models.hf import loading
+    from blocktensor._models.quantize.quantizer import parameter_bytes
+    from blocktensor._models.quantize.summary import format_size
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     tokenizer = loading.tokenizer_from(checkpoint)
-    ids = generation.encode_prompt(tokenizer, args.prompt)
+    ids = engine.encode_prompt(tokenizer, args.prompt)
     is_kept = checkpoint.is_quantized and args.format is None
     if is_kept and args.skip:
         raise ValueError("--skip has no effect on a model that is already quantized; drop it, or add --format")
     has_own_file = is_kept and mesh is not None and len(checkpoint.ranks) == mesh.size()
-    dtype = options.dtype_of(args) or generation.best_dtype(checkpoint)
+    dtype = options.dtype_of(args) or engine.best_dtype(checkpoint)
     model = loading.rank_from(checkpoint, mesh, dtype) if has_own_file else loading.model_from(checkpoint, dtype)
     if not model.can_generate():
         raise ValueError(f"{args.model}: {type(model).__name__} does not generate text; use a causal language model")
@@ -95,9 +96,9 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
             ids.to(mesh.device_type),
         )
         size += f" ({format_size(parameter_bytes(model))} on the first of {mesh.size()} ranks)"
-    generation.prepare(model, activations, is_sharded=mesh is not None)
+    engine.prepare(model, activations, is_sharded=mesh is not None)
     show = emit if mesh is None or mesh.get_local_rank() == 0 else lambda text: None
-    timing = generation.generate(model, tokenizer, ids, args.max_new_tokens, show)
+    timing = engine.generate(model, tokenizer, ids, args.max_new_tokens, show)
 
     rate = "" if timing.tokens_per_second is None else f"{timing.tokens_per_second:.1f} tokens/s, "
     threads = torch.get_num_threads()

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _text(report: dict[str, Any]) -> str:
-    from blocktensor._models.summary import format_size, table
+    from blocktensor._models.quantize.summary import format_size, table
 
     def sizes(numbers: list[int] | None) -> str:
         return "x".join(map(str, numbers or ()))

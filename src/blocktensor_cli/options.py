@@ -58,7 +58,7 @@ def calibration_text(args: argparse.Namespace) -> str | None:
     need_transformers()
     import transformers
 
-    from blocktensor._models.text import read_text
+    from blocktensor._models.corpus.text import read_text
 
     transformers.logging.disable_progress_bar()
     return read_text("--calibration", args.calibration)

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import blocktensor as bt
-from blocktensor._checkpoint import progress, stored
+from blocktensor._checkpoint.files import progress
+from blocktensor._checkpoint.safetensors import stored
 
 from ..helpers import FORMATS, assert_same_bits, assert_same_parts, assert_same_tensors, contents, failure, run
 from ..tiny_models import CONFIGS, save_tiny_model, tiny_model

@@ -9,7 +9,7 @@ import torch
 
 import blocktensor as bt
 from blocktensor._checkpoint.reader import open_model
-from blocktensor._checkpoint.sink import Sink
+from blocktensor._checkpoint.safetensors.sink import Sink
 from blocktensor._checkpoint.writer import Destination, write_checkpoint
 
 from ..helpers import assert_same_tensors, contents, run

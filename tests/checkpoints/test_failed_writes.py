@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import blocktensor as bt
-from blocktensor._checkpoint import sink
+from blocktensor._checkpoint.safetensors import sink
 
 from ..helpers import contents, failure, run
 from ..tiny_models import save_tiny_model
@@ -92,7 +92,7 @@ def test_shard_merge_and_a_model_in_gguf(tmp_path):
 
 
 def test_the_report(tmp_path, monkeypatch, capsys):
-    from blocktensor._models import evaluation, report
+    from blocktensor._models.evaluate import evaluation, report
     from blocktensor_cli import main
 
     (text := tmp_path / "a.txt").write_text("some text " * 9)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import blocktensor as bt
-from blocktensor._checkpoint.output import staged
+from blocktensor._checkpoint.files.output import staged
 
 from ..helpers import contents, run
 

@@ -10,9 +10,9 @@ import torch
 
 import blocktensor as bt
 from blocktensor._checkpoint.errors import CheckpointError
+from blocktensor._checkpoint.files.side_files import side_json
 from blocktensor._checkpoint.inventory import inventory
 from blocktensor._checkpoint.reader import open_model
-from blocktensor._checkpoint.side_files import side_json
 from blocktensor._checkpoint.writer import Destination, write_checkpoint
 
 from ..helpers import run

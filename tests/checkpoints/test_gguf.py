@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 
 import blocktensor as bt
 from blocktensor._checkpoint.reader import open_model
-from blocktensor._models.loading import tokenizer_from
+from blocktensor._models.hf.loading import tokenizer_from
 
 from ..helpers import ROOT, assert_same_bits, assert_same_parts, failure, rebuilt, run, varied
 from ..tiny_models import logits, save_tiny_model

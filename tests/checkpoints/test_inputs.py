@@ -99,7 +99,7 @@ def test_an_input_in_what_a_killed_writer_left(model, tmp_path):
 
 
 def test_a_hub_name_is_no_path_in_the_working_directory(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("blocktensor._checkpoint.locate._download", lambda name, may_be_hub_name: model)
+    monkeypatch.setattr("blocktensor._checkpoint.files.locate._download", lambda name, may_be_hub_name: model)
     (tmp_path / "out").mkdir()
     monkeypatch.chdir(tmp_path / "out")
     run("convert", "owner/model", ".")

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import blocktensor as bt
-from blocktensor._checkpoint.mapping import is_mapped
+from blocktensor._checkpoint.files.mapping import is_mapped
 
 from ..helpers import assert_same_bits, assert_same_tensors, contents, run, varied
 from ..tiny_models import save_tiny_model

@@ -12,9 +12,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import blocktensor as bt
-from blocktensor._checkpoint import sink
-from blocktensor._checkpoint.mapping import is_mapped
-from blocktensor._checkpoint.stored import DTYPES
+from blocktensor._checkpoint.files.mapping import is_mapped
+from blocktensor._checkpoint.safetensors import sink
+from blocktensor._checkpoint.safetensors.stored import DTYPES
 
 from ..helpers import ALL_FORMATS, CUSTOM, ROOT, assert_same_bits, assert_same_tensors, contents, rebuilt, run, varied
 

@@ -13,7 +13,7 @@ from .._formats import Format, get_format
 from .entries import Checkpoint, LazyTensors, entries_of
 from .errors import raised_by
 from .reader import open_checkpoint
-from .settings import without_settings
+from .safetensors.settings import without_settings
 from .writer import Destination, write_checkpoint
 
 __all__ = ["load", "save"]

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from .. import _torch
 from .._formats import dtype_name
-from .._kernels import Layout
+from .._packed import Layout
 from .._tensor import BlockTensor
 from .._tensor.core import LOGICAL_DTYPES, relabel, wrap
-from .mapping import is_mapped
-from .side_files import SideFiles
+from .files.mapping import is_mapped
+from .files.progress import Bar
+from .files.side_files import SideFiles
 
 # What belongs to activations, by the last component of a tensor's name.
 INPUT_SCALES = ("input_scale", "input_global_scale", "input_zero_point")
@@ -120,6 +121,15 @@ def untied(entries: Mapping[str, Entry]) -> tuple[dict[str, Entry], dict[str, st
         owners.setdefault(entries[name], name)
     ties = {name: owners[entry] for name, entry in entries.items() if owners[entry] != name}
     return {name: entry for name, entry in entries.items() if name not in ties}, ties
+
+
+def in_turn(entries: Mapping[str, Entry], label: str, progress: bool) -> Iterator[tuple[str, Tensor]]:
+    """Read the tensors one by one."""
+    total = sum(entry.nbytes for entry in entries.values())
+    with Bar(desc=label, total=total, unit="B", unit_scale=True, disable=not progress) as bar:
+        for name, entry in entries.items():
+            yield name, entry.read()
+            bar.update(entry.nbytes)
 
 
 def natural_order(entries: Mapping[str, Entry]) -> dict[str, Entry]:

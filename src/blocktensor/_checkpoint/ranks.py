@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from .._grid import Box
-from .._kernels import Layout
+from .._packed import Layout
 from .._tensor import BlockTensor
 from .._tensor.core import wrap
-from . import sink
 from .conventions import native
-from .entries import Checkpoint, Entry, untied
+from .entries import Checkpoint, Entry, in_turn, untied
 from .errors import bad_file, blaming, brief
-from .fields import field, items
-from .locate import numbered
-from .progress import in_turn
-from .stored import Pool, as_bytes
+from .files.fields import field, items
+from .files.locate import numbered
+from .safetensors import sink
+from .safetensors.stored import Pool, as_bytes
 from .target import Notes
 
 Span = tuple[int, int]  # a start and a size

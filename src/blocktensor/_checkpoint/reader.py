@@ -9,10 +9,10 @@ from . import ranks
 from .conventions import block_fp8, compressed_tensors, dense, gpt_oss, mlx, modelopt, native, torchao
 from .entries import Checkpoint, natural_order
 from .errors import bad_file, brief
-from .fields import first_bytes
-from .locate import CONFIG, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
-from .settings import Settings, read_settings
-from .stored import Pool
+from .files.fields import first_bytes
+from .files.locate import CONFIG, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
+from .safetensors.settings import Settings, read_settings
+from .safetensors.stored import Pool
 
 _BY_METHOD = {
     "mxfp4": gpt_oss,

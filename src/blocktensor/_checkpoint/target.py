@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._grid import Grid, make_grid
 from .._grid.refine import refines
-from .._kernels import Layout, Packed
-from .._kernels.blocks import resample
-from .._kernels.codec import decode_scale
+from .._packed import Layout, Packed
+from .._packed.blocks import resample
+from .._packed.codec import decode_scale
 from .._tensor import BlockTensor
 from .entries import Checkpoint, Entry, leaf_of, module_of
 

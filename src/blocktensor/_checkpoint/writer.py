@@ -9,15 +9,24 @@ from typing import NamedTuple
 
 from .._formats import Format, dtype_name
 from .conventions import block_fp8, compressed_tensors_target, dense, native
-from .entries import INPUT_SCALES, Checkpoint, Entry, is_activation_scale, leaf_of, module_of, natural_order, untied
+from .entries import (
+    INPUT_SCALES,
+    Checkpoint,
+    Entry,
+    in_turn,
+    is_activation_scale,
+    leaf_of,
+    module_of,
+    natural_order,
+    untied,
+)
 from .errors import CheckpointError, bad_file, brief, refusal
-from .fields import MAX_TENSORS, json_bytes
-from .locate import CONFIG, INDEX, WEIGHT_SUFFIXES, WEIGHTS, numbered
-from .output import check_output, staged
-from .progress import in_turn
-from .rounding import Rounding, rounded
-from .side_files import write_side_files
-from .sink import Sink
+from .files.fields import MAX_TENSORS, json_bytes
+from .files.locate import CONFIG, INDEX, WEIGHT_SUFFIXES, WEIGHTS, numbered
+from .files.output import check_output, staged
+from .files.side_files import write_side_files
+from .requantize import Rounding, rounded
+from .safetensors.sink import Sink
 from .target import Notes, Target
 
 GGUF = "gguf"

@@ -6,17 +6,15 @@ from torch import Tensor
 from .._formats import rule_for
 from .._grid import Grid, pieces, whole_grid
 from .._grid.axis import Indices
+from .._packed import Layout, Packed
+from .._packed.blocks import reduce_blocks, window
+from .._packed.codec import outer_is_nested
 from . import reference
-from .blocks import reduce_blocks, window
 from .bound import bind_linear, bind_quantize
-from .codec import outer_is_nested
-from .packed import Layout, Packed
-from .rules import outer_divisor, outer_scale
+from .reference.rules import outer_divisor, outer_scale
 from .select import backend, backend_for, backend_info, cpu_backend
 
 __all__ = [
-    "Layout",
-    "Packed",
     "backend",
     "backend_info",
     "bind_linear",

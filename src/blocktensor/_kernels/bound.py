@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .packed import Layout, Packed
+from .._packed import Layout, Packed
 from .select import chosen_backend, cpu_backend
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)

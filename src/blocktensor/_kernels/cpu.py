@@ -13,10 +13,10 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import _native, _torch
 from .._formats import E8M0, SEARCH, Element, rule_for
+from .._packed import Layout, Packed
 from . import reference
-from .packed import Layout, Packed
-from .rules import MX_RULES, exponent_carry
-from .search import moves
+from .reference.rules import MX_RULES, exponent_carry
+from .reference.search import moves
 
 ISA_VARIABLE = "BLOCKTENSOR_ISA"
 _DENSE = (torch.float32, torch.bfloat16, torch.float16)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._packed import Packed
 from . import reference
-from .packed import Packed
 
 
 class Backend(Protocol):

@@ -12,9 +12,9 @@ from torch import nn
 
 from .._checkpoint.errors import raised_by
 from .._checkpoint.reader import open_model
-from .._tensor.convert import check_dtype
+from .._tensor.core import check_dtype
 from .lora import merge_into_dense, merge_lora
-from .quantizer import quantize_model
+from .quantize.quantizer import quantize_model
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -30,7 +30,7 @@ def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None
     """
     if dtype is not None:
         check_dtype("load_model", "dtype", dtype)
-    from .loading import model_from
+    from .hf.loading import model_from
 
     with raised_by("load_model"):
         return model_from(open_model(path), dtype)
@@ -42,7 +42,7 @@ def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[st
     Every rank passes the same model, quantized or dense, and keeps only its shards. `plan` maps patterns of module
     names to transformers' styles, such as "colwise" and "rowwise"; the default is the model's own `tp_plan`.
     """
-    from .parallel import shard_model  # DTensor is slow to import
+    from .parallel.apply import shard_model  # DTensor is slow to import
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize: got a {type(model).__name__}; pass a torch.nn.Module")
@@ -52,7 +52,7 @@ def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[st
 
 def _register_quantizer(module: object) -> None:
     with suppress(ImportError):  # a transformers that is too old must still import
-        importlib.import_module(f"{__name__}.hf_quantizer")
+        importlib.import_module(f"{__name__}.hf.quantizer")
 
 
 # Importing transformers or peft takes seconds, so we wait until someone does.

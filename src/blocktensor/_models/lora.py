@@ -12,9 +12,9 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from .._checkpoint.rounding import Rounding
+from .._checkpoint.requantize import Rounding
 from .._tensor import BlockTensor
-from .quantizer import quantize_weight
+from .quantize.quantizer import quantize_weight
 
 
 def _slot(layer: Any) -> tuple[nn.Module, str]:

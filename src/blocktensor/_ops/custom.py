@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensor.declare import Op, Result, tensors_in, unused_key
-from .._tensor.outputs import run_for_caller
+from .declare import Op, Result, tensors_in, unused_key
+from .outputs import run_for_caller
 
 
 class _NoGradient(torch.autograd.Function):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .. import _torch
 from .._tensor import BlockTensor
-from .._tensor.declare import tensors_in
-from .._tensor.outputs import check_overlap, deliver, mark_written, run_into
 from .._torch import OpOverload
+from .compute.pointwise import is_pointwise, pointwise
+from .declare import tensors_in
 from .fallback import dense_fallback
 from .functions import check_not_temporary
-from .pointwise import is_pointwise, pointwise
+from .outputs import check_overlap, deliver, mark_written, run_into
 from .registry import (
     HANDLERS,
     NAMESPACES,
@@ -24,7 +24,7 @@ from .registry import (
     warn_if_larger_than_dense,
     written_tensors,
 )
-from .views import VIEWS
+from .structural.views import VIEWS
 
 _OURS = (BlockTensor, *_torch.TRACING_TYPES)
 

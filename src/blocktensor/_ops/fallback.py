@@ -10,11 +10,11 @@ from torch import Tensor
 from .. import _torch
 from .._errors import ArgumentTypeError
 from .._tensor import BlockTensor
-from .._tensor.declare import tensors_in
-from .._tensor.outputs import DEQUANTIZE, check_overlap, reallocate
-from .._tensor.writes import check_writable, write
 from .._torch import OpOverload
+from .declare import tensors_in
+from .outputs import DEQUANTIZE, check_overlap, reallocate
 from .registry import written_tensors
+from .writes.apply import check_writable, write
 
 logger = logging.getLogger("blocktensor")
 

@@ -12,13 +12,13 @@ from torch import Tensor
 from .. import _torch
 from .._tensor import BlockTensor
 from .._tensor.core import serials
-from .._tensor.declare import tensors_in
-from .._tensor.outputs import check_no_gradient, deliver, mark_written
+from .compute.products import linear_under_autocast
+from .compute.short_linear import short_linear
+from .declare import tensors_in
 from .fallback import logger, map_quantized
-from .pads import circular_pad
-from .products import linear_under_autocast
+from .outputs import check_no_gradient, deliver, mark_written
 from .registry import overloads
-from .short_linear import short_linear
+from .structural.pads import circular_pad
 
 
 class _Call(threading.local):

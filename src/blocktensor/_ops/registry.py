@@ -11,8 +11,8 @@ from torch import Tensor
 from .. import _torch
 from .._errors import ArgumentValueError, GridWarning
 from .._tensor import BlockTensor
-from .._tensor.declare import Op, tensors_in
 from .._torch import OpOverload
+from .declare import Op, tensors_in
 
 aten = torch.ops.aten
 Kind = Literal["view", "lossless copy", "kernel", "in pieces", "write", "dense"]

@@ -1,8 +1,6 @@
-"""BlockTensor: the class, its views and writes, and the ways to make one."""
+"""BlockTensor: the class, and the data of its views."""
 
-from . import pickling  # registers with torch.load
-from .convert import quantize
 from .core import BlockTensor
 from .parts import from_parts
 
-__all__ = ["BlockTensor", "from_parts", "pickling", "quantize"]
+__all__ = ["BlockTensor", "from_parts"]

@@ -15,7 +15,7 @@ from .. import _torch
 from .._errors import ArgumentValueError
 from .._formats import Format, dtype_name
 from .._grid.strided import Geometry, row_major_strides
-from .._kernels import Layout, Packed
+from .._packed import Layout, Packed
 from .derive import kept_view, view_layout
 
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -29,6 +29,11 @@ _WRITE_TO_THEIR_OWN_COPY = (
     *(F.gaussian_nll_loss, F.hinge_embedding_loss, torch.dropout, torch.index_fill, Tensor.index_fill),
     *(torch.linalg.matrix_power, torch.matrix_power, Tensor.matrix_power),
 )
+
+
+def check_dtype(op: str, name: str, dtype: object, way_out: str = "use one of those") -> None:
+    if dtype not in LOGICAL_DTYPES:
+        raise TypeError(f"{op}: {name} is {dtype}, not float32, bfloat16, float16 or float64; {way_out}")
 
 
 class Holder:
@@ -214,7 +219,7 @@ class BlockTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
         """The values, decoded in float32 and rounded once to `dtype`: by default `out`'s, or else this tensor's."""
-        from .convert import dequantize
+        from .._ops.quantization import dequantize
 
         return dequantize(self, dtype, out)
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from .. import _torch
 from .._formats import Format, get_format
 from .._grid import counts, make_grid
-from .._kernels import Layout, Packed
-from .convert import check_dtype, layout_for
-from .core import BlockTensor, wrap
+from .._packed import Layout, Packed
+from .core import BlockTensor, check_dtype, wrap
+from .layouts import layout_for
 
 
 def from_parts(

@@ -13,10 +13,9 @@ from .. import _torch
 from .._formats import dtype_name, dtype_named
 from .._grid import make_grid, whole_grid
 from .._grid.strided import Geometry
-from .._kernels import Layout
-from .._kernels.bits import group_size
-from .convert import check_dtype
-from .core import BlockTensor, Holder, attach
+from .._packed import Layout
+from .._packed.bits import group_size
+from .core import BlockTensor, Holder, attach, check_dtype
 from .parts import check_parts
 
 VERSION = 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _kernels
 from .._grid import Box
 from .._grid.strided import row_major_strides
-from .._kernels.blocks import window
+from .._packed.blocks import window
 from .core import BlockTensor
 from .derive import view_layout, view_packed
 

@@ -1,8 +1,16 @@
 """Quantized and dense tensors on a device mesh. The engine is stock `torch.distributed`, with DTensor."""
 
-from ._mappers import Composer, Concat2dComposer, ConcatComposer, Mapper, ReplicateMapper, Shard2dMapper, ShardMapper
-from ._mesh import aggregate, distribute
-from ._mode import rules
+from .._distributed.mappers import (
+    Composer,
+    Concat2dComposer,
+    ConcatComposer,
+    Mapper,
+    ReplicateMapper,
+    Shard2dMapper,
+    ShardMapper,
+)
+from .._distributed.mesh import aggregate, distribute
+from .._distributed.rules.mode import rules
 
 __all__ = [
     "Composer",

@@ -11,9 +11,9 @@ from ..._formats import E8M0, formats
 from ..._tensor import BlockTensor
 from ..entries import CACHE_SCALES, Entry, leaf_of
 from ..errors import blaming
-from ..fields import items
-from ..settings import Settings
-from ..stored import E4M3, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
+from ..files.fields import items
+from ..safetensors.settings import Settings
+from ..safetensors.stored import E4M3, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
 from ..target import LinearOnly, dense_modules, describe, first_fitting, float_scales, is_ragged
 
 NAME = "fp8"

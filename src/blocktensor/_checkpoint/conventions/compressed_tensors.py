@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..._formats import E8M0, Format, formats
 from ..._grid import counts, make_grid
-from ..._kernels import bits
+from ..._packed import bits
 from ..entries import Entry, module_of
 from ..errors import bad_file, blaming, brief
-from ..fields import field, items, positive
-from ..settings import Settings
-from ..stored import E4M3, F32, FLOATS, U8, Pool, Stored, as_bytes, layout_of, quantized, scale_shape
+from ..files.fields import field, items, positive
+from ..safetensors.settings import Settings
+from ..safetensors.stored import E4M3, F32, FLOATS, U8, Pool, Stored, as_bytes, layout_of, quantized, scale_shape
 from .block_fp8 import tiled
 
 NAME = "compressed-tensors"

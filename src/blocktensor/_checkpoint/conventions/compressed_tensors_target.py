@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._formats import E8M0
-from ..._kernels import Layout, bits
+from ..._packed import Layout, bits
 from ..._tensor import BlockTensor
 from ..entries import CACHE_SCALES, Entry, leaf_of, module_of
 from ..errors import refusal
-from ..settings import model_dtype
-from ..stored import E4M3, FLOATS, as_bytes
+from ..safetensors.settings import model_dtype
+from ..safetensors.stored import E4M3, FLOATS, as_bytes
 from ..target import (
     LinearOnly,
     dense_modules,

@@ -2,8 +2,8 @@
 
 from ..entries import Entry
 from ..errors import bad_file, brief
-from ..settings import Settings
-from ..stored import Pool
+from ..safetensors.settings import Settings
+from ..safetensors.stored import Pool
 from ..target import Target
 
 NAME = "dense"

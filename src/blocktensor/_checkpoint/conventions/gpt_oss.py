@@ -6,8 +6,8 @@ from torch import Tensor
 
 from ..._formats import E8M0, formats
 from ..entries import Entry
-from ..settings import Settings
-from ..stored import U8, Pool, Stored, layout_of, quantized, without_top_exponent
+from ..safetensors.settings import Settings
+from ..safetensors.stored import U8, Pool, Stored, layout_of, quantized, without_top_exponent
 
 NAME = "gpt-oss"
 MARKS = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._formats import Format, formats
-from ..._kernels.codec import divide
+from ..._packed.codec import divide
 from ..entries import Entry, module_of
 from ..errors import blaming, brief
-from ..fields import field, positive
-from ..settings import Settings
-from ..stored import F32, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
+from ..files.fields import field, positive
+from ..safetensors.settings import Settings
+from ..safetensors.stored import F32, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
 
 NAME = "mlx"
 _MAX_EXPERTS = 4096

@@ -3,9 +3,9 @@
 from ..._formats import formats
 from ..entries import Entry
 from ..errors import bad_file, blaming, brief
-from ..fields import field, positive
-from ..settings import Settings
-from ..stored import E4M3, F32, U8, Pool, layout_of, quantized, scale_shape
+from ..files.fields import field, positive
+from ..safetensors.settings import Settings
+from ..safetensors.stored import E4M3, F32, U8, Pool, layout_of, quantized, scale_shape
 from .block_fp8 import unblocked
 
 NAME = "modelopt"

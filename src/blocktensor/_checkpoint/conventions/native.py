@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ..._formats import Format, dtype_name, dtype_named, get_format
 from ..._grid import Grid, counts, make_grid
-from ..._kernels import Layout
+from ..._packed import Layout
 from ..._tensor import BlockTensor
-from ..._tensor.convert import check_dtype
+from ..._tensor.core import check_dtype
 from ..entries import Entry
 from ..errors import CheckpointError, bad_file, blaming, brief
-from ..fields import MAX_TENSORS, check_sizes, field, items, parse_json
-from ..settings import Settings
-from ..stored import U8, Pool, Stored, quantized
+from ..files.fields import MAX_TENSORS, check_sizes, field, items, parse_json
+from ..safetensors.settings import Settings
+from ..safetensors.stored import U8, Pool, Stored, quantized
 from ..target import Target
 
 NAME = KEY = "blocktensor"

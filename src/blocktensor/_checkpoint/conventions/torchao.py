@@ -6,14 +6,14 @@ from typing import Any
 
 from ..._formats import E8M0, dtype_named, formats
 from ..._grid import make_grid
-from ..._kernels import Layout, bits
-from ..._tensor.convert import check_dtype
-from ..._tensor.torchao import MX_ELEMENTS, unswizzle
+from ..._interop.torchao import MX_ELEMENTS, unswizzle
+from ..._packed import Layout, bits
+from ..._tensor.core import check_dtype
 from ..entries import Entry
 from ..errors import bad_file, blaming, brief
-from ..fields import field, items, parse_json, positive
-from ..settings import Settings
-from ..stored import E4M3, F32, U8, Pool, Stored, layout_of, quantized, scale_shape
+from ..files.fields import field, items, parse_json, positive
+from ..safetensors.settings import Settings
+from ..safetensors.stored import E4M3, F32, U8, Pool, Stored, layout_of, quantized, scale_shape
 
 NAME = "torchao"
 KEY = "tensor_names"

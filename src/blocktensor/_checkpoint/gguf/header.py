@@ -15,8 +15,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from torch import Tensor
 
 from ..errors import bad_file, blaming, brief
-from ..fields import check_sizes, first_bytes
-from ..mapping import MappedFile
+from ..files.fields import check_sizes, first_bytes
+from ..files.mapping import MappedFile
 
 # docs/checkpoints.md states these.
 MAX_HEADER_BYTES = 100_000_000

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..entries import Checkpoint, Entry, natural_order
 from ..errors import CheckpointError, bad_file, blaming, brief
-from ..fields import NUMBER, field, positive
-from ..locate import CONFIG
+from ..files.fields import NUMBER, field, positive
+from ..files.locate import CONFIG
 from . import rope, tokenizer
 from .header import Metadata
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._grid import make_grid, pieces
-from ..._kernels import Layout
+from ..._packed import Layout
 from ..._tensor import BlockTensor
-from ..._tensor.convert import layout_for
+from ..._tensor.layouts import layout_for
 from ..entries import Checkpoint, Entry
 from ..errors import bad_file, brief
-from ..stored import assemble, from_bytes, without_top_exponent
+from ..safetensors.stored import assemble, from_bytes, without_top_exponent
 from .header import GgufTensor, read_header
 from .records import DENSE, RECORD_TYPES
 

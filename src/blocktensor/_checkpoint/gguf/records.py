@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import _kernels
 from ..._formats import Format, formats
-from ..._kernels.memory import prefer_huge_pages
-from ..stored import as_bytes
+from ..._packed.memory import prefer_huge_pages
+from ..safetensors.stored import as_bytes
 
 _Q = GGMLQuantizationType
 DENSE = {

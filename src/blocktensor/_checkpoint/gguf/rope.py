@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..entries import Entry
 from ..errors import brief
-from ..fields import NUMBER, field, items, positive
+from ..files.fields import NUMBER, field, items, positive
 
 FACTORS = "rope_freqs.weight"  # what each frequency is divided by
 _BASE, _TYPE, _FACTOR, _ORIGINAL = (

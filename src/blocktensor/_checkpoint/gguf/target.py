@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._formats import E8M0
-from ..._kernels import Layout
+from ..._packed import Layout
 from ..._tensor import BlockTensor
-from ..entries import Entry, leaf_of, module_of
+from ..entries import Entry, in_turn, leaf_of, module_of
 from ..errors import CheckpointError, brief, refusal
-from ..progress import in_turn
-from ..stored import FLOATS, as_bytes
+from ..safetensors.stored import FLOATS, as_bytes
 from ..target import Target, describe, first_fitting, float_scales, is_uniform, on_grid, outer_parts
 from . import model
 from .header import MAX_ITEMS, MAX_RANK, Metadata

@@ -10,8 +10,8 @@ from gguf import TokenType
 
 from ..entries import Checkpoint
 from ..errors import bad_file, blaming, brief
-from ..fields import field, items, json_bytes
-from ..side_files import SideFiles, side_json, side_text
+from ..files.fields import field, items, json_bytes
+from ..files.side_files import SideFiles, side_json, side_text
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ..._formats import SEARCH, dtype_name
 from ..._grid import Axis, Grid, counts
+from ..._packed import Layout, Packed
+from ..._packed.blocks import reduce_blocks
 from .. import reference
-from ..blocks import reduce_blocks
-from ..packed import Layout, Packed
 from ..reference import amax, copy_codes, move_records, take, write_tiles
-from ..rules import RULES, Blocks
+from ..reference.rules import RULES, Blocks
 from . import decode, encode, products
 
 __all__ = ["amax", "copy_codes", "dequantize", "gather", "matmul", "move_records", "quantize", "take", "write_tiles"]

@@ -1,0 +1,85 @@
+"""A file of tensors, mapped so that every read gives the file's own bytes, whatever was written to earlier reads."""
+
+import os
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..errors import bad_file
+
+# A process may have only some 65,000 mappings. Beyond this many of one file, a read makes a copy.
+_MAX_MAPPINGS = 32
+
+Bytes = NDArray[np.uint8]
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether the tensor lies in a file, so that holding it costs no memory."""
+    return hasattr(tensor.untyped_storage(), "is_mapped")
+
+
+class MappedFile:
+    """Lends out ranges of a file as writable tensors that share no memory with each other.
+
+    A write to a private mapping changes no file, but every later read of that mapping would see it. So a mapping lends
+    each range once, and a second read of the range comes from another mapping. A mapping ends with its last tensor.
+
+    `data` is a mapping that is never lent. It keeps the contents within reach after the file is deleted or replaced.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path.absolute(), threading.Lock()
+        self._lenders: list[tuple[weakref.ref[Bytes], set[int]]] = []  # each with the starts that it has lent
+        try:
+            self._status = path.stat()
+            self.data = self._map()
+        except (OSError, RuntimeError) as error:
+            cause = f"it cannot be mapped into memory ({str(error).rpartition(': ')[2]})"
+            raise bad_file(path, cause, "copy it to a local disk, and check the limits on memory") from None
+        self.data.flags.writeable = False
+
+    def read(self, start: int, nbytes: int) -> Tensor:
+        """Flat bytes. Ranges with different starts must not overlap."""
+        if not nbytes:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        with self._lock:
+            mapping = self._lender(start)
+        if mapping is None:
+            return torch.from_numpy(self.data[start : start + nbytes].copy())
+        tensor = torch.from_numpy(mapping[start : start + nbytes])
+        vars(tensor.untyped_storage())["is_mapped"] = True
+        return tensor
+
+    def _lender(self, start: int) -> Bytes | None:
+        """A mapping in which the range at `start` is untouched, or None if no more can be made."""
+        self._lenders = [(reference, lent) for reference, lent in self._lenders if reference() is not None]
+        for reference, lent in self._lenders:
+            if start not in lent and (mapping := reference()) is not None:
+                lent.add(start)
+                return mapping
+        if len(self._lenders) < _MAX_MAPPINGS:
+            with suppress(OSError, RuntimeError):  # the path no longer leads to the file
+                self._check_size()
+                mapping = self._map()
+                if os.path.samestat(self._path.stat(), self._status):
+                    self._lenders.append((weakref.ref(mapping), {start}))
+                    return mapping
+        return None
+
+    def _check_size(self) -> None:
+        """Reading beyond the end of a file that was written over would kill the process."""
+        status = self._path.stat()
+        if os.path.samestat(status, self._status) and status.st_size != self._status.st_size:
+            raise bad_file(self._path, "it has been written over since it was opened", "load it again")
+
+    def _map(self) -> Bytes:
+        # Python's own mmap would hold a file descriptor for each mapping, and a checkpoint may have thousands of files.
+        name = os.fsencode(self._path)  # torch takes a str only if it is valid UTF-8
+        whole = torch.from_file(name, shared=False, size=self._status.st_size, dtype=torch.uint8, device="cpu")  # type: ignore[arg-type]
+        return whole.numpy()

@@ -1,0 +1,177 @@
+"""torch's collective ops on quantized tensors. They complete before they return."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import _torch
+from ..._errors import ArgumentTypeError, ArgumentValueError
+from ..._ops.functions import SHORTCUTS
+from ..._ops.registry import NAMESPACES, Handler, aten, written_tensors
+from ..._ops.structural.views import view
+from ..._ops.writes.apply import check_writable
+from ..._tensor import BlockTensor
+from ..._torch import OpOverload
+from ..agreement import Facts, agreed, tensor_facts
+from . import dtensor_calls, gathered, messages
+from .messages import Header
+from .receiving import receive
+
+
+def gather_pieces(op: str, tensor: BlockTensor, group: dist.ProcessGroup, **arguments: int) -> list[BlockTensor]:
+    """Every rank's tensor, without padding. The ranks must agree on `arguments`."""
+    call = _torch.redistribution()
+    if call is not None:
+        dtensor_calls.check_redistribution(call, tensor)
+
+    def describe() -> Facts:
+        return {**(dtensor_calls.redistribution_facts(call) if call else {}), **tensor_facts(tensor), **arguments}
+
+    headers = messages.exchange_headers(op, tensor, group, describe)
+    rows = messages.all_gather_bytes(messages.payload_of(tensor, messages.payload_size(headers)), group)
+    return [header.read(row) for header, row in zip(headers, rows, strict=True)]
+
+
+def _all_gather(func: OpOverload, tensor: BlockTensor, group_size: int, group: Any) -> BlockTensor:
+    rows: Any = tensor if tensor.ndim else tensor[None]
+    return gathered.stack(gather_pieces("all_gather", rows, _torch.process_group(group)), rows.shape)
+
+
+def _all_to_all(func: OpOverload, tensor: BlockTensor, gather_dim: int, shard_dim: int, name: Any) -> Any:
+    group = _torch.process_group(name)
+    pieces = gather_pieces("all_to_all", tensor, group, gather_dim=gather_dim, shard_dim=shard_dim)
+    return gathered.join(pieces, tensor.shape, gather_dim).chunk(group.size(), shard_dim)[group.rank()].clone()
+
+
+def _already_complete(func: OpOverload, tensor: BlockTensor) -> Any:
+    return tensor if _torch.op_name(func) == "wait_tensor" else view(aten.alias.default, tensor)
+
+
+def _receiving(op: str, receivers: Sequence[Header], group: dist.ProcessGroup) -> AbstractContextManager[Facts]:
+    """Tells every rank if one of them refuses what has arrived. Where none can, nothing is sent."""
+    return agreed(op, [group] if any(header.may_refuse for header in receivers) else [])
+
+
+def _rooted_facts(op: str, tensor: BlockTensor, root: int, group: dist.ProcessGroup) -> Facts:
+    if not 0 <= root < group.size():
+        raise ArgumentValueError(f"{op}: the source is rank {root} of the group; use 0 to {group.size() - 1}")
+    if op == "scatter" or group.rank() != root:
+        check_writable(op, tensor)
+    return tensor_facts(tensor) | {"the source's rank in the group": root}
+
+
+def _finished(work: Any) -> Any:
+    work.wait()
+    return work.boxed()
+
+
+def _broadcast(func: OpOverload, tensors: Sequence[BlockTensor], handle: Any, root: int, *rest: Any) -> Any:
+    (tensor,), group = tensors, _torch.process_group(handle)
+    op = "broadcast"
+    headers = messages.exchange_headers(op, tensor, group, lambda: _rooted_facts(op, tensor, root, group))
+    header = headers.pop(root)
+    size, is_root = messages.payload_size([header]), group.rank() == root
+    payload = messages.payload_of(tensor, size) if is_root else messages.new_payload(size, tensor.device)
+    work = _finished(dist.broadcast(payload, group=group, async_op=True, group_src=root))
+    with _receiving(op, headers, group):
+        if not is_root:
+            receive(op, tensor, header.read(payload))
+    return tensors, work
+
+
+def _scatter(
+    func: OpOverload, outputs: Sequence[Any], inputs: Sequence[Sequence[Any]], handle: Any, root: int, *rest: Any
+) -> Any:
+    (output,), group = outputs, _torch.process_group(handle)
+    op, pieces = "scatter", inputs[0] if inputs and group.rank() == root else []
+
+    def describe() -> Facts:
+        if not all(isinstance(tensor, BlockTensor) for tensor in (output, *pieces)):
+            raise ArgumentTypeError(f"{op}: some tensors are quantized and some dense; quantize all of them, or none")
+        if group.rank() == root:
+            _check_pieces(op, pieces, output, group.size())
+        return _rooted_facts(op, output, root, group)
+
+    receivers = messages.exchange_headers(op, output, group, describe)
+    headers = messages.broadcast_headers(op, [Header.of(piece) for piece in pieces] or None, root, group)
+    size = messages.payload_size(headers)
+    payload = messages.new_payload(size, output.device)
+    payloads = [messages.payload_of(piece, size) for piece in pieces] or None
+    work = _finished(dist.scatter(payload, payloads, group=group, async_op=True, group_src=root))
+    with _receiving(op, receivers, group):
+        receive(op, output, headers[group.rank()].read(payload))
+    return outputs, work
+
+
+def _check_pieces(op: str, pieces: Sequence[BlockTensor], output: BlockTensor, count: int) -> None:
+    if len(pieces) != count:
+        raise ArgumentValueError(f"{op}: got {len(pieces)} pieces for {count} ranks; pass one for each rank")
+    for index, piece in enumerate(pieces):
+        if tensor_facts(piece) != tensor_facts(output) or piece.device != output.device:
+            raise ArgumentValueError(f"{op}: piece {index} is {piece!r}, but the output is {output!r}; make them agree")
+        messages.encode(op, Header.of(piece))
+
+
+def _sharing_errors(collective: Callable[..., Any], tensor: Tensor, **arguments: Any) -> Any:
+    """torch checks some arguments before it dispatches to us, and would then raise on one rank alone."""
+    group = arguments.get("group") or dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        return NotImplemented
+    with messages.failing_together(group):
+        return collective(tensor, **arguments)
+
+
+def _refuse_dense_output(piece: BlockTensor) -> Any:
+    """torch dispatches a scatter on its output alone, so gloo would read these pieces as dense memory, and crash.
+
+    Before that, it asks each piece whether it is complex. The other ranks' outputs are likely to be dense as well, so
+    there is no exchange of headers that could tell them.
+    """
+    output = _torch.scatter_output()
+    if output is not None and not isinstance(output, BlockTensor):
+        raise ArgumentTypeError(
+            "scatter: the pieces are quantized but the output is dense; quantize the output, or dequantize() the pieces"
+        )
+    return NotImplemented
+
+
+def _refuse(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    raise ArgumentTypeError(
+        f"{_torch.op_name(func)}: this collective cannot carry a quantized tensor; use broadcast, scatter or a "
+        "DTensor, or dequantize() first"
+    )
+
+
+def _refuse_to_write(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """The dense fallback would round a result into the tensor before that result has arrived."""
+    is_written = any(isinstance(tensor, BlockTensor) for tensor in written_tensors(func, args, kwargs))
+    return _refuse(func) if is_written else NotImplemented
+
+
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    "all_gather_into_tensor": _all_gather,
+    "shard_dim_alltoall": _all_to_all,
+    "wait_tensor": _already_complete,
+    "_wrap_tensor_autograd": _already_complete,
+    "broadcast_": _broadcast,
+    "scatter_": _scatter,
+}
+
+
+def _handler(func: OpOverload) -> Handler | None:
+    name = _torch.op_name(func)
+    if name in _HANDLERS and (name != "broadcast_" or func.namespace == "c10d"):
+        return Handler("view", _HANDLERS[name])
+    # These write to their arguments without saying so in their schemas, so the dense fallback would lose the write.
+    if func.namespace == "c10d" or name in ("irecv", "batch_p2p_ops"):
+        return Handler("write", _refuse)
+    return Handler("write", _refuse_to_write) if any(spec.is_written for spec in _torch.arguments(func)) else None
+
+
+NAMESPACES.update(dict.fromkeys(("c10d", "_c10d_functional", "_dtensor"), _handler))
+SHORTCUTS.update({collective: [partial(_sharing_errors, collective)] for collective in (dist.broadcast, dist.scatter)})
+SHORTCUTS[Tensor.is_complex] = [_refuse_dense_output]

@@ -1,0 +1,1 @@
+"""Running torch calls on DTensors by the plans of `blocktensor.spmd`."""

@@ -1,0 +1,1 @@
+"""Exchanging quantized data with programs other than torch, and with torchao."""

@@ -1,0 +1,1 @@
+"""Text files as windows of tokens, for calibration and evaluation."""

@@ -1,0 +1,1 @@
+"""Measuring what a format costs a language model."""

@@ -1,0 +1,1 @@
+"""Loading and saving models with transformers. Importing this package imports transformers."""

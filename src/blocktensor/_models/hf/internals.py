@@ -1,0 +1,56 @@
+"""Every private name of transformers that the package uses, and those of the modules that its models are made of.
+
+tests/models/test_transformers.py and test_decoder.py pin what they do.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.core_model_loading import (
+    ConversionOps,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+__all__ = ["ConversionOps", "WeightConverter"]
+
+
+def parameter_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """The parameter or buffer that each tensor of a file becomes, or becomes a part of."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    state, steps = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    renamed = {
+        name: rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0] for name in names
+    }
+    return {name: new if new in state else name for name, new in renamed.items() if new in state or name in state}
+
+
+def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Under the names that the architecture's files have. `save_pretrained` is told that this is done."""
+    model._weight_conversions = None
+    try:
+        return revert_weight_conversion(model, state)
+    finally:
+        model._weight_conversions = []
+
+
+def attention_implementation(config: Any) -> str | None:
+    """The name of the function that the model's attention layers call, such as "sdpa"."""
+    return config._attn_implementation
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """All that run before or after the module's `forward`, with those that are registered for every module."""
+    shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [hook for hooks in (*shared, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]
+
+
+def ignore_on_load(model: Any, pattern: str) -> None:
+    """Keep tensors whose names match out of the report of unexpected ones."""
+    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}

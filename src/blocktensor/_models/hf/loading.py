@@ -1,0 +1,160 @@
+"""A transformers model and its tokenizer from a checkpoint. No code from the checkpoint runs."""
+
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+
+from ..._checkpoint.conventions import native
+from ..._checkpoint.entries import Checkpoint, Entry
+from ..._checkpoint.errors import CheckpointError, bad_file, brief
+from ..._checkpoint.files.locate import CONFIG
+from ..._checkpoint.files.side_files import side_json, write_side_files
+from ..._checkpoint.safetensors.settings import model_dtype
+from ..._tensor.core import LOGICAL_DTYPES
+from . import internals
+from .defaults import standard_defaults
+from .quantizer import activation_scales
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_COMPLETE = "use a complete checkpoint, with its own config"
+
+
+@contextmanager
+def _explained(checkpoint: Checkpoint, failure: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:  # transformers and its back ends have many types
+        cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+        raise bad_file(checkpoint.path, f"{failure} ({cause})", "check its files") from error
+
+
+def is_known(checkpoint: Checkpoint) -> bool:
+    """Whether transformers has the architecture."""
+    kind = (checkpoint.config or {}).get("model_type")
+    return isinstance(kind, str) and kind in transformers.CONFIG_MAPPING
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    if checkpoint.config is None:
+        raise bad_file(checkpoint.path, f"it has no {CONFIG}", "pass the folder of a transformers model")
+    if not is_known(checkpoint):
+        cause = f"transformers does not know the model_type {brief(checkpoint.config.get('model_type'))}"
+        raise bad_file(checkpoint.path, f"{cause}, and we run no code from a checkpoint", "upgrade transformers")
+    # These would have transformers fetch code, or build a model far larger than its files.
+    values = {
+        key: value for key, value in checkpoint.config.items() if "implementation" not in key and key != "auto_map"
+    }
+    for section in (each for each in (values, values.get("text_config")) if isinstance(each, dict)):
+        for key in ("num_hidden_layers", "n_layer", "num_layers"):
+            if type(section.get(key)) is int and section[key] > len(checkpoint.entries):
+                raise bad_file(checkpoint.path, f"{key} is {section[key]}, more than it has tensors", _COMPLETE)
+    with _explained(checkpoint, f"transformers refuses its {CONFIG}"):
+        return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+
+
+def _model_class(checkpoint: Checkpoint, config: Any) -> Any:
+    names = config.architectures if isinstance(config.architectures, list) else []
+    for candidate in (getattr(transformers, name, None) for name in names if isinstance(name, str)):
+        if isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel):
+            return candidate
+    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise bad_file(checkpoint.path, f"transformers has no model for {config.model_type}", "name its architectures")
+
+
+@standard_defaults()
+def skeleton(checkpoint: Checkpoint) -> Any:
+    """The model on the meta device."""
+    config = _config(checkpoint)
+    with _explained(checkpoint, "transformers cannot build the model"), torch.device("meta"):
+        return _model_class(checkpoint, config)(config)
+
+
+def _check_fit(checkpoint: Checkpoint, model: Any) -> None:
+    """Before transformers makes up the weights that are missing, which could take all memory."""
+    state = model.state_dict()
+    targets = internals.parameter_names(model, checkpoint.entries)
+    for name in targets.keys() & state.keys():
+        if targets[name] == name and (shape := checkpoint.entries[name].shape) != state[name].shape:
+            cause = f"{brief(name)} has shape {list(shape)}, but the config gives {list(state[name].shape)}"
+            if sorted(shape) != sorted(state[name].shape) or len(shape) < 3:  # transformers turns some experts over
+                raise bad_file(checkpoint.path, cause, _COMPLETE)
+    if sum(p.numel() for p in model.parameters()) > 2 * sum(entry.numel for entry in checkpoint.entries.values()):
+        raise _lacking(checkpoint, sorted(state.keys() - targets.values()) or sorted(state))
+
+
+def _lacking(checkpoint: Checkpoint, names: list[str]) -> CheckpointError:
+    return bad_file(checkpoint.path, f"it lacks {len(names)} weights, such as {names[0]}", _COMPLETE)
+
+
+def model_from(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
+    return _load(checkpoint, skeleton(checkpoint), checkpoint.entries, dtype)
+
+
+def rank_from(checkpoint: Checkpoint, mesh: "DeviceMesh", dtype: torch.dtype | None = None) -> Any:
+    """A tensor-parallel model, from this rank's file alone."""
+    from ..parallel.apply import shard_model
+
+    whole = skeleton(checkpoint)
+    model = _load(checkpoint, whole, checkpoint.ranks[mesh.get_local_rank()], dtype)
+    shard_model(model, mesh, None, whole)
+    return model
+
+
+@standard_defaults()
+def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtype: torch.dtype | None) -> Any:
+    _check_fit(checkpoint, whole)
+    floats = (entry.dtype for entry in entries.values() if entry.dtype in LOGICAL_DTYPES and len(entry.shape) > 1)
+    dtype = dtype or model_dtype(checkpoint.config) or next(floats, torch.float32)
+    config, is_one_rank = _config(checkpoint), entries is not checkpoint.entries
+    if is_one_rank or any(entry.layout for entry in entries.values()):
+        config.quantization_config = {"quant_method": native.NAME, "is_one_rank": is_one_rank}
+    scales = activation_scales(entries, whole)
+    tied = whole.all_tied_weights_keys
+    state = {
+        name: (entry.relabelled(dtype) if entry.layout else entry).read()
+        for name, entry in entries.items()
+        if name not in scales and entries.get(tied.get(name)) is not entry
+    }
+    with _explained(checkpoint, "transformers cannot load the model"):
+        settings = side_json(checkpoint.side_files, "generation_config.json")
+        generation = transformers.GenerationConfig
+        model, report = type(whole).from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=dtype,
+            generation_config=generation.from_dict(settings) if settings else generation.from_model_config(config),
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise _lacking(checkpoint, sorted(report["missing_keys"]))
+    if unused := sorted(report["unexpected_keys"]):
+        warnings.warn(
+            f"{checkpoint.path}: the model has no place for {len(unused)} tensors, such as {brief(unused[0])}",
+            stacklevel=5,
+        )
+    if hasattr(model, "hf_quantizer"):
+        model.hf_quantizer.activation_scales = scales
+    model.config.name_or_path = model.name_or_path = str(checkpoint.path)
+    return model
+
+
+def tokenizer_from(checkpoint: Checkpoint) -> Any:
+    if not any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in checkpoint.side_files):
+        raise bad_file(checkpoint.path, "it has no tokenizer", "add the model's tokenizer files")
+    config = _config(checkpoint)
+    with tempfile.TemporaryDirectory() as folder, _explained(checkpoint, "transformers cannot load the tokenizer"):
+        write_side_files({k: v for k, v in checkpoint.side_files.items() if not k.endswith(".py")}, Path(folder))
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)

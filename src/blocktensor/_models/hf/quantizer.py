@@ -1,0 +1,199 @@
+"""The quantizer and config that `from_pretrained` and `save_pretrained` know as "blocktensor"."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..._checkpoint.conventions import native
+from ..._checkpoint.entries import Checkpoint, Entry, entries_of, is_activation_scale, leaf_of, untied
+from ..._checkpoint.errors import bad_file, brief, raised_by
+from ..._checkpoint.safetensors.stored import Pool
+from ..._checkpoint.target import Notes
+from ..._formats import Format
+from ..._tensor import BlockTensor
+from ..quantize.choices import Choices
+from ..quantize.quantizer import quantize_weight
+from ..weights import Weight, find_weights
+from . import internals
+
+_OP = "BlockTensorConfig"
+
+
+@register_quantization_config(native.NAME)
+class BlockTensorConfig(QuantizationConfigMixin):
+    """For `from_pretrained(..., quantization_config=...)`, which then quantizes each weight as it loads it.
+
+    The arguments are those of `quantize_model`.
+    """
+
+    def __init__(
+        self,
+        format: str | Format,
+        *,
+        block_size: int | Sequence[int] | None = None,
+        scale_rule: str | None = None,
+        skip: str | Iterable[str] = (),
+        overrides: Mapping[str, str | Format] | None = None,
+    ) -> None:
+        self.quant_method: Any = native.NAME
+        self.format, self.block_size, self.scale_rule = format, block_size, scale_rule
+        self.skip, self.overrides = [skip] if isinstance(skip, str) else list(skip), dict(overrides or {})
+        self._choices()
+
+    def _choices(self) -> Choices:
+        names = ("block_size", "scale_rule", "skip", "overrides")
+        given = {name: value for name in names if (value := getattr(self, name, None)) is not None}
+        return Choices(_OP, getattr(self, "format", None), **given)  # type: ignore[arg-type]
+
+    @classmethod
+    def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        """A saved config only says how a model was made, so its formats need not be known here."""
+        config = cls.__new__(cls)
+        vars(config).update(config_dict, quant_method=native.NAME)
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: plain(each) for key, each in value.items()}
+            return value.name if isinstance(value, Format) else list(value) if isinstance(value, tuple) else value
+
+        return plain(vars(self))
+
+
+def _one(tensors: Any) -> Any:
+    return tensors[0] if isinstance(tensors, list) else tensors
+
+
+class _Step(internals.ConversionOps):
+    def __init__(self, quantizer: "BlockTensorQuantizer") -> None:
+        self.quantizer = quantizer
+
+    def __deepcopy__(self, memo: Any) -> "_Step":
+        return self  # the loader copies a step for each weight
+
+
+class _Quantize(_Step):
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {name: self.quantizer.quantize(name, _one(tensors)) for name, tensors in input_dict.items()}
+
+
+class _Resolve(_Step):
+    """Puts the quantized tensors where their placeholders are, ahead of the steps that stack or split them."""
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        model, name = kwargs["model"], kwargs["full_layer_name"].replace("*.", "0.")
+        dtype = model.get_parameter_or_buffer(name).dtype
+
+        def resolve(tensor: Tensor) -> Tensor:
+            entry = self.quantizer.stored.get(native.placeholder_name(tensor) or "")
+            return tensor if entry is None else entry.relabelled(dtype).read().to(tensor.device)
+
+        return {pattern: list(map(resolve, tensors)) for pattern, tensors in input_dict.items()}
+
+
+@register_quantizer(native.NAME)
+class BlockTensorQuantizer(HfQuantizer):
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.activation_scales: dict[str, Tensor] = {}  # carried from the file that was loaded to those that are saved
+        # While a model loads.
+        self.stored: dict[str, Entry] = {}
+        self._weights: dict[str, tuple[Weight, Any]] = {}
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not self.pre_quantized:
+            choices, weights = self.quantization_config._choices(), find_weights(model)  # type: ignore[attr-defined]
+            choices.warn_of_unused(weights)
+            chosen = [(weight, rounding) for weight in weights if (rounding := choices.of(weight))]
+            self._weights = {name: (weight, rounding) for weight, rounding in chosen for name in weight.names}
+        elif files := kwargs.get("checkpoint_files"):
+            with raised_by("from_pretrained"):
+                entries, ties = untied(native.read(Pool([Path(file) for file in files])))
+                for name in ties.keys() - {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
+                    raise bad_file(files[0], f"{brief(name)} is tied here but not in the model", "use load_model")
+            self.stored = {name: entry for name, entry in entries.items() if entry.layout}
+            self.activation_scales = activation_scales(entries, model)
+            internals.ignore_on_load(model, native.PART_PATTERN)
+            for leaf in set(map(leaf_of, self.activation_scales)):
+                internals.ignore_on_load(model, rf"\.{leaf}$")
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        """transformers checks the shape of a parameter unless this is true."""
+        return param_name in self._weights or getattr(self.quantization_config, "is_one_rank", False)
+
+    def get_quantize_ops(self) -> Any:
+        return _Quantize(self)
+
+    def quantize(self, name: str, tensor: Tensor) -> Tensor:
+        if name not in self._weights:
+            return tensor
+        weight, rounding = self._weights[name]
+        if tensor.shape != weight.parameter.shape:
+            raise ValueError(
+                f"from_pretrained: {name} has shape {tuple(tensor.shape)}, but the model's config gives "
+                f"{tuple(weight.parameter.shape)}; use the checkpoint's own config"
+            )
+        return quantize_weight(tensor, weight.is_transposed, rounding)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        if not self.stored:
+            return weight_conversions
+        for step in weight_conversions:
+            if isinstance(step, internals.WeightConverter):
+                step.operations = [_Resolve(self), *step.operations]
+        leaves = set(map(leaf_of, internals.parameter_names(model, self.stored).values()))
+        return weight_conversions + [internals.WeightConverter(each, each, [_Resolve(self)]) for each in leaves]
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self.stored, self._weights = {}, {}
+        vars(self.quantization_config).pop("is_one_rank", None)
+        for parameter in model.parameters():
+            if isinstance(parameter, BlockTensor):
+                parameter.requires_grad_(False)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        entries, ties = untied(entries_of("save_pretrained", model.state_dict()))
+        if not any(entry.layout for entry in entries.values()):
+            vars(model.config).pop("quantization_config", None)
+            return internals.in_file_form(model, model.state_dict()), {}
+        model.config.quantization_config = self.quantization_config
+        declared = model.all_tied_weights_keys
+        kept = {name: twin for name, twin in ties.items() if declared.get(name) != twin}
+        state = {name: entries[twin].read() for name, twin in ({name: name for name in entries} | kept).items()}
+        target, flat, seen = native.Native(Checkpoint(Path(), native.NAME, {}), Notes()), {}, set()
+        for name, tensor in (internals.in_file_form(model, state) | self.activation_scales).items():
+            for key, part in target.flatten(name, tensor).items():
+                storage = part.untyped_storage()  # transformers refuses tensors that share one
+                flat[key] = part.clone() if storage.data_ptr() in seen or storage.nbytes() > part.nbytes else part
+                seen.add(storage.data_ptr())
+        return flat, target.metadata(list(flat), {})
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def activation_scales(entries: Mapping[str, Entry], model: Any = None) -> dict[str, Tensor]:
+    own = model.state_dict() if model is not None else {}
+    return {name: entry.read() for name, entry in entries.items() if is_activation_scale(name) and name not in own}
+
+
+def attach(model: Any) -> None:
+    """Let `save_pretrained` write a model that was quantized after it was loaded."""
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = BlockTensorQuantizer(BlockTensorConfig.from_dict({}))

@@ -1,0 +1,149 @@
+"""Tensor parallelism. Parameters become DTensors, and each sharded module computes on its local shards."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from ... import _torch
+from ..._distributed.agreement import Facts, agreed, grid_facts, tensor_facts
+from ..._distributed.placements import all_sum, chunk_span, coordinate, from_shard
+from ..._distributed.rules.execute import embed_shard
+from ..._tensor import BlockTensor
+from .plan import (
+    EMBEDDING,
+    EXPERTS,
+    LINEAR_STYLES,
+    REPLICATED,
+    ParameterCut,
+    expert_cuts,
+    module_styles,
+    parameter_cuts,
+)
+
+_OP = "parallelize"
+
+
+def shard_model(
+    model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None, whole: nn.Module | None = None
+) -> None:
+    """With `whole`, the same model on the meta device, parameters that are smaller than its own are already shards."""
+    coordinate(_OP, mesh)
+    if mesh.ndim != 1:
+        raise ValueError(f"{_OP}: the mesh has shape {tuple(mesh.shape)}; pass one of its dims, such as mesh['tp']")
+    with agreed(_OP, [mesh.get_group()]) as facts:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{_OP}: got a {type(model).__name__}; pass a torch.nn.Module")
+        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            raise ValueError(f"{_OP}: the model is already sharded; call it once, and before fully_shard")
+        whole = model if whole is None else whole
+        styles = module_styles(whole, mesh.size(), plan)
+        facts |= _parameter_facts(model, whole) | {f"the style of {path}": style for path, style in styles.items()}
+        cuts = parameter_cuts(whole, styles)
+        originals = {name: model.get_parameter(name) for name in cuts}
+        done: dict[int, nn.Parameter] = {}  # by the id of a tied weight
+        for name, old in originals.items():
+            if id(old) not in done:
+                shard = _sharded(old.detach(), whole.get_parameter(name).shape, mesh, cuts[name])
+                done[id(old)] = nn.Parameter(shard, old.requires_grad)
+
+    for name, old in originals.items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, done[id(old)])
+
+    for path, style in styles.items():
+        module = model.get_submodule(path)
+        if style == EXPERTS:
+            twin = copy.copy(module)
+            _torch.own_parameters(twin)
+            module.forward = partial(_experts, module, twin, mesh, expert_cuts(module))
+        elif style == EMBEDDING:
+            module.forward = partial(_embedding, module, mesh)
+        elif style == REPLICATED:
+            for parameter in filter(lambda each: each.requires_grad, module.parameters()):
+                parameter.register_hook(partial(all_sum, mesh=mesh, mesh_dims=[0]))
+        else:
+            module.forward = partial(_columns if LINEAR_STYLES[style] == 0 else _rows, module, mesh, style)
+
+
+def _parameter_facts(model: nn.Module, whole: nn.Module) -> Facts:
+    """Parameters that are already shards have shapes and grids of their own."""
+    facts: Facts = {}
+    shapes = {name: tuple(parameter.shape) for name, parameter in whole.named_parameters(remove_duplicate=False)}
+    for name, parameter in model.named_parameters():
+        owner = f"{name}'s"
+        facts |= tensor_facts(parameter, owner) | {f"{owner} shape": shapes.get(name)}
+        if model is whole and isinstance(parameter, BlockTensor):
+            facts |= grid_facts(parameter._layout, owner)
+    return facts
+
+
+def _sharded(local: Tensor, shape: torch.Size, mesh: DeviceMesh, cut: ParameterCut) -> DTensor:
+    """With `pairs`, the DTensor has gate and up as a dim of their own, and its shard is a view of them joined."""
+    dim, pairs = cut
+    spans = cut.spans(shape[dim], mesh.size(), mesh.get_local_rank())
+    size = sum(length for _, length in spans)
+    if local.shape == shape:
+        pieces = [local.narrow(dim, *span) for span in spans]
+        local = pieces[0].clone() if len(pieces) == 1 else torch.cat(pieces, dim)
+    elif local.shape != (*shape[:dim], size, *shape[dim + 1 :]):
+        raise ValueError(f"{_OP}: {tuple(local.shape)} is not this rank's shard of {tuple(shape)}; shard it again")
+    local = local.to(mesh.device_type)
+    if pairs is None:
+        return from_shard(local, mesh, [Shard(dim)], shape)
+    split = [size // 2 if n == -1 else n for n in pairs]
+    whole = (*shape[:dim], *(shape[dim] // 2 if n == -1 else n for n in pairs), *shape[dim + 1 :])
+    return from_shard(local.unflatten(dim, split), mesh, [Shard(dim + pairs.index(-1))], whole)
+
+
+def _local(parameter: Any) -> Any:
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def _shared(value: Any, mesh: DeviceMesh) -> Any:
+    """A replicated input of work that is shared out. Its gradient is the sum of the ranks'."""
+    if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
+        return value
+    summed = DTensor.from_local(value, mesh, [Replicate()])
+    return summed.to_local(grad_placements=[Partial()])
+
+
+def _columns(module: Any, mesh: DeviceMesh, style: str, input: Tensor) -> Tensor:
+    output = F.linear(_shared(input, mesh), _local(module.weight), _local(module.bias))
+    if style == "colwise":
+        return output
+    return from_shard(output, mesh, [Shard(output.ndim - 1)], (*output.shape[:-1], module.out_features)).full_tensor()
+
+
+def _rows(module: Any, mesh: DeviceMesh, style: str, input: Tensor) -> Tensor:
+    if style == "rowwise_split_input":
+        input = _shared(input, mesh).narrow(-1, *chunk_span(module.in_features, mesh.size(), mesh.get_local_rank()))
+    output = all_sum(F.linear(input, _local(module.weight)), mesh, [0])
+    return output if module.bias is None else output + module.bias
+
+
+def _embedding(module: Any, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    first, _ = chunk_span(module.num_embeddings, mesh.size(), mesh.get_local_rank())
+    return all_sum(
+        embed_shard(input, _local(module.weight), first, module.num_embeddings, module.padding_idx), mesh, [0]
+    )
+
+
+def _experts(
+    module: Any, twin: nn.Module, mesh: DeviceMesh, cuts: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Tensor:
+    """The module's own code, run by a twin that is given the local shards as its parameters."""
+    shards = {}
+    for name, (dim, pairs) in cuts.items():
+        local = _local(getattr(module, name))
+        shards[name] = local if pairs is None else local.flatten(dim, dim + 1)
+    if (bias := getattr(module, "down_proj_bias", None)) is not None:
+        shards["down_proj_bias"] = _shared(bias, mesh) * (mesh.get_local_rank() == 0)
+    inputs = tuple(_shared(arg, mesh) for arg in args), {key: _shared(arg, mesh) for key, arg in kwargs.items()}
+    return all_sum(torch.func.functional_call(twin, shards, *inputs), mesh, [0])

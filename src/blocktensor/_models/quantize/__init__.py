@@ -1,0 +1,1 @@
+"""Choosing a format for each weight of a model, and quantizing it, with or without calibration."""

@@ -1,0 +1,191 @@
+"""Running sample inputs through a model layer by layer, to learn the inputs of each weight.
+
+Each sample runs the model's own `forward` in a coroutine, which waits at the door of each layer that is still to be
+quantized. So any module works, and only one layer's statistics exist at a time.
+"""
+
+import contextvars
+import itertools
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ... import _torch
+from ..corpus.text import calibration_windows, read_text, tokenize
+from ..weights import Weight, is_pretrained_model
+from .activations import PRODUCTS
+from .gptq import Moments
+
+# The places of the input and the weight among the arguments of each product.
+_PLACES = {**dict.fromkeys(PRODUCTS, (0, 1)), torch.addmm: (1, 2)}
+
+
+class _Observer(TorchFunctionMode):
+    """Adds up the moments of what is multiplied by some weights, or by their experts."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        super().__init__()
+        parameters = [weight.parameter for weight in weights]
+        self.moments = {id(p): [Moments() for _ in range(len(p) if p.ndim == 3 else 1)] for p in parameters}
+        self._last: tuple[Tensor, Tensor] | None = None  # q, k and v have one input
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _PLACES and len(args) > _PLACES[func][1]:
+            x, weight = (args[place] for place in _PLACES[func])
+            if moments := self.moments.get(id(weight)) or self.moments.get(id(_torch.base_of(weight))):
+                self._observe(
+                    moments,
+                    x,
+                    weight,
+                    kwargs.get("offs", args[2] if func in _torch.GROUPED_PRODUCTS and len(args) > 2 else None),
+                )
+            if (
+                func is F.linear
+                and not kwargs
+                and x.is_cpu
+                and x.dtype.itemsize == 2
+                and not _torch.cpu_has("avx512_bf16")
+            ):
+                # Without the processor's help, 16-bit products are many times slower.
+                return F.linear(
+                    x.float(), weight.float(), *(arg if arg is None else arg.float() for arg in args[2:])
+                ).to(x.dtype)
+        return func(*args, **kwargs)
+
+    def _observe(self, moments: list[Moments], x: Tensor, weight: Tensor, ends: Tensor | None) -> None:
+        if ends is not None:
+            shares: Iterable[tuple[Moments, Tensor]] = zip(
+                moments, (x[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])), strict=True
+            )
+        elif weight.ndim == 3:
+            shares = zip(moments, x.unbind(-3), strict=True) if x.shape[-3:-2] == (len(moments),) else ()
+        else:
+            base = _torch.base_of(weight)
+            expert = (weight.storage_offset() - base.storage_offset()) // base.stride(0) if len(moments) > 1 else 0
+            shares = [(moments[expert], x)]
+        for own, inputs in shares:
+            if self._last is None or self._last[0] is not inputs:
+                rows = inputs.reshape(-1, inputs.shape[-1]).float()
+                self._last = (inputs, rows.t() @ rows)
+            if own.total is None or own.total.shape == self._last[1].shape:
+                own.total = self._last[1].clone() if own.total is None else own.total.add_(self._last[1])
+                own.count += inputs.numel() // inputs.shape[-1]
+
+
+def _layers(module: nn.Module, owners: set[nn.Module], is_item: bool = False) -> Iterator[nn.Module]:
+    """The items of the innermost stacks of layers, and the modules with weights that are in no stack."""
+    inner = [each for name, each in module.named_modules() if name and "expert" not in name]
+    has_stack = any(isinstance(each, nn.ModuleList) for each in inner) or isinstance(
+        module, (nn.ModuleList, nn.ModuleDict)
+    )
+    if module in owners or (is_item and not has_stack and not owners.isdisjoint(module.modules())):
+        yield module
+    else:
+        for child in module.children():
+            yield from _layers(child, owners, isinstance(module, nn.ModuleList))
+
+
+def _calls(op: str, model: Any, samples: Any) -> list[tuple[Sequence[Any], dict[str, Any]]]:
+    if isinstance(samples, (str, os.PathLike)):
+        if not (is_pretrained_model(model) and model.name_or_path):
+            raise ValueError(
+                f"{op}: a text file needs a model that knows its tokenizer's folder; pass token ids instead"
+            )
+        from ..._checkpoint.reader import open_model
+        from ..hf.loading import tokenizer_from
+
+        text = read_text(op, samples)
+        tokens = tokenize(tokenizer_from(open_model(model.name_or_path)), text)
+        samples = [window.to(model.device) for window in calibration_windows(op, tokens, model.config)]
+    if not isinstance(samples, Iterable):
+        raise TypeError(
+            f"{op}: calibration is a {type(samples).__name__}; pass a list of inputs, or a text file's path"
+        )
+    # A cache would be filled twice, as each layer runs twice.
+    fixed = (
+        {"use_cache": False}
+        if is_pretrained_model(model) and hasattr(model.config.get_text_config(), "use_cache")
+        else {}
+    )
+    calls: list[tuple[Sequence[Any], dict[str, Any]]] = [
+        ((), {**sample, **fixed})
+        if isinstance(sample, Mapping)
+        else (sample if isinstance(sample, (tuple, list)) else (sample,), fixed)
+        for sample in ([samples] if isinstance(samples, (Tensor, Mapping)) else samples)
+    ]
+    if not calls or any(isinstance(arg, str) for args, _ in calls for arg in args):
+        raise ValueError(f"{op}: calibration holds no inputs; pass tensors such as token ids, or a text file's path")
+    return calls
+
+
+def in_order_of_use(
+    op: str, model: nn.Module, weights: Sequence[Weight], samples: Any
+) -> Generator[tuple[Weight, list[Moments] | None], None, None]:
+    """Each weight, with the moments of its inputs if it has any. Replace it before asking for the next.
+
+    Later layers then see the errors of earlier ones.
+    """
+    if samples is None:
+        yield from ((weight, None) for weight in weights)
+        return
+    calls = _calls(op, model, samples)
+    tables = [w for w in weights if any(isinstance(module, nn.Embedding) for module, _ in w.slots)]
+    pending = {id(weight): weight for weight in weights if not any(weight is table for table in tables)}
+    coordinator = getcurrent()
+
+    def due(layer: nn.Module) -> list[Weight]:
+        inside = set(layer.modules())
+        return [weight for weight in pending.values() if any(module in inside for module, _ in weight.slots)]
+
+    def wait(layer: nn.Module, args: Any, kwargs: Any) -> None:
+        if getcurrent() is not coordinator and due(layer):
+            coordinator.switch((layer, args, kwargs))
+
+    def run(call: tuple[Sequence[Any], dict[str, Any]]) -> None:
+        model(*call[0], **call[1])
+
+    with ExitStack() as cleanup:
+        cleanup.enter_context(torch.no_grad())
+        for module in model.modules():
+            cleanup.callback(setattr, module, "training", module.training)
+        model.eval()
+        for layer in _layers(model, {module for weight in pending.values() for module, _ in weight.slots}):
+            cleanup.enter_context(layer.register_forward_pre_hook(wait, with_kwargs=True, prepend=True))
+        runners = [greenlet(run) for _ in calls]
+        for runner in runners:
+            runner.gr_context = contextvars.copy_context()
+            cleanup.callback(runner.throw)
+        # Bad samples fail here, before any weight has changed.
+        stops = [runner.switch(call) for runner, call in zip(runners, calls, strict=True)]
+        yield from ((table, None) for table in tables)
+        while pending and any(stops):
+            layer = next(filter(None, stops))[0]
+            arrived = [index for index, stop in enumerate(stops) if stop and stop[0] is layer]
+            with _Observer(own := due(layer)) as observer:
+                for _, args, kwargs in (stops[index] for index in arrived):
+                    layer(*(arg.clone() if type(arg) is Tensor else arg for arg in args), **kwargs)
+            for weight in own:
+                del pending[id(weight)]
+                yield weight, _checked(op, weight, observer.moments.pop(id(weight.parameter)))
+            for index in arrived if pending else ():
+                stops[index] = runners[index].switch()
+        yield from ((weight, None) for weight in pending.values())
+
+
+def _checked(op: str, weight: Weight, moments: list[Moments]) -> list[Moments] | None:
+    depth = weight.parameter.shape[-2 if weight.is_transposed else -1]
+    totals = [each.total for each in moments if each.total is not None]
+    if not all(bool(total.isfinite().all()) for total in totals):
+        raise ValueError(
+            f"{op}: the inputs of {weight.names[0]} hold NaN or Inf; check the samples and the earlier weights, or use "
+            "a float32 model, which `blocktensor convert --dtype float32` makes of a checkpoint"
+        )
+    return moments if totals and all(len(total) == depth for total in totals) else None

@@ -1,0 +1,1 @@
+"""Ops with a dense result that avoid dequantizing their inputs whole."""

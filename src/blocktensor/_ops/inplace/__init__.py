@@ -1,0 +1,1 @@
+"""torch's in-place ops that set values instead of computing them."""

@@ -1,0 +1,199 @@
+"""`quantize` and `dequantize`. Gradients pass straight through both."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _kernels, _torch
+from .._formats import SEARCH, Format, check_rule, get_format
+from .._grid import pieces
+from .._grid.strided import Geometry
+from .._packed import Layout, Packed
+from .._tensor.core import BlockTensor, check_dtype, wrap_plainly
+from .._tensor.layouts import layout_for
+from .._tensor.pieces import PieceReader
+from .declare import Op, Result, library
+from .outputs import DEQUANTIZE, check_no_gradient, mark_written, prepare, run_for_caller
+from .writes.apply import can_stream, stream, write
+
+# How to quantize other tensor subclasses, by class name. Higher layers fill this in.
+WRAPPER_QUANTIZERS: dict[str, Callable[..., Any]] = {}
+
+
+def _quantize_meta(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, importance: Tensor | None) -> Result:
+    return Result(layout.shape[: values.ndim], dtype, layout)
+
+
+def _quantize_kernel(
+    values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, importance: Tensor | None, out: Packed
+) -> None:
+    if importance is not None and not bool(((importance >= 0) & importance.isfinite()).all()):
+        raise ValueError("quantize: importance must be finite and not negative; pass mean squares of inputs, say")
+    if isinstance(values, BlockTensor):
+        if importance is None and can_stream(layout):
+            return stream(out, PieceReader(values, torch.float32), rule)
+        values = DEQUANTIZE(values, torch.float32)
+    _kernels.quantize(values if values.ndim else values[None], out, rule, importance)
+
+
+_QUANTIZE = Op("quantize", _quantize_meta, _quantize_kernel)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, layout: Layout, rule: str, importance: Tensor | None) -> Tensor:
+        return _QUANTIZE(_readable(values), layout, rule, values.dtype, importance)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient, None, None, None
+
+
+def _readable(values: Tensor) -> Tensor:
+    values = values.detach()
+    return DEQUANTIZE(values, torch.float32) if isinstance(values, BlockTensor) else values
+
+
+def quantize(
+    tensor: Tensor,
+    format: str | Format,
+    *,
+    block_size: int | Sequence[int] | None = None,
+    scale_rule: str | None = None,
+    importance: Tensor | None = None,
+    out: BlockTensor | None = None,
+) -> BlockTensor:
+    """Round a floating-point tensor to a block format.
+
+    Args:
+        tensor: of any shape. The result has its shape, dtype and device.
+        format: a name from `formats()`, or a `Format`.
+        block_size: elements that share a scale, per dim. A short tuple counts from the last dim, and -1 is a whole
+            dim. The default is the format's.
+        scale_rule: how scales are chosen, such as "rceil" for an MX format. The default is the format's published
+            rule. "search" starts from that, and gives each block the scale with the least squared error.
+        importance: for "search", a weight for the squared errors of each column, that is, along the last dim.
+        out: a tensor of the same format to write into, on the grid that it has.
+    """
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"quantize: got a {type(tensor).__name__}; pass a torch.Tensor")
+    check_dtype("quantize", "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
+    fmt = get_format("quantize", format)
+    if importance is not None:
+        importance = _checked_importance(importance, tensor, scale_rule)
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo stops at a dispatcher op, and leaves what is behind it to the tracer that knows subclasses.
+        blocks = [block_size] if isinstance(block_size, int) else block_size
+        record = (fmt.name, fmt.element, fmt.block_size, fmt.scale_dtype, fmt.scale_rule)
+        if out is None:
+            return torch.ops.blocktensor.quantize(tensor, *record, blocks, scale_rule, importance)
+        torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, importance, out)
+        return out
+    is_usual = block_size is None and scale_rule is None and out is None and type(tensor) is Tensor
+    if is_usual and _torch.may_skip_dispatch(tensor) and _torch.is_plain_cpu(tensor) and tensor.is_contiguous():
+        run, geometry = _short_path(_kernels.cpu_backend(), fmt, tensor.shape, tensor.dtype)
+        if run:
+            return wrap_plainly(run(tensor), geometry, tensor.dtype)
+    return _quantize(tensor, fmt, block_size, scale_rule, importance, out)
+
+
+@lru_cache(maxsize=256)
+def _short_path(backend: Any, fmt: Format, shape: torch.Size, dtype: torch.dtype) -> tuple[Any, Geometry]:
+    """For activations, which take a few microseconds to round."""
+    is_small = shape and 0 < shape.numel() <= pieces.PIECE
+    run = is_small and _kernels.bind_quantize(backend, layout_for("quantize", fmt, shape, None), dtype)
+    return run, Geometry.row_major(shape)
+
+
+def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Tensor:
+    if not isinstance(importance, Tensor):
+        raise TypeError(f"quantize: importance is a {type(importance).__name__}; pass a torch.Tensor")
+    if rule != SEARCH:
+        raise ValueError(f"quantize: importance needs scale_rule={SEARCH!r}, not {rule!r}; pass that too")
+    if importance.shape != tensor.shape[-1:] or not tensor.ndim:
+        columns = tensor.shape[-1] if tensor.ndim else 0
+        raise ValueError(
+            f"quantize: importance has shape {tuple(importance.shape)}; "
+            f"give one number for each of the {columns} columns"
+        )
+    return _readable(importance).to(tensor.device, torch.float64)
+
+
+def _quantize(
+    tensor: Tensor,
+    fmt: Format,
+    block_size: Any,
+    rule: str | None,
+    importance: Tensor | None,
+    out: BlockTensor | None = None,
+) -> BlockTensor:
+    if type(tensor).__name__ in WRAPPER_QUANTIZERS:
+        return WRAPPER_QUANTIZERS[type(tensor).__name__](tensor, fmt, block_size, rule, importance, out)
+    is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
+    if is_foreign or tensor.layout != torch.strided or tensor.is_nested:
+        kind = type(tensor).__name__ if is_foreign else "sparse or nested tensor"
+        raise TypeError(f"quantize: cannot read a {kind}; convert it to a plain dense tensor first")
+    layout = layout_for("quantize", fmt, tensor.shape, block_size)
+    if out is None:
+        rule = check_rule("quantize", fmt, fmt.scale_dtype, rule)
+        if (tensor.requires_grad and torch.is_grad_enabled()) or not _torch.in_plain_eager_mode():
+            return _StraightThrough.apply(tensor, layout, rule, importance)
+        source = tensor if isinstance(tensor, BlockTensor) and tensor.numel() > pieces.PIECE else _readable(tensor)
+        return _QUANTIZE(source, layout, rule, tensor.dtype, importance)
+
+    if not isinstance(out, BlockTensor) or out.format != fmt:
+        found = out.format.name if isinstance(out, BlockTensor) else f"a {type(out).__name__}"
+        raise TypeError(f"quantize: out is {found}; pass a BlockTensor of format {fmt.name}")
+    blocks = tuple(axis.block for axis in layout.grid[: tensor.ndim])
+    if block_size is not None and out.shape == tensor.shape and blocks != out.block_size:
+        raise ValueError(f"quantize: block_size is {blocks} but out has {out.block_size}; drop block_size to use out's")
+    check_rule("quantize", fmt, out._layout.scale_dtype, rule)
+    check_no_gradient("quantize", [tensor, out])
+    prepare("quantize", out, Result(tensor.shape, tensor.dtype, layout), tensor.device, casts=True)
+    values = _readable(tensor)
+    if importance is not None:  # quantized values are written bit for bit
+        values = _QUANTIZE(values, out._layout._replace(start=0), rule, out.dtype, importance)
+    write("quantize", out, values, rule=rule)
+    mark_written(out)
+    return out
+
+
+def _quantize_from_record(tensor: Tensor, *args: Any) -> BlockTensor:
+    return _quantize(tensor, Format(*args[:5]), *args[5:])
+
+
+def _quantize_into(*args: Any) -> None:
+    _quantize_from_record(*args)
+
+
+_ARGUMENTS = (
+    "Tensor values, str name, str element, int[]? format_block_size, ScalarType scale_dtype, str format_rule, "
+    "int[]? block_size, str? rule, Tensor? importance"
+)
+library.define(f"quantize({_ARGUMENTS}) -> Tensor")
+library.define(f"quantize_into({_ARGUMENTS}, Tensor(a!) target) -> ()")
+library.impl("quantize", _quantize_from_record, "CompositeImplicitAutograd")
+library.impl("quantize_into", _quantize_into, "CompositeImplicitAutograd")
+
+
+def dequantize(tensor: BlockTensor, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
+    if out is not None and (isinstance(out, BlockTensor) or not isinstance(out, Tensor)):
+        raise TypeError(f"dequantize: out is a {type(out).__name__}; pass a dense tensor")
+    if dtype is None:
+        dtype = tensor.dtype if out is None else out.dtype
+    check_dtype("dequantize", "the result's dtype", dtype)
+    if out is None:
+        return torch.ops.blocktensor.dequantize.default(tensor, dtype)
+    if out.dtype != dtype:
+        raise TypeError(f"dequantize: dtype is {dtype} but out has {out.dtype}; drop dtype to use out's")
+    if torch.compiler.is_dynamo_compiling():
+        return out.resize_(tensor.shape).copy_(torch.ops.blocktensor.dequantize.default(tensor, dtype))
+    return run_for_caller(DEQUANTIZE, (tensor, dtype), out)
+
+
+# Only BlockTensor's dispatch implements this op. It is there to be seen by autograd and by dynamo.
+library.define("dequantize(Tensor tensor, ScalarType dtype) -> Tensor")
+torch.library.register_autograd("blocktensor::dequantize", lambda ctx, gradient: (gradient, None), lib=library)

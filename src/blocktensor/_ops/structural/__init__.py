@@ -1,0 +1,1 @@
+"""Ops that move data and change no value. Their results stay quantized."""

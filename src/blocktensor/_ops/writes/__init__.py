@@ -1,0 +1,1 @@
+"""How values get into a quantized tensor. `apply` has the entry points."""

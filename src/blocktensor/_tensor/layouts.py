@@ -1,0 +1,29 @@
+"""From a caller's arguments to the layout of a new tensor."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from .._formats import Format
+from .._grid import Grid, make_grid
+from .._packed import Layout
+
+
+def default_grid(op: str, fmt: Format, shape: Sequence[int]) -> Grid:
+    """The format's own grid. Of a block with more dims than the tensor, the last ones apply."""
+    shape = tuple(map(int, shape)) or (1,)
+    return make_grid(op, shape, fmt.block_size and fmt.block_size[-len(shape) :])
+
+
+@lru_cache(maxsize=1024)
+def _default_layout(op: str, fmt: Format, shape: tuple[int, ...]) -> Layout:
+    return Layout.of(fmt, default_grid(op, fmt, shape))
+
+
+def layout_for(
+    op: str, fmt: Format, shape: Sequence[int], block_size: int | Sequence[int] | None, phase: int | Sequence[int] = ()
+) -> Layout:
+    if block_size is None and phase == ():
+        return _default_layout(op, fmt, tuple(map(int, shape)))
+    if block_size is None:
+        block_size = [axis.block for axis in default_grid(op, fmt, shape)]
+    return Layout.of(fmt, make_grid(op, tuple(map(int, shape)) or (1,), block_size, phase))

@@ -1,0 +1,108 @@
+"""The Triton kernels against the reference: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import importlib.util
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import blocktensor as bt
+from blocktensor._kernels import reference
+
+from ..helpers import ALL_FORMATS, DTYPES, ROOT, assert_same_bits, assert_same_parts, rebuilt, relative_error, varied
+
+pytestmark = [
+    pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton, which is built for Linux"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),  # NumPy's, in the interpreter
+]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+every_format = pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+
+
+@pytest.fixture
+def on_triton(monkeypatch):
+    """Calls a function with its tensors on the device, where it may not fall back on the reference."""
+
+    def call(function, *args, **kwargs):
+        args = [arg.to(DEVICE) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        with monkeypatch.context() as patch, bt.backend("triton"):
+            assert bt.backend_info(DEVICE).name == "triton"
+            for name in ("quantize", "dequantize", "matmul", "gather"):
+                patch.setattr(reference, name, None)
+            return function(*args, **kwargs).cpu()
+
+    return call
+
+
+@every_format
+def test_quantize(record, on_triton):
+    x = varied(9, 150)
+    x[0, :40], x[1, 3], x[1, 9], x[2] = 0, 99, -99, x[2] * 1e-38
+    odd = x.clone()
+    odd[3, 5], odd[4, 140] = math.nan, math.inf
+    cases = [(x, None), (odd, None), (x[:4].bfloat16().view(2, 2, 150), 24), (x.half().t(), 5), (x[0], None)]
+    for values, block_size in cases + [(x, (4, 32))] * (record.scale_rule != "ggml_signed"):
+        if not (record.block_size is None and values.ndim == 3):
+            assert_same_parts(
+                on_triton(bt.quantize, values, record, block_size=block_size),
+                bt.quantize(values, record, block_size=block_size),
+            )
+    out = bt.quantize(x, record, block_size=32)[:, 13:141].clone()
+    expected = bt.quantize(3 * x[:, :128], record, out=out.clone())
+    assert_same_parts(
+        on_triton(lambda values, out: bt.quantize(values, record, out=out), 3 * x[:, :128], out), expected
+    )
+
+
+@every_format
+def test_dequantize(record, on_triton):
+    q = bt.quantize(varied(20, 160), record, block_size=(2, 32))
+    scale = torch.randint(256, (*q.scale.shape, q.scale.itemsize), dtype=torch.uint8).view(q.scale.dtype)[..., 0]
+    anything = rebuilt(q, codes=torch.randint_like(q.codes, 256), scale=scale)
+    pieces = torch.cat([bt.quantize(varied(3, 40) * n, record) for n in (1, 9)], 1)
+    for tensor in (anything, q[3:, 13:], q[:, 16:-1].bfloat16(), q.half().t(), q.view(2, 10, 160)[:, 1:], q[0], pieces):
+        assert_same_bits(on_triton(bt.BlockTensor.dequantize, tensor), tensor.dequantize())
+    index = torch.tensor([[19, 0], [7, 7]])
+    assert_same_bits(on_triton(F.embedding, index, q), q.dequantize()[index])
+
+
+@every_format
+def test_products(record, on_triton):
+    whole = bt.quantize(varied(24, 150), record)
+    for number, (batch, q) in enumerate(
+        (batch, q) for batch in (1, 20) for q in (whole, whole[1:, 6:], whole[:, 37:].t())
+    ):
+        dtype = DTYPES[(number + number // 3 + ALL_FORMATS.index(record)) % 3]
+        x, q, bias = torch.randn(batch, q.shape[1]).to(dtype), q.to(dtype), torch.randn(len(q)).to(dtype)
+        exact = F.linear(x.double(), q.dequantize(torch.float32).double(), bias.double())
+        bound = 2e-6 if dtype == torch.float32 else 1.5 * relative_error(F.linear(x, q.dequantize(), bias), exact)
+        assert relative_error(on_triton(F.linear, x, q, bias), exact) <= bound
+
+
+@pytest.mark.parametrize("batch", [2, 6])
+def test_nan_and_inf_and_quantized_activations(batch, on_triton):
+    weight, x = torch.randn(8, 100), torch.randn(batch, 100)
+    weight[3, 40], x[1, 3] = math.nan, math.inf
+    q = bt.quantize(weight, "mxfp8")[:, 3:]
+    torch.testing.assert_close(on_triton(F.linear, x[:, 3:], q), F.linear(x[:, 3:], q.dequantize()), equal_nan=True)
+    x, c = bt.quantize(torch.randn(batch, 97), "q8_0"), torch.randn(batch, 1)
+    expected = torch.addmm(c, x.dequantize(), q[:3].dequantize().t(), alpha=2, beta=3)
+    torch.testing.assert_close(on_triton(torch.addmm, c, x, q[:3].t(), alpha=2, beta=3), expected)
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.triton_ahead", "nvfp4", "uint8"]
+    result = subprocess.run(
+        command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert {tuple(line.split()[1:3]) for line in result.stdout.splitlines()} == {
+        (kernel, f"sm_{capability}")
+        for kernel in ("extremes", "encode", "dequantize", "matmul")
+        for capability in (80, 90)
+    }
