@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from blocktensor import _torch
-from blocktensor._ops.registry import HANDLERS
+from blocktensor._ops.table import INSTALLED
 
 PAGE = Path(__file__).with_name("ops.md")
 RESULTS = {
@@ -20,7 +20,7 @@ RESULTS = {
 
 def table() -> str:
     names = defaultdict(set)
-    for op, handler in HANDLERS.items():
+    for op, handler in INSTALLED.handlers.items():
         names[handler.kind].add(_torch.op_name(op))
     rows = ["| Kind | Result | aten ops |", "|---|---|---|"]
     for kind, result in RESULTS.items():

@@ -11,7 +11,7 @@ from blocktensor._kernels import cpu
 from blocktensor._ops import quantization
 from blocktensor._ops.compute import products
 from blocktensor._ops.writes import zero_blocks
-from blocktensor._tensor import derive
+from blocktensor._packed import views
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def low_thresholds(piece=200):
         (pieces, "PIECE", piece),
         (cpu, "_PANEL", piece),
         (products, "_SMALL_MATRIX", piece // 8),
-        (derive, "_BYTES_PER_VIEW", 1),
+        (views, "_BYTES_PER_VIEW", 1),
         (zero_blocks, "_LARGE_BLOCK", 40),
     ]
     with ExitStack() as stack:

@@ -4,19 +4,22 @@ from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._checkpoint import load, save
-from ._distributed import hooks  # noqa: F401  (teaches the tensor torch's collectives)
 from ._errors import GridWarning
 from ._formats import Format, formats, register_format
+from ._install import install as _install_all
 from ._interop.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
 from ._interop.torchao import from_torchao, to_torchao
 from ._kernels import backend, backend_info
-from ._models import load_model, merge_lora, parallelize, quantize_model
-from ._ops import define_op
+from ._models.api import load_model, parallelize, quantize_model
+from ._models.lora import merge_lora
+from ._ops.custom import define_op
 from ._ops.quantization import quantize
-from ._tensor import BlockTensor, from_parts, pickling  # noqa: F401
+from ._tensor import BlockTensor, from_parts
 
 if _TYPE_CHECKING:
     from ._models.hf.quantizer import BlockTensorConfig as BlockTensorConfig
+
+_install_all()
 
 __version__ = _version("blocktensor")
 

@@ -1,13 +1,15 @@
 """Ops defined by users."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .declare import Op, Result, tensors_in, unused_key
+from .declare import Op, Result, tensors_in
 from .outputs import run_for_caller
+from .table import INSTALLED
 
 
 class _NoGradient(torch.autograd.Function):
@@ -48,7 +50,10 @@ def define_op(
     def fill(args: Sequence[Any], keys: Sequence[str], values: Sequence[Any], out: Tensor) -> None:
         kernel(*args, out=out, **dict(zip(keys, values, strict=True)))
 
-    op = Op(name, plan, fill, key=unused_key(f"user:{name}"))
+    # A graph finds an op by its key, so two ops may not share one. Ops of one name count in order of definition.
+    keys = itertools.chain([f"user:{name}"], (f"user:{name}#{count}" for count in itertools.count(2)))
+    key = next(key for key in keys if key not in INSTALLED.ops)
+    op = INSTALLED.ops[key] = Op(name, plan, fill, key=key)
 
     def run(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
         if torch.compiler.is_dynamo_compiling():

@@ -15,16 +15,14 @@ from .fallback import dense_fallback
 from .functions import check_not_temporary
 from .outputs import check_overlap, deliver, mark_written, run_into
 from .registry import (
-    HANDLERS,
-    NAMESPACES,
     Call,
-    Handler,
     functional_twin,
     require,
     warn_if_larger_than_dense,
     written_tensors,
 )
 from .structural.views import VIEWS
+from .table import INSTALLED, Handler
 
 _OURS = (BlockTensor, *_torch.TRACING_TYPES)
 
@@ -32,17 +30,17 @@ _OURS = (BlockTensor, *_torch.TRACING_TYPES)
 @cache
 def handler_for(func: OpOverload) -> Handler | None:
     """None stands for the dense fallback."""
-    if func in HANDLERS:
-        return HANDLERS[func]
-    if func.namespace in NAMESPACES:
-        return NAMESPACES[func.namespace](func)
+    if func in INSTALLED.handlers:
+        return INSTALLED.handlers[func]
+    if func.namespace in INSTALLED.namespaces:
+        return INSTALLED.namespaces[func.namespace](func)
     twin = functional_twin(func)
     if (
-        twin in HANDLERS
-        and HANDLERS[twin].kind in ("lossless copy", "kernel", "in pieces")
+        twin in INSTALLED.handlers
+        and INSTALLED.handlers[twin].kind in ("lossless copy", "kernel", "in pieces")
         and _torch.return_count(func)
     ):
-        return Handler(HANDLERS[twin].kind, partial(_into, twin))
+        return Handler(INSTALLED.handlers[twin].kind, partial(_into, twin))
     if _torch.is_composite(func):  # arrives whole under inference_mode
         return Handler("dense", lambda func, *args, **kwargs: _torch.decomposition(func)(*args, **kwargs))
     return Handler("in pieces", pointwise) if is_pointwise(func) else None
@@ -98,7 +96,7 @@ def _into(twin: OpOverload, func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     inputs = list(tensors_in([*args, *kwargs.values()]))
     if not any(isinstance(tensor, BlockTensor) for tensor in inputs):
         return NotImplemented
-    result = HANDLERS[twin].function(twin, *args, **kwargs)
+    result = INSTALLED.handlers[twin].function(twin, *args, **kwargs)
     if result is NotImplemented:
         return result
     # Ops differ in what another dtype of `out` means, so that case is left to torch.

@@ -1,7 +1,7 @@
 """What has to be decided for a whole torch call, before torch takes it apart into aten ops."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,12 +13,14 @@ from .. import _torch
 from .._tensor import BlockTensor
 from .._tensor.core import serials
 from .compute.products import linear_under_autocast
-from .compute.short_linear import short_linear
 from .declare import tensors_in
 from .fallback import logger, map_quantized
 from .outputs import check_no_gradient, deliver, mark_written
 from .registry import overloads
 from .structural.pads import circular_pad
+from .table import INSTALLED, Table
+
+TABLE = Table()
 
 
 class _Call(threading.local):
@@ -48,10 +50,9 @@ def check_not_temporary(targets: Sequence[Tensor]) -> None:
 
 
 def call_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if func in SHORTCUTS:
-        for shortcut in SHORTCUTS[func]:
-            if (result := shortcut(*args, **kwargs)) is not NotImplemented:
-                return result
+    for shortcut in INSTALLED.shortcuts.get(func, ()):
+        if (result := shortcut(*args, **kwargs)) is not NotImplemented:
+            return result
     if kwargs and isinstance(out := kwargs.get("out"), BlockTensor) and _writes_in_steps(func):
         check_no_gradient(func.__name__, [*args, *kwargs.values()])
         result = call_function(func, args, {key: value for key, value in kwargs.items() if key != "out"})
@@ -110,11 +111,9 @@ def _writes_in_steps(func: Any) -> bool:
     return all(map(_torch.is_composite, forms))
 
 
-# Tried in turn with the call's own arguments, until one returns something other than NotImplemented.
-SHORTCUTS: dict[Any, list[Callable[..., Any]]] = {
-    F.linear: [short_linear, linear_under_autocast],
-    F.pad: [_pad],
-    **{func: [partial(_embed_with_max_norm, func)] for func in (F.embedding, F.embedding_bag)},
-    # For a subclass, torch rebinds `out` instead of writing it.
-    torch.linalg.matrix_rank: [lambda *args, **kwargs: _call_on_dense(torch.linalg.matrix_rank, args, kwargs)],
-}
+TABLE.shortcut(F.linear, linear_under_autocast)
+TABLE.shortcut(F.pad, _pad)
+TABLE.shortcut(F.embedding, partial(_embed_with_max_norm, F.embedding))
+TABLE.shortcut(F.embedding_bag, partial(_embed_with_max_norm, F.embedding_bag))
+# For a subclass, torch rebinds `out` instead of writing it.
+TABLE.shortcut(torch.linalg.matrix_rank, lambda *args, **kwargs: _call_on_dense(torch.linalg.matrix_rank, args, kwargs))

@@ -13,7 +13,10 @@ from .._packed import Layout
 from .._tensor.core import BlockTensor, is_traced, stride_order, wrap
 from .._tensor.layouts import default_grid
 from .declare import Op, Result, tensors_in
+from .table import Table
 from .writes.apply import check_writable, write
+
+TABLE = Table()
 
 
 def _dequantize_meta(tensor: BlockTensor, dtype: torch.dtype) -> Result:
@@ -24,7 +27,7 @@ def _dequantize_kernel(tensor: BlockTensor, dtype: torch.dtype, out: Tensor) -> 
     _kernels.dequantize(tensor._packed, out if out.ndim else out[None])
 
 
-DEQUANTIZE = Op("dequantize", _dequantize_meta, _dequantize_kernel)
+DEQUANTIZE = TABLE.op("dequantize", _dequantize_meta, _dequantize_kernel)
 
 
 def reallocate(op: str, tensor: BlockTensor, shape: Sequence[int], layout: Layout | None = None) -> None:
@@ -135,6 +138,10 @@ def run_for_caller(op: Op, args: Sequence[Any], out: Tensor) -> Tensor:
     run_into(op, args, out, casts=True)
     mark_written(out)
     return out
+
+
+def dequantize_into(tensor: BlockTensor, out: Tensor) -> None:
+    run_for_caller(DEQUANTIZE, (tensor, out.dtype), out)
 
 
 def check_no_gradient(op: str, args: Sequence[Any]) -> None:

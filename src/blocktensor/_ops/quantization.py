@@ -1,6 +1,6 @@
 """`quantize` and `dequantize`. Gradients pass straight through both."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,12 +15,12 @@ from .._packed import Layout, Packed
 from .._tensor.core import BlockTensor, check_dtype, wrap_plainly
 from .._tensor.layouts import layout_for
 from .._tensor.pieces import PieceReader
-from .declare import Op, Result, library
-from .outputs import DEQUANTIZE, check_no_gradient, mark_written, prepare, run_for_caller
+from .declare import Result
+from .outputs import DEQUANTIZE, check_no_gradient, mark_written, prepare
+from .table import INSTALLED, Table
 from .writes.apply import can_stream, stream, write
 
-# How to quantize other tensor subclasses, by class name. Higher layers fill this in.
-WRAPPER_QUANTIZERS: dict[str, Callable[..., Any]] = {}
+TABLE = Table()
 
 
 def _quantize_meta(values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, importance: Tensor | None) -> Result:
@@ -39,7 +39,7 @@ def _quantize_kernel(
     _kernels.quantize(values if values.ndim else values[None], out, rule, importance)
 
 
-_QUANTIZE = Op("quantize", _quantize_meta, _quantize_kernel)
+_QUANTIZE = TABLE.op("quantize", _quantize_meta, _quantize_kernel)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -130,8 +130,8 @@ def _quantize(
     importance: Tensor | None,
     out: BlockTensor | None = None,
 ) -> BlockTensor:
-    if type(tensor).__name__ in WRAPPER_QUANTIZERS:
-        return WRAPPER_QUANTIZERS[type(tensor).__name__](tensor, fmt, block_size, rule, importance, out)
+    if type(tensor).__name__ in INSTALLED.quantizers:
+        return INSTALLED.quantizers[type(tensor).__name__](tensor, fmt, block_size, rule, importance, out)
     is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
     if is_foreign or tensor.layout != torch.strided or tensor.is_nested:
         kind = type(tensor).__name__ if is_foreign else "sparse or nested tensor"
@@ -161,39 +161,6 @@ def _quantize(
     return out
 
 
-def _quantize_from_record(tensor: Tensor, *args: Any) -> BlockTensor:
+def quantize_by_record(tensor: Tensor, *args: Any) -> BlockTensor:
+    """`quantize` as dynamo passes it through the dispatcher: the fields of the format, and then the options."""
     return _quantize(tensor, Format(*args[:5]), *args[5:])
-
-
-def _quantize_into(*args: Any) -> None:
-    _quantize_from_record(*args)
-
-
-_ARGUMENTS = (
-    "Tensor values, str name, str element, int[]? format_block_size, ScalarType scale_dtype, str format_rule, "
-    "int[]? block_size, str? rule, Tensor? importance"
-)
-library.define(f"quantize({_ARGUMENTS}) -> Tensor")
-library.define(f"quantize_into({_ARGUMENTS}, Tensor(a!) target) -> ()")
-library.impl("quantize", _quantize_from_record, "CompositeImplicitAutograd")
-library.impl("quantize_into", _quantize_into, "CompositeImplicitAutograd")
-
-
-def dequantize(tensor: BlockTensor, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
-    if out is not None and (isinstance(out, BlockTensor) or not isinstance(out, Tensor)):
-        raise TypeError(f"dequantize: out is a {type(out).__name__}; pass a dense tensor")
-    if dtype is None:
-        dtype = tensor.dtype if out is None else out.dtype
-    check_dtype("dequantize", "the result's dtype", dtype)
-    if out is None:
-        return torch.ops.blocktensor.dequantize.default(tensor, dtype)
-    if out.dtype != dtype:
-        raise TypeError(f"dequantize: dtype is {dtype} but out has {out.dtype}; drop dtype to use out's")
-    if torch.compiler.is_dynamo_compiling():
-        return out.resize_(tensor.shape).copy_(torch.ops.blocktensor.dequantize.default(tensor, dtype))
-    return run_for_caller(DEQUANTIZE, (tensor, dtype), out)
-
-
-# Only BlockTensor's dispatch implements this op. It is there to be seen by autograd and by dynamo.
-library.define("dequantize(Tensor tensor, ScalarType dtype) -> Tensor")
-torch.library.register_autograd("blocktensor::dequantize", lambda ctx, gradient: (gradient, None), lib=library)

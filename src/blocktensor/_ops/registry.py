@@ -1,9 +1,9 @@
-"""The table of torch ops that have code of their own, and the checks that they share."""
+"""What the handlers of torch ops share: reading schemas, and checking arguments."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from .._torch import OpOverload
 from .declare import Op, tensors_in
 
 aten = torch.ops.aten
-Kind = Literal["view", "lossless copy", "kernel", "in pieces", "write", "dense"]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Call(NamedTuple):
@@ -24,28 +22,6 @@ class Call(NamedTuple):
 
     op: Op
     args: tuple[Any, ...]
-
-
-class Handler(NamedTuple):
-    """`function(func, *args, **kwargs)` returns the result, a `Call`, or NotImplemented for the dense fallback."""
-
-    kind: Kind
-    function: Callable[..., Any]
-
-
-HANDLERS: dict[OpOverload, Handler] = {}
-# For ops outside aten, which may not be defined until the package that has them is imported.
-NAMESPACES: dict[str, Callable[[OpOverload], Handler | None]] = {}
-
-
-def handles(kind: Kind, *ops: OpOverload) -> Callable[[Function], Function]:
-    """Register the code for functional ops. Their `out=` and in-place forms follow from it."""
-
-    def register(function: Function) -> Function:
-        HANDLERS.update(dict.fromkeys(ops, Handler(kind, function)))
-        return function
-
-    return register
 
 
 def bind(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

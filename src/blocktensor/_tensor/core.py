@@ -16,7 +16,7 @@ from .._errors import ArgumentValueError
 from .._formats import Format, dtype_name
 from .._grid.strided import Geometry, row_major_strides
 from .._packed import Layout, Packed
-from .derive import kept_view, view_layout
+from .._packed.views import kept_view, view_layout
 
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -72,11 +72,6 @@ class Holder:
             self.check_replaceable(op)
             self.packed, self.unpadded = packed, None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from .pickling import reduce_holder
-
-        return reduce_holder(self)
-
 
 def _inner(name: str) -> Any:
     """A part of the holder as an attribute, which is how torch.compile reaches it."""
@@ -95,9 +90,10 @@ class BlockTensor(Tensor):
     _derived: tuple[Packed, Packed] | None = None  # the holder's data, and this view of it
     _linear_plan: Callable[..., Tensor | None] | None = None  # see _ops/short_linear.py
 
-    # Set by the ops layer.
+    # Set by `blocktensor._install`, since the ops are in a higher layer.
     _call_function: ClassVar[Callable[..., Any]]
     _call_op: ClassVar[Callable[..., Any]]
+    _dequantize_into: ClassVar[Callable[["BlockTensor", Tensor], None]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "BlockTensor":
         raise TypeError("BlockTensor: there is no constructor; use blocktensor.quantize or blocktensor.from_parts")
@@ -219,9 +215,20 @@ class BlockTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
         """The values, decoded in float32 and rounded once to `dtype`: by default `out`'s, or else this tensor's."""
-        from .._ops.quantization import dequantize
-
-        return dequantize(self, dtype, out)
+        if out is not None and (isinstance(out, BlockTensor) or not isinstance(out, Tensor)):
+            raise TypeError(f"dequantize: out is a {type(out).__name__}; pass a dense tensor")
+        if dtype is None:
+            dtype = self.dtype if out is None else out.dtype
+        check_dtype("dequantize", "the result's dtype", dtype)
+        if out is None:
+            return torch.ops.blocktensor.dequantize.default(self, dtype)
+        if out.dtype != dtype:
+            raise TypeError(f"dequantize: dtype is {dtype} but out has {out.dtype}; drop dtype to use out's")
+        if is_dynamo_compiling():
+            return out.resize_(self.shape).copy_(torch.ops.blocktensor.dequantize.default(self, dtype))
+        with _torch.without_torch_function():
+            BlockTensor._dequantize_into(self, out)
+        return out
 
     @property
     def data(self) -> Tensor:
@@ -273,16 +280,6 @@ class BlockTensor(Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 and spec else repr(self)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        from .pickling import reduce_tensor
-
-        return reduce_tensor(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "BlockTensor":
-        from .pickling import deep_copy
-
-        return deep_copy(self, memo)
 
     # What torch.compile needs.
 

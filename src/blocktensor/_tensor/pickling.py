@@ -7,8 +7,6 @@ import copy
 import math
 from typing import Any
 
-import torch
-
 from .. import _torch
 from .._formats import dtype_name, dtype_named
 from .._grid import make_grid, whole_grid
@@ -28,7 +26,7 @@ def reduce_holder(holder: Holder) -> tuple[Any, ...]:
     return load_holder, (VERSION, packed.layout.record(), packed.codes, dict(packed.parts))
 
 
-def reduce_tensor(tensor: BlockTensor) -> tuple[Any, ...]:
+def reduce_tensor(tensor: BlockTensor, protocol: object = None) -> tuple[Any, ...]:
     view = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     attributes = {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
     return load_tensor, (VERSION, tensor._holder, view, dtype_name(tensor.dtype), tensor.requires_grad, attributes)
@@ -93,4 +91,7 @@ def deep_copy(tensor: BlockTensor, memo: dict[int, Any]) -> BlockTensor:
     return duplicate
 
 
-torch.serialization.add_safe_globals([load_holder, load_tensor])
+def add_methods() -> None:
+    Holder.__reduce__ = reduce_holder  # type: ignore[method-assign,assignment]
+    BlockTensor.__reduce_ex__ = reduce_tensor  # type: ignore[method-assign,assignment]
+    BlockTensor.__deepcopy__ = deep_copy  # type: ignore[method-assign,assignment]

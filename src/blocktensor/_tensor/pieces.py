@@ -11,8 +11,8 @@ from .. import _kernels
 from .._grid import Box
 from .._grid.strided import row_major_strides
 from .._packed.blocks import window
+from .._packed.views import view_layout, view_packed
 from .core import BlockTensor
-from .derive import view_layout, view_packed
 
 
 class PieceReader:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ... import _torch
 from ..._errors import ArgumentTypeError, ArgumentValueError
-from ..._ops.functions import SHORTCUTS
-from ..._ops.registry import NAMESPACES, Handler, aten, written_tensors
+from ..._ops.registry import aten, written_tensors
 from ..._ops.structural.views import view
+from ..._ops.table import Handler, Table
 from ..._ops.writes.apply import check_writable
 from ..._tensor import BlockTensor
 from ..._torch import OpOverload
@@ -20,6 +20,8 @@ from ..agreement import Facts, agreed, tensor_facts
 from . import dtensor_calls, gathered, messages
 from .messages import Header
 from .receiving import receive
+
+TABLE = Table()
 
 
 def gather_pieces(op: str, tensor: BlockTensor, group: dist.ProcessGroup, **arguments: int) -> list[BlockTensor]:
@@ -172,6 +174,7 @@ def _handler(func: OpOverload) -> Handler | None:
     return Handler("write", _refuse_to_write) if any(spec.is_written for spec in _torch.arguments(func)) else None
 
 
-NAMESPACES.update(dict.fromkeys(("c10d", "_c10d_functional", "_dtensor"), _handler))
-SHORTCUTS.update({collective: [partial(_sharing_errors, collective)] for collective in (dist.broadcast, dist.scatter)})
-SHORTCUTS[Tensor.is_complex] = [_refuse_dense_output]
+TABLE.namespaces.update(dict.fromkeys(("c10d", "_c10d_functional", "_dtensor"), _handler))
+TABLE.shortcut(dist.broadcast, partial(_sharing_errors, dist.broadcast))
+TABLE.shortcut(dist.scatter, partial(_sharing_errors, dist.scatter))
+TABLE.shortcut(Tensor.is_complex, _refuse_dense_output)

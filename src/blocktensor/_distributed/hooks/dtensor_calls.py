@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from ... import _torch
-from ..._ops.functions import SHORTCUTS
+from ..._ops.table import Table
 from ..._tensor import BlockTensor
 from ..._tensor.core import is_traced
 from ..agreement import Facts, agreed, format_facts, tensor_facts
+
+TABLE = Table()
 
 
 def _before_distribute_tensor(tensor: BlockTensor) -> Any:
@@ -52,4 +54,4 @@ def check_redistribution(call: _torch.Redistribution, shard: BlockTensor) -> Non
             facts |= redistribution_facts(call) | format_facts(shard) | {"the dtype": shard.dtype}
 
 
-SHORTCUTS[Tensor.is_leaf.__get__] = [_before_distribute_tensor]  # type: ignore[attr-defined]
+TABLE.shortcut(Tensor.is_leaf.__get__, _before_distribute_tensor)  # type: ignore[attr-defined]

@@ -38,5 +38,6 @@ def _after_all_gather(
     return None
 
 
-BlockTensor.fsdp_pre_all_gather = _before_all_gather  # type: ignore[attr-defined]
-BlockTensor.fsdp_post_all_gather = _after_all_gather  # type: ignore[attr-defined]
+def add_methods() -> None:
+    BlockTensor.fsdp_pre_all_gather = _before_all_gather  # type: ignore[attr-defined]
+    BlockTensor.fsdp_post_all_gather = _after_all_gather  # type: ignore[attr-defined]

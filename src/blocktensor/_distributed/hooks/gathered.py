@@ -13,11 +13,13 @@ from torch import Tensor
 
 from ... import _torch
 from ..._grid.strided import Geometry
-from ..._ops.functions import SHORTCUTS
 from ..._ops.structural.pads import extend
+from ..._ops.table import Table
 from ..._packed import Packed
 from ..._tensor import BlockTensor
 from ..._tensor.core import Holder, serials
+
+TABLE = Table()
 
 
 def join(pieces: Sequence[Any], shape: Sequence[int], dim: int) -> BlockTensor:
@@ -86,5 +88,5 @@ def _view(tensor: BlockTensor, *size: Any, **other: Any) -> Any:
     return NotImplemented
 
 
-SHORTCUTS[torch.cat] = [_cat]
-SHORTCUTS[Tensor.view] = [_view]
+TABLE.shortcut(torch.cat, _cat)
+TABLE.shortcut(Tensor.view, _view)

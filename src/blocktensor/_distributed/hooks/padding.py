@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _kernels, _torch
-from ..._ops.functions import SHORTCUTS
 from ..._ops.structural.pads import extend
+from ..._ops.table import Table
 from ..._tensor import BlockTensor
 from ..._tensor.core import Holder, is_traced, wrap
 from .messages import unpadded
+
+TABLE = Table()
 
 # Those made by `new_zeros`. Each holds one shard in its first rows, and nothing that is ever read after them.
 BUFFERS: WeakSet[Holder] = WeakSet()
@@ -43,5 +45,5 @@ def _new_zeros(like: BlockTensor, *args: Any, **kwargs: Any) -> Any:
     return zeros
 
 
-SHORTCUTS[F.pad].append(_pad)
-SHORTCUTS[Tensor.new_zeros] = [_new_zeros]
+TABLE.shortcut(F.pad, _pad)
+TABLE.shortcut(Tensor.new_zeros, _new_zeros)

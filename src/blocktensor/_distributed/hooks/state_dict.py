@@ -105,4 +105,5 @@ def _loaded(target: Any, whole: Tensor) -> Tensor:
     return target
 
 
-_torch.wrap_state_dict_broadcast(lambda stock: partial(_broadcast, stock))
+def wrap_broadcast() -> None:
+    _torch.wrap_state_dict_broadcast(lambda stock: partial(_broadcast, stock))

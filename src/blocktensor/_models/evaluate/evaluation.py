@@ -15,10 +15,11 @@ from torch import Tensor
 
 from ..._checkpoint.entries import Checkpoint
 from ..._checkpoint.safetensors.settings import model_dtype
+from ..api import quantize_model
 from ..generate import engine
 from ..hf import loading
 from ..hf.defaults import standard_defaults
-from ..quantize.quantizer import parameter_bytes, quantize_model
+from ..quantize.quantizer import parameter_bytes
 from ..quantize.summary import Summary
 
 ORIGINAL = "original"

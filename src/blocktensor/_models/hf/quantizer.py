@@ -24,7 +24,6 @@ from . import internals
 _OP = "BlockTensorConfig"
 
 
-@register_quantization_config(native.NAME)
 class BlockTensorConfig(QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=...)`, which then quantizes each weight as it loads it.
 
@@ -98,7 +97,6 @@ class _Resolve(_Step):
         return {pattern: list(map(resolve, tensors)) for pattern, tensors in input_dict.items()}
 
 
-@register_quantizer(native.NAME)
 class BlockTensorQuantizer(HfQuantizer):
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -197,3 +195,8 @@ def attach(model: Any) -> None:
     """Let `save_pretrained` write a model that was quantized after it was loaded."""
     if getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = BlockTensorQuantizer(BlockTensorConfig.from_dict({}))
+
+
+def register() -> None:
+    register_quantization_config(native.NAME)(BlockTensorConfig)
+    register_quantizer(native.NAME)(BlockTensorQuantizer)

@@ -6,7 +6,6 @@ quantized. So any module works, and only one layer's statistics exist at a time.
 
 import contextvars
 import itertools
-import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -18,7 +17,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch
-from ..corpus.text import calibration_windows, read_text, tokenize
 from ..weights import Weight, is_pretrained_model
 from .activations import PRODUCTS
 from .gptq import Moments
@@ -94,17 +92,6 @@ def _layers(module: nn.Module, owners: set[nn.Module], is_item: bool = False) ->
 
 
 def _calls(op: str, model: Any, samples: Any) -> list[tuple[Sequence[Any], dict[str, Any]]]:
-    if isinstance(samples, (str, os.PathLike)):
-        if not (is_pretrained_model(model) and model.name_or_path):
-            raise ValueError(
-                f"{op}: a text file needs a model that knows its tokenizer's folder; pass token ids instead"
-            )
-        from ..._checkpoint.reader import open_model
-        from ..hf.loading import tokenizer_from
-
-        text = read_text(op, samples)
-        tokens = tokenize(tokenizer_from(open_model(model.name_or_path)), text)
-        samples = [window.to(model.device) for window in calibration_windows(op, tokens, model.config)]
     if not isinstance(samples, Iterable):
         raise TypeError(
             f"{op}: calibration is a {type(samples).__name__}; pass a list of inputs, or a text file's path"

@@ -41,5 +41,5 @@ class Choices:
         for pattern in self.patterns:
             if not any(weight.matches(pattern) for weight in weights):
                 warnings.warn(
-                    f"{self.op}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=3
+                    f"{self.op}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=4
                 )

@@ -1,8 +1,7 @@
 """Quantizing the weights of a model in place."""
 
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -11,69 +10,29 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..._checkpoint.requantize import Rounding
-from ..._formats import PUBLISHED, Format, get_format
+from ..._formats import PUBLISHED
 from ..._grid import pieces
 from ..._ops.quantization import quantize
 from ..._packed.blocks import window
 from ..._tensor import BlockTensor
-from ..weights import Weight, find_weights, is_pretrained_model
-from .activations import round_inputs
+from ..weights import Weight, find_weights
 from .calibration import in_order_of_use
 from .choices import Choices
 from .gptq import Moments, with_feedback
 from .summary import Summary, WeightSummary
 
-_OP = "quantize_model"
 
-
-def quantize_model(
-    model: nn.Module,
-    format: str | Format,
-    *,
-    block_size: int | Sequence[int] | None = None,
-    scale_rule: str | None = None,
-    skip: str | Iterable[str] = (),
-    overrides: Mapping[str, str | Format] | None = None,
-    activations: str | Format | None = None,
-    calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
-    progress: bool | None = None,
+def quantize_in_place(
+    model: nn.Module, choices: Choices, samples: Iterable[Any] | None, progress: bool | None
 ) -> Summary:
-    """Replace the weights of linear layers, embeddings, `Conv1D` and stacked experts by frozen quantized ones.
-
-    Args:
-        model: changed in place. Tied weights stay tied.
-        format: for every weight that no pattern names.
-        block_size: for `format`, as if each weight were stored [out, in].
-        scale_rule: for `format`. The default is the rule that measures best; "published" is the format's own.
-        skip: patterns for weights to leave as they are. A pattern is shell-style, and matches a parameter's dotted
-            name or a run of its components: "lm_head", "layers.0", "*_proj".
-        overrides: patterns with the format for their weights, at its defaults. The first match counts; `skip` wins.
-        activations: a format to which the inputs of quantized layers are rounded. "q8_0" gets integer products.
-        calibration: sample inputs, by which scales are weighted and rounding errors are made up for (GPTQ). Each is a
-            tensor, a tuple or a dict of the model's arguments. For a language model it may be the path of a text file.
-        progress: whether to show a bar. By default it shows if stderr is a terminal.
-
-    Returns:
-        Sizes and errors, which print as a table.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{_OP}: got a {type(model).__name__}; pass a torch.nn.Module, or use quantize for a tensor")
-    choices = Choices(_OP, format, block_size, scale_rule, skip, overrides)
-    input_format = None if activations is None else get_format(_OP, activations)
     weights = find_weights(model)
     choices.warn_of_unused(weights)
     chosen = [weight for weight in weights if choices.of(weight)]
     before, rows = parameter_bytes(model), {id(w): _replace(w, None, None) for w in weights if not choices.of(w)}
     is_hidden = None if progress is None else not progress
-    with closing(in_order_of_use(_OP, model, chosen, calibration)) as steps:
+    with closing(in_order_of_use(choices.op, model, chosen, samples)) as steps:
         for weight, moments in tqdm(steps, "quantizing", len(chosen), unit="weight", leave=False, disable=is_hidden):
             rows[id(weight)] = _replace(weight, choices.of(weight), moments)
-    if input_format is not None:
-        round_inputs(model, input_format)
-    if is_pretrained_model(model):
-        from ..hf.quantizer import attach
-
-        attach(model)
     return Summary(tuple(rows[id(weight)] for weight in weights), before, parameter_bytes(model))
 
 

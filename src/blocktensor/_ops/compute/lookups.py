@@ -16,8 +16,11 @@ from ..._tensor import BlockTensor
 from ..._tensor.core import has_values
 from ..._tensor.pieces import box_reader
 from ..._torch import OpOverload
-from ..registry import aten, handles
+from ..registry import aten
 from ..structural.takes import checked_positions
+from ..table import Table
+
+TABLE = Table()
 
 
 def _is_large(*tensors: Tensor) -> bool:
@@ -38,7 +41,7 @@ def _values_at(tensor: BlockTensor, coordinates: list[Indices], out: Tensor) -> 
     out.copy_(values.view(out.shape))
 
 
-@handles("in pieces", aten.gather.default)
+@TABLE.handles("in pieces", aten.gather.default)
 def _gather(func: OpOverload, tensor: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
     if not (isinstance(tensor, BlockTensor) and _is_large(tensor, index) and -tensor.ndim <= dim < tensor.ndim):
         return NotImplemented
@@ -54,7 +57,7 @@ def _gather(func: OpOverload, tensor: Tensor, dim: int, index: Tensor, *, sparse
     return out
 
 
-@handles("in pieces", aten.take.default)
+@TABLE.handles("in pieces", aten.take.default)
 def _take(func: OpOverload, tensor: Tensor, index: Tensor) -> Any:
     if not (isinstance(tensor, BlockTensor) and _is_large(tensor, index) and index.dtype == torch.int64):
         return NotImplemented
@@ -65,7 +68,7 @@ def _take(func: OpOverload, tensor: Tensor, index: Tensor) -> Any:
     return out
 
 
-@handles("in pieces", aten.masked_select.default)
+@TABLE.handles("in pieces", aten.masked_select.default)
 def _masked_select(func: OpOverload, tensor: Tensor, mask: Tensor) -> Any:
     fits = mask.ndim <= tensor.ndim and all(
         n in (1, m) for n, m in zip(mask.shape[::-1], tensor.shape[::-1], strict=False)
@@ -81,7 +84,7 @@ def _masked_select(func: OpOverload, tensor: Tensor, mask: Tensor) -> Any:
     return out
 
 
-@handles("in pieces", aten.equal.default, aten.allclose.default)
+@TABLE.handles("in pieces", aten.equal.default, aten.allclose.default)
 def _compare(func: OpOverload, a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Any:
     if a.shape != b.shape:
         return False if _torch.op_name(func) == "equal" and a.device == b.device else NotImplemented

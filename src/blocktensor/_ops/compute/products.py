@@ -11,14 +11,17 @@ from ..._errors import ArgumentTypeError
 from ..._grid import pieces
 from ..._grid.strided import Geometry
 from ..._packed import Packed
+from ..._packed.views import kept_view
 from ..._tensor import BlockTensor
 from ..._tensor.core import relabel
-from ..._tensor.derive import kept_view
 from ..._torch import OpOverload
-from ..declare import Op, Result
+from ..declare import Result
 from ..outputs import DEQUANTIZE, deliver
-from ..registry import Call, aten, handles, require, require_same_device
+from ..registry import Call, aten, require, require_same_device
 from ..structural.takes import checked_positions
+from ..table import Table
+
+TABLE = Table()
 
 # Below this many elements per matrix, a batch is decoded piece by piece: a kernel call for each would cost more.
 _SMALL_MATRIX = 1 << 14
@@ -98,12 +101,12 @@ def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, bet
             out[batch] = result if bias is None or not beta else result + bias[batch].to(right.dtype) * beta
 
 
-_PRODUCT = Op("product", _product_meta, _product_kernel)
+_PRODUCT = TABLE.op("product", _product_meta, _product_kernel)
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}
 _RANKS_WITH_BIAS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 
 
-@handles("kernel", *(getattr(aten, name).default for name in _RANKS | _RANKS_WITH_BIAS))
+@TABLE.handles("kernel", *(getattr(aten, name).default for name in _RANKS | _RANKS_WITH_BIAS))
 def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float = 1) -> Any:
     name, (bias, a, b) = _torch.op_name(func), (None, *operands)[-3:]
     if not (isinstance(a, BlockTensor) or isinstance(b, BlockTensor)) or any(
@@ -113,7 +116,7 @@ def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float 
     return Call(_PRODUCT, (name, _RANKS.get(name) or _RANKS_WITH_BIAS[name], a, b, bias, alpha, beta))
 
 
-@handles("kernel", aten.linear.out)
+@TABLE.handles("kernel", aten.linear.out)
 def _linear_into(func: OpOverload, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Any:
     """torch takes the functional form apart into products, but not this one."""
     if out.dtype != input.dtype:
@@ -172,10 +175,10 @@ def _grouped_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
     out[edges[-1] :] = 0
 
 
-_GROUPED = Op("grouped_mm", _grouped_meta, _grouped_kernel)
+_GROUPED = TABLE.op("grouped_mm", _grouped_meta, _grouped_kernel)
 
 
-@handles("kernel", aten._grouped_mm.default)
+@TABLE.handles("kernel", aten._grouped_mm.default)
 def _grouped_mm(
     func: OpOverload, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Any:
@@ -206,9 +209,9 @@ def _embedding_kernel(table: BlockTensor, index: Tensor, out: Tensor) -> None:
         out.copy_(rows)
 
 
-_EMBEDDING = Op("embedding", _embedding_meta, _embedding_kernel)
+_EMBEDDING = TABLE.op("embedding", _embedding_meta, _embedding_kernel)
 
 
-@handles("kernel", aten.embedding.default)
+@TABLE.handles("kernel", aten.embedding.default)
 def _embedding(func: OpOverload, table: Tensor, index: Tensor, *for_backward: Any) -> Call:
     return Call(_EMBEDDING, (table, index))

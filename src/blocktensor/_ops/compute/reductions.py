@@ -17,7 +17,10 @@ from ..._tensor import BlockTensor
 from ..._tensor.core import has_values
 from ..._tensor.pieces import PieceReader
 from ..._torch import OpOverload
-from ..registry import aten, bind, handles
+from ..registry import aten, bind
+from ..table import Table
+
+TABLE = Table()
 
 
 class Task(NamedTuple):
@@ -167,7 +170,7 @@ def _sum_by_product(tensor: BlockTensor, dim: int, task: Task, box: Box) -> Tens
     return _sum(sums.T if dim else sums, task.dims)
 
 
-@handles("in pieces", *_REDUCTIONS, *_NORMS)
+@TABLE.handles("in pieces", *_REDUCTIONS, *_NORMS)
 def _reduce(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) -> Any:
     options = bind(func, (tensor, *args), kwargs)
     dtype, dims = options.get("dtype") or tensor.dtype, options.get("dim")

@@ -12,6 +12,9 @@ from torch import Tensor
 from ... import _kernels, _torch
 from ..._grid.strided import row_major_strides
 from ..._tensor import BlockTensor
+from ..table import Table
+
+TABLE = Table()
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -73,3 +76,6 @@ def _plan(first: Tensor, weight: BlockTensor) -> Any:
         return run(input, empty(size, strides, dtype), bias)
 
     return plan
+
+
+TABLE.shortcut(torch.nn.functional.linear, short_linear)

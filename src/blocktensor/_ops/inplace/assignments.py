@@ -15,14 +15,17 @@ from ..._tensor.pieces import PieceReader, box_reader
 from ..._torch import OpOverload
 from ..fallback import densify
 from ..outputs import assign, check_overlap
-from ..registry import aten, handles
+from ..registry import aten
 from ..structural.pads import extend
 from ..structural.takes import checked_positions
+from ..table import Table
 from ..writes.apply import check_writable, write, write_computed, write_masked
 from .scatters import constant_for, unexpanded
 
+TABLE = Table()
 
-@handles("write", aten.copy_.default)
+
+@TABLE.handles("write", aten.copy_.default)
 def _copy(func: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return _assign("copy_", target, source)
 
@@ -56,7 +59,7 @@ def _fills_padded_buffer(op: str, target: BlockTensor, source: BlockTensor) -> b
     return True
 
 
-@handles("write", aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
+@TABLE.handles("write", aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 def _fill(func: OpOverload, target: Tensor, value: Any = 0) -> Any:
     if not isinstance(target, BlockTensor):
         return NotImplemented
@@ -69,7 +72,7 @@ def _fill(func: OpOverload, target: Tensor, value: Any = 0) -> Any:
     return target
 
 
-@handles("write", aten.tril_.default, aten.triu_.default)
+@TABLE.handles("write", aten.tril_.default, aten.triu_.default)
 def _triangle(func: OpOverload, target: BlockTensor, diagonal: int = 0) -> BlockTensor:
     name = _torch.op_name(func)
     if target.ndim < 2 or target.numel() <= pieces.PIECE or not has_values(target):
@@ -86,7 +89,7 @@ def _triangle(func: OpOverload, target: BlockTensor, diagonal: int = 0) -> Block
     return target
 
 
-@handles("write", aten.embedding_renorm_.default)
+@TABLE.handles("write", aten.embedding_renorm_.default)
 def _renormalize(func: OpOverload, table: BlockTensor, index: Tensor, *args: Any) -> BlockTensor:
     name = _torch.op_name(func)
     if table.ndim != 2 or index.dtype not in (torch.int32, torch.int64) or not has_values(table) or not index.numel():

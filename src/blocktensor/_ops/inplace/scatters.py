@@ -22,13 +22,16 @@ from ..._packed.blocks import spread, window
 from ..._tensor import BlockTensor
 from ..._tensor.core import has_values
 from ..._torch import OpOverload
-from ..declare import Op, Result, tensors_in
+from ..declare import Result, tensors_in
 from ..fallback import densify
 from ..outputs import DEQUANTIZE
-from ..registry import aten, bind, handles, overloads
+from ..registry import aten, bind, overloads
 from ..structural.takes import checked_positions, integer_indices, take_flat
+from ..table import Table
 from ..writes.apply import check_writable, write, write_at, write_masked
 from ..writes.placing import Combine, is_sparse, loose_dims
+
+TABLE = Table()
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 _VALUE_ARGUMENTS = ("source", "src", "value", "values")
@@ -270,7 +273,7 @@ def _is_dispatched(op: OpOverload) -> bool:
     return "name" not in op.name().lower() and "hacked" not in op.name()
 
 
-@handles(
+@TABLE.handles(
     "write",
     *(op for name in (*_RESTATE, "masked_fill_", "masked_scatter_") for op in overloads(name) if _is_dispatched(op)),
 )
@@ -335,4 +338,4 @@ def _spread_kernel(source: BlockTensor, indices: Sequence[Tensor | None], out: P
 
 
 # Quantized values at their places in a tensor that has a scale per element.
-_SPREAD = Op("index_put", _spread_meta, _spread_kernel)
+_SPREAD = TABLE.op("index_put", _spread_meta, _spread_kernel)

@@ -10,9 +10,12 @@ from ..._packed import Packed
 from ..._tensor import BlockTensor
 from ..._tensor.core import LOGICAL_DTYPES, stride_order
 from ..._torch import OpOverload
-from ..declare import Op, Result
+from ..declare import Result
 from ..outputs import DEQUANTIZE
-from ..registry import Call, aten, handles, overloads
+from ..registry import Call, aten, overloads
+from ..table import Handler, Table
+
+TABLE = Table()
 
 
 def _copy_meta(tensor: BlockTensor, dtype: torch.dtype, device: torch.device, order: list[int]) -> Result:
@@ -28,13 +31,11 @@ def _blank_kernel(tensor: BlockTensor, out: Packed) -> None:
     _kernels.fill_with_zeros(out)
 
 
-_COPY = Op("copy", _copy_meta, _copy_kernel)
-_BLANK = Op("empty_like", _copy_meta, _blank_kernel)
+_COPY = TABLE.op("copy", _copy_meta, _copy_kernel)
+_BLANK = TABLE.op("empty_like", _copy_meta, _blank_kernel)
 
 
-@handles(
-    "lossless copy", aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, aten.empty_like.default
-)
+@TABLE.handles("lossless copy", aten.clone.default, aten._to_copy.default, aten.empty_like.default)
 def _copy(
     func: OpOverload,
     tensor: BlockTensor,
@@ -54,16 +55,22 @@ def _copy(
     return Call(op, (tensor, dtype or tensor.dtype, device or tensor.device, stride_order(like)))
 
 
-@handles("kernel", torch.ops.blocktensor.dequantize.default, aten.dequantize.self)
+@TABLE.handles("kernel", aten.dequantize.self)
 def _dequantize(func: OpOverload, tensor: BlockTensor, dtype: torch.dtype | None = None) -> Call:
     return Call(DEQUANTIZE, (tensor, dtype or tensor.dtype))
 
+
+def _handler_in_our_namespace(func: OpOverload) -> Handler | None:
+    return Handler("kernel", _dequantize) if func is torch.ops.blocktensor.dequantize.default else None
+
+
+TABLE.namespaces["blocktensor"] = _handler_in_our_namespace
 
 _LIKE = ("full_like", "ones_like", "rand_like", "randint_like", "randn_like", "zeros_like")
 _NEW = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros")
 
 
-@handles(
+@TABLE.handles(
     "dense",
     *(op for name in _LIKE + _NEW for op in overloads(name) if not any(spec.is_out for spec in _torch.arguments(op))),
     aten.is_same_size.default,

@@ -16,8 +16,11 @@ from ..._packed.widen import common_types, widen
 from ..._tensor import BlockTensor
 from ..._tensor.core import has_values
 from ..._torch import OpOverload
-from ..declare import Op, Result
-from ..registry import Call, aten, handles, require, require_same_device, wrap_dim
+from ..declare import Result
+from ..registry import Call, aten, require, require_same_device, wrap_dim
+from ..table import Table
+
+TABLE = Table()
 
 
 def _joined_grid(grids: Sequence[Grid], dim: int, healed: Sequence[bool]) -> Grid:
@@ -56,7 +59,7 @@ def _with_axis(grid: Grid, dim: int, axis: Axis) -> Grid:
     return (*grid[:dim], axis, *grid[dim + 1 :])
 
 
-_CAT = Op("cat", _cat_meta, _cat_kernel)
+_CAT = TABLE.op("cat", _cat_meta, _cat_kernel)
 
 
 def _is_healed(left: BlockTensor, right: BlockTensor, dim: int, types: Layout, outer: bool) -> bool:
@@ -85,7 +88,7 @@ def _are_alike(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-@handles("lossless copy", aten.cat.default)
+@TABLE.handles("lossless copy", aten.cat.default)
 def _cat(func: OpOverload, tensors: Sequence[Any], dim: int = 0) -> Any:
     if len({tensor.dtype for tensor in tensors}) > 1:
         return NotImplemented
@@ -111,7 +114,7 @@ def _cat(func: OpOverload, tensors: Sequence[Any], dim: int = 0) -> Any:
     return Call(_CAT, (pieces, dim, healed, outer_healed))
 
 
-@handles("lossless copy", aten.stack.default)
+@TABLE.handles("lossless copy", aten.stack.default)
 def _stack(func: OpOverload, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     shapes = sorted({tuple(tensor.shape) for tensor in tensors})
     require(len(shapes) == 1, "stack", f"the inputs have shapes {shapes}; make them equal, or use cat")

@@ -15,9 +15,12 @@ from ..._packed.codec import decode, encode_under
 from ..._tensor import BlockTensor
 from ..._tensor.core import has_values
 from ..._torch import OpOverload
-from ..declare import Op, Result
-from ..registry import Call, aten, handles, require
+from ..declare import Result
+from ..registry import Call, aten, require
+from ..table import Table
 from .takes import take_kernel, take_meta
+
+TABLE = Table()
 
 
 def _by_dim(rank: int, padding: Sequence[int]) -> dict[int, tuple[int, int]]:
@@ -62,8 +65,8 @@ def _edge_pad_meta(
 for _mode, _source in (("reflection", _reflect), ("replication", _replicate)):
     for _dims in (1, 2, 3):
         _name = f"{_mode}_pad{_dims}d"
-        _op = Op(_name, partial(_edge_pad_meta, _name, _source, _dims), take_kernel)
-        handles("lossless copy", getattr(aten, _name).default)(lambda func, *args, op=_op: Call(op, args))
+        _op = TABLE.op(_name, partial(_edge_pad_meta, _name, _source, _dims), take_kernel)
+        TABLE.handles("lossless copy", getattr(aten, _name).default)(lambda func, *args, op=_op: Call(op, args))
 
 
 def _zero_pad_meta(tensor: BlockTensor, dim: int, before: int, after: int, extends: tuple[bool, bool]) -> Result:
@@ -97,7 +100,7 @@ def _zero_codes(packed: Packed) -> torch.Tensor:
     return encode_under(torch.zeros(packed.layout.shape, dtype=torch.float32, device=packed.device), packed)
 
 
-_ZERO_PAD = Op("constant_pad_nd", _zero_pad_meta, _zero_pad_kernel)
+_ZERO_PAD = TABLE.op("constant_pad_nd", _zero_pad_meta, _zero_pad_kernel)
 
 
 def _holds_zero(tensor: BlockTensor, dim: int, position: int) -> bool:
@@ -110,7 +113,7 @@ def _holds_zero(tensor: BlockTensor, dim: int, position: int) -> bool:
     return bool((decode(edge, _zero_codes(edge)) == 0).all())
 
 
-@handles("lossless copy", aten.constant_pad_nd.default)
+@TABLE.handles("lossless copy", aten.constant_pad_nd.default)
 def _constant_pad(func: OpOverload, tensor: Any, padding: Sequence[int], value: Any = 0) -> Any:
     if value != 0:
         return NotImplemented

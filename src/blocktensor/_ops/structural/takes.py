@@ -18,13 +18,16 @@ from ..._grid.refine import Cycle
 from ..._grid.selection import Selection
 from ..._packed import Packed, places
 from ..._packed.blocks import resample, select
+from ..._packed.views import view_packed
 from ..._tensor import BlockTensor
 from ..._tensor.core import has_values
-from ..._tensor.derive import view_packed
 from ..._torch import OpOverload
-from ..declare import Op, Result
-from ..registry import Call, aten, handles, require, wrap_dim
+from ..declare import Result
+from ..registry import Call, aten, require, wrap_dim
+from ..table import Table
 from .views import view as make_view
+
+TABLE = Table()
 
 # Per dim: None for all positions, an array, a cycle, or a tensor whose values may not be looked at yet.
 Positions = Sequence[Indices | Cycle | Tensor | None]
@@ -142,8 +145,8 @@ def _along(tensor: Tensor, chosen: dict[int, Any]) -> list[Any]:
     return [chosen.get(dim) for dim in range(max(tensor.ndim, 1))]
 
 
-_TAKE = Op("take", take_meta, take_kernel)
-_TAKE_POINTS = Op("take_points", _points_meta, _points_kernel)
+_TAKE = TABLE.op("take", take_meta, take_kernel)
+_TAKE_POINTS = TABLE.op("take_points", _points_meta, _points_kernel)
 
 
 def take_flat(vector: BlockTensor, index: Tensor) -> BlockTensor:
@@ -157,7 +160,7 @@ def _take_tensor(op: str, tensor: BlockTensor, dim: int, index: Tensor, lowest: 
     return Call(_TAKE, (tensor, _along(tensor, {dim: positions})))
 
 
-@handles("lossless copy", aten.index_select.default)
+@TABLE.handles("lossless copy", aten.index_select.default)
 def _index_select(func: OpOverload, tensor: Tensor, dim: int, index: Tensor) -> Any:
     if index.dtype not in (torch.int32, torch.int64):
         raise ArgumentTypeError(f"index_select: the index has dtype {index.dtype}; use int32 or int64")
@@ -169,7 +172,7 @@ def _index_select(func: OpOverload, tensor: Tensor, dim: int, index: Tensor) -> 
     return _take_tensor("index_select", tensor, wrap_dim("index_select", dim, tensor.ndim), index.reshape(-1), lowest=0)
 
 
-@handles("lossless copy", aten.index.Tensor, aten._unsafe_index.Tensor)
+@TABLE.handles("lossless copy", aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(func: OpOverload, tensor: Any, indices: Sequence[Tensor | None]) -> Any:
     chosen = integer_indices(tensor, indices)
     if not chosen:
@@ -255,17 +258,17 @@ def _repeat_meta(tensor: BlockTensor, repeats: Sequence[int]) -> Result:
     return take_meta(tensor, _along(tensor, chosen))
 
 
-_FLIP = Op("flip", _flip_meta, take_kernel)
-_ROLL = Op("roll", _roll_meta, take_kernel)
-_REPEAT = Op("repeat", _repeat_meta, take_kernel)
+_FLIP = TABLE.op("flip", _flip_meta, take_kernel)
+_ROLL = TABLE.op("roll", _roll_meta, take_kernel)
+_REPEAT = TABLE.op("repeat", _repeat_meta, take_kernel)
 
 
-@handles("lossless copy", aten.flip.default)
+@TABLE.handles("lossless copy", aten.flip.default)
 def _flip(func: OpOverload, tensor: BlockTensor, dims: Sequence[int]) -> Call:
     return Call(_FLIP, (tensor, dims))
 
 
-@handles("lossless copy", aten.roll.default)
+@TABLE.handles("lossless copy", aten.roll.default)
 def _roll(func: OpOverload, tensor: BlockTensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     if dims or len(shifts) != 1:
         require(len(shifts) > 0, "roll", "shifts is empty; give at least one")
@@ -273,14 +276,14 @@ def _roll(func: OpOverload, tensor: BlockTensor, shifts: Sequence[int], dims: Se
     return aten._unsafe_view(_ROLL(tensor.reshape(-1), shifts, [0]), tensor.shape)
 
 
-@handles("lossless copy", aten.repeat.default)
+@TABLE.handles("lossless copy", aten.repeat.default)
 def _repeat(func: OpOverload, tensor: BlockTensor, repeats: Sequence[int]) -> Call:
     extra = len(repeats) - tensor.ndim
     require(extra >= 0, "repeat", f"repeats {list(repeats)} are fewer than the {tensor.ndim} dims; give one per dim")
     return Call(_REPEAT, (tensor[(None,) * extra], repeats))
 
 
-@handles("lossless copy", aten.rot90.default)
+@TABLE.handles("lossless copy", aten.rot90.default)
 def _rot90(func: OpOverload, tensor: BlockTensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
     func(torch.empty([0] * tensor.ndim, dtype=torch.float32, device="cpu"), k, dims)  # for torch's checks
     flipped = tensor.flip(list([(), dims[1:], dims, dims[:1]][k % 4]))

@@ -10,7 +10,10 @@ from ..._errors import ArgumentTypeError
 from ..._tensor import BlockTensor
 from ..._torch import OpOverload
 from ..outputs import reallocate
-from ..registry import HANDLERS, aten, handles, overloads, require, warn_if_larger_than_dense
+from ..registry import aten, overloads, require, warn_if_larger_than_dense
+from ..table import Table
+
+TABLE = Table()
 
 _CUTS_AND_PERMUTATIONS = (
     *(getattr(aten, name).default for name in ("alias", "detach", "expand", "lift_fresh", "permute", "t", "unsqueeze")),
@@ -31,21 +34,21 @@ def _adopt(plain: Tensor, base: BlockTensor) -> BlockTensor:
     return tensor
 
 
-@handles("view", *_CUTS_AND_PERMUTATIONS)
+@TABLE.handles("view", *_CUTS_AND_PERMUTATIONS)
 def view(func: OpOverload, base: BlockTensor, *args: Any, **kwargs: Any) -> Any:
     with _torch.without_dispatch():
         result = func(base, *args, **kwargs)
         return _adopt(result, base) if isinstance(result, Tensor) else [_adopt(piece, base) for piece in result]
 
 
-@handles("view", *(getattr(aten, name).default for name in _REGRIDDING))
+@TABLE.handles("view", *(getattr(aten, name).default for name in _REGRIDDING))
 def _regridding_view(func: OpOverload, base: BlockTensor, *args: Any, **kwargs: Any) -> BlockTensor:
     result = view(func, base, *args, **kwargs)
     warn_if_larger_than_dense(_torch.op_name(func), result, [base])
     return result
 
 
-@handles("view", aten.slice.Tensor)
+@TABLE.handles("view", aten.slice.Tensor)
 def _slice(func: OpOverload, base: BlockTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     if step != 1:
         return _regridding_view(func, base, dim, start, end, step)
@@ -53,7 +56,7 @@ def _slice(func: OpOverload, base: BlockTensor, dim: int = 0, start: Any = None,
         return _adopt(func(base, dim, start, end), base)
 
 
-@handles("view", aten.view.dtype)
+@TABLE.handles("view", aten.view.dtype)
 def _view_dtype(func: OpOverload, base: BlockTensor, dtype: torch.dtype) -> BlockTensor:
     if dtype != base.dtype:
         raise ArgumentTypeError(
@@ -62,7 +65,7 @@ def _view_dtype(func: OpOverload, base: BlockTensor, dtype: torch.dtype) -> Bloc
     return view(aten.alias.default, base)
 
 
-@handles("view", *_IN_PLACE)
+@TABLE.handles("view", *_IN_PLACE)
 def _restride(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) -> BlockTensor:
     with _torch.without_dispatch():
         func(tensor, *args, **kwargs)
@@ -70,7 +73,7 @@ def _restride(func: OpOverload, tensor: BlockTensor, *args: Any, **kwargs: Any) 
     return tensor
 
 
-@handles("view", aten.resize_.default, aten.resize_as_.default)
+@TABLE.handles("view", aten.resize_.default, aten.resize_as_.default)
 def _resize(func: OpOverload, tensor: Tensor, size: Any, memory_format: torch.memory_format | None = None) -> Tensor:
     size = tuple(size.shape if isinstance(size, Tensor) else size)
     if not isinstance(tensor, BlockTensor):
@@ -95,7 +98,7 @@ def _register_copying_forms() -> None:
     ):
         for twin in overloads(f"{_torch.op_name(op)}_copy"):
             if [spec.type for spec in _torch.arguments(twin)] == [spec.type for spec in _torch.arguments(op)]:
-                handles("lossless copy", twin)(lambda func, *args, op=op, **kwargs: _copies(op(*args, **kwargs)))
+                TABLE.handles("lossless copy", twin)(lambda func, *args, op=op, **kwargs: _copies(op(*args, **kwargs)))
 
 
 def _copies(views: Any) -> Any:
@@ -105,4 +108,4 @@ def _copies(views: Any) -> Any:
 
 
 _register_copying_forms()
-VIEWS = {op: HANDLERS[op].function for op in (*_CUTS_AND_PERMUTATIONS, aten.slice.Tensor)}
+VIEWS = {op: TABLE.handlers[op].function for op in (*_CUTS_AND_PERMUTATIONS, aten.slice.Tensor)}

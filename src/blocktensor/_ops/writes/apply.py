@@ -19,11 +19,14 @@ from ..._grid.axis import Indices
 from ..._grid.strided import Geometry, place
 from ..._packed import Layout, Packed
 from ..._packed.blocks import window
+from ..._packed.views import view_packed
 from ..._packed.widen import common_types, widen
 from ..._tensor.core import BlockTensor, has_values, is_traced
-from ..._tensor.derive import view_packed
-from ..declare import Op, Result
+from ..declare import Result
+from ..table import Table
 from . import placing, regrid
+
+TABLE = Table()
 
 
 def check_writable(op: str, target: Tensor) -> None:
@@ -269,4 +272,4 @@ def _written_kernel(
         )
 
 
-_WRITTEN = Op("written", _written_meta, _written_kernel)
+_WRITTEN = TABLE.op("written", _written_meta, _written_kernel)

@@ -19,7 +19,7 @@ from ..._grid.selection import Selection, ranged_dims, select_in_view
 from ..._grid.strided import Geometry, Placement, place, row_major_strides
 from ..._packed import Packed, places
 from ..._packed.blocks import window
-from ..._tensor.derive import view_packed
+from ..._packed.views import view_packed
 from . import blend
 
 Values = Tensor | Packed

@@ -10,10 +10,10 @@ from .. import _torch
 from .._grid import counts, pieces
 from .._grid.axis import cut_grid, elements_of
 from .._grid.strided import Geometry, Placement, place, source_blocks, view_grid
-from .._packed import Layout, Packed
-from .._packed.bits import group_size
-from .._packed.blocks import window
-from .._packed.places import as_index, codes_at
+from .bits import group_size
+from .blocks import window
+from .data import Layout, Packed
+from .places import as_index, codes_at
 
 _BYTES_PER_VIEW = 1 << 17  # a kept view takes about 10 kB
 _UNPACKED_PER_CODE = 8  # unpacking so many adjacent codes takes about as long as fetching one by its coordinates

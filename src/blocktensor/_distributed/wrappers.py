@@ -1,0 +1,32 @@
+"""`quantize` for the tensor subclasses of torch.distributed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._formats import Format
+from .._ops.quantization import quantize
+from .._ops.table import Table
+from .._tensor import BlockTensor
+
+
+def _quantize_dtensor(*args: Any) -> Tensor:
+    from .sharded import quantize_sharded  # imports DTensor
+
+    return quantize_sharded(*args)
+
+
+def _quantize_when_complete(
+    tensor: Tensor,
+    fmt: Format,
+    block_size: int | Sequence[int] | None,
+    rule: str | None,
+    importance: Tensor | None,
+    out: BlockTensor | None,
+) -> BlockTensor:
+    """A copy of the result of an asynchronous collective waits for it."""
+    return quantize(tensor.clone(), fmt, block_size=block_size, importance=importance, scale_rule=rule, out=out)
+
+
+TABLE = Table(quantizers={"DTensor": _quantize_dtensor, "AsyncCollectiveTensor": _quantize_when_complete})

@@ -1,0 +1,55 @@
+"""Everything that `import blocktensor` registers: with its own tensor class, with torch, and with other libraries.
+
+No other module changes anything outside itself when it is imported.
+"""
+
+from contextlib import suppress
+
+import torch
+import wrapt
+
+from . import _moved
+from ._distributed import wrappers
+from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, state_dict
+from ._models import lora
+from ._ops import dispatch, functions, library, outputs, quantization
+from ._ops.compute import lookups, products, reductions, short_linear
+from ._ops.inplace import assignments, scatters
+from ._ops.structural import copies, joins, pads, takes, views
+from ._ops.table import INSTALLED
+from ._ops.writes import apply
+from ._tensor import BlockTensor, pickling
+
+# Where several have a shortcut for one torch function, they are tried in this order.
+_WITH_TABLES = (
+    *(outputs, quantization, apply, short_linear, functions),
+    *(views, copies, joins, pads, takes, products, reductions, lookups, assignments, scatters),
+    *(collectives, dtensor_calls, gathered, padding, wrappers),
+)
+
+
+def install() -> None:
+    for module in _WITH_TABLES:
+        INSTALLED.include(module.TABLE)
+    BlockTensor._call_function = staticmethod(functions.call_function)
+    BlockTensor._call_op = staticmethod(dispatch.call_op)
+    BlockTensor._dequantize_into = staticmethod(outputs.dequantize_into)
+    library.define_ops()
+
+    pickling.add_methods()
+    torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor])
+    _moved.add_old_modules()
+
+    fsdp.add_methods()
+    state_dict.wrap_broadcast()
+
+    # Importing transformers or peft takes seconds, so these wait until someone does.
+    wrapt.register_post_import_hook(_register_with_transformers, "transformers.quantizers.auto")
+    wrapt.register_post_import_hook(lora.merge_into_dense, "peft.tuners.lora.layer")
+
+
+def _register_with_transformers(module: object) -> None:
+    with suppress(ImportError):  # a transformers that is too old must still import
+        from ._models.hf.quantizer import register
+
+        register()
