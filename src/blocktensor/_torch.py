@@ -232,10 +232,11 @@ def redistribution() -> Redistribution | None:
     )
 
 
-def scatter_output() -> Tensor | None:
-    """The output of `torch.distributed.scatter`, if that is the caller of the torch function now being handled."""
-    variables = _enclosing("scatter") if called_by_distributed() else None
-    return None if variables is None else variables.get("tensor")
+def collective_checking_dtypes() -> str | None:
+    """The name of the collective, such as "scatter", that is asking for a tensor's dtype to check its arguments."""
+    frame = _caller()
+    is_check = frame is not None and _runs(frame, "_ensure_all_tensors_same_dtype")
+    return frame.f_back.f_code.co_name if frame and frame.f_back and is_check else None
 
 
 def fsdp_parameter_shape() -> tuple[int, ...] | None:

@@ -316,6 +316,7 @@ def refusals(mesh):
             (dist.reduce, q, 0, dist.ReduceOp.SUM, group),
             (dist.all_reduce, q, dist.ReduceOp.SUM, group),
             (dist.reduce_scatter, q, pair, dist.ReduceOp.SUM, group),
+            (dist.reduce_scatter, q.dequantize(), pair, dist.ReduceOp.SUM, group),
             (dist.recv if rank else dist.send, q, 1 - rank, group),
             (dist.irecv if rank else dist.isend, q, 1 - rank, group),
             (torch.ops._c10d_functional.irecv, q, 1 - rank, 0, group.group_name),

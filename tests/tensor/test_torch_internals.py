@@ -74,12 +74,13 @@ def test_the_variables_that_are_read_from_torchs_frames():
     for function, names in (
         (distribute_tensor, "is_leaf device_mesh placements src_data_rank"),
         (redistribute_local_tensor, "local_tensor current_spec target_spec transform_info optimized_transform_infos"),
-        (torch.distributed.scatter, "tensor is_complex"),
+        (torch.distributed.scatter, "_ensure_all_tensors_same_dtype"),
+        (torch.distributed.reduce_scatter, "_ensure_all_tensors_same_dtype"),
         (FSDPParam.all_gather_inputs.fget, "self _orig_size fsdp_pre_all_gather"),
     ):
         code = inspect.unwrap(function).__code__
         assert set(names.split()) <= {*code.co_varnames, *code.co_cellvars, *code.co_names}
-    assert _torch.distribute_tensor_call() is _torch.redistribution() is _torch.scatter_output() is None
+    assert _torch.distribute_tensor_call() is _torch.redistribution() is _torch.collective_checking_dtypes() is None
 
 
 def test_the_broadcast_of_a_state_dict_is_wrapped():

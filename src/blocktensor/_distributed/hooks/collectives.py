@@ -127,25 +127,31 @@ def _sharing_errors(collective: Callable[..., Any], tensor: Tensor, **arguments:
         return collective(tensor, **arguments)
 
 
-def _refuse_dense_output(piece: BlockTensor) -> Any:
-    """torch dispatches a scatter on its output alone, so gloo would read these pieces as dense memory, and crash.
+def _refuse_unseen_inputs(piece: BlockTensor) -> Any:
+    """torch does not dispatch on a collective's list of inputs, so gloo would read them as dense memory, and crash.
 
-    Before that, it asks each piece whether it is complex. The other ranks' outputs are likely to be dense as well, so
-    there is no exchange of headers that could tell them.
+    It does ask each of them for its dtype. A scatter gets here only if its output is dense. The other ranks' outputs
+    are then likely to be dense as well, so there is no exchange of headers that could tell them.
     """
-    output = _torch.scatter_output()
-    if output is not None and not isinstance(output, BlockTensor):
-        raise ArgumentTypeError(
-            "scatter: the pieces are quantized but the output is dense; quantize the output, or dequantize() the pieces"
-        )
+    match _torch.collective_checking_dtypes():
+        case "scatter":
+            raise ArgumentTypeError(
+                "scatter: the pieces are quantized but the output is dense; quantize it, or dequantize() the pieces"
+            )
+        case "reduce_scatter":
+            raise _cannot_carry("reduce_scatter")
     return NotImplemented
 
 
-def _refuse(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    raise ArgumentTypeError(
-        f"{_torch.op_name(func)}: this collective cannot carry a quantized tensor; use broadcast, scatter or a "
-        "DTensor, or dequantize() first"
+def _cannot_carry(op: str) -> ArgumentTypeError:
+    return ArgumentTypeError(
+        f"{op}: this collective cannot carry a quantized tensor; use broadcast, scatter or a DTensor, or dequantize() "
+        "first"
     )
+
+
+def _refuse(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    raise _cannot_carry(_torch.op_name(func))
 
 
 def _refuse_to_write(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -177,4 +183,4 @@ def _handler(func: OpOverload) -> Handler | None:
 TABLE.namespaces.update(dict.fromkeys(("c10d", "_c10d_functional", "_dtensor"), _handler))
 TABLE.shortcut(dist.broadcast, partial(_sharing_errors, dist.broadcast))
 TABLE.shortcut(dist.scatter, partial(_sharing_errors, dist.scatter))
-TABLE.shortcut(Tensor.is_complex, _refuse_dense_output)
+TABLE.shortcut(Tensor.dtype.__get__, _refuse_unseen_inputs)  # type: ignore[attr-defined]
