@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -10,11 +9,15 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 _STORE = "BLOCKTENSOR_STORE"  # set for the ranks that `launch` starts: the file through which they meet
 _GRACE_SECONDS = 0.5
+# The loopback interface has another name on each system, so gloo is given its address.
+_LOOPBACK = "127.0.0.1"
+_LOOPBACK_GLOO = "blocktensor_loopback"
 
 
 def world_size() -> int | None:
@@ -25,15 +28,10 @@ def world_size() -> int | None:
 def launch(arguments: Sequence[str], count: int) -> None:
     """Run `blocktensor <arguments>` once per rank. Rank 0 has our stdout."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     with tempfile.TemporaryDirectory(prefix="blocktensor-") as folder, ExitStack() as cleanup:
         shared = {"OMP_NUM_THREADS": str(max(cores // count, 1)), **os.environ}
-        shared |= {
-            "WORLD_SIZE": str(count),
-            _STORE: f"{folder}/store",
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
+        # NCCL exists only on Linux, where the loopback interface is always `lo`.
+        shared |= {"WORLD_SIZE": str(count), _STORE: str(Path(folder, "store")), "NCCL_SOCKET_IFNAME": "lo"}
         logs, processes = [Path(folder, f"{rank}.log") for rank in range(count)], []
         for rank, log in enumerate(logs):
             process = subprocess.Popen(
@@ -89,11 +87,17 @@ def joined_mesh() -> Iterator[Any]:
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
 
+    from blocktensor._torch import gloo_at
+
     count = int(os.environ["WORLD_SIZE"])
-    on_gpus = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    on_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    backend = "nccl" if on_gpus else "gloo"
     if on_gpus:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    elif _STORE in os.environ:
+        backend = _LOOPBACK_GLOO
+        dist.Backend.register_backend(backend, partial(gloo_at, _LOOPBACK), devices=["cpu"])
     store = dist.FileStore(os.environ[_STORE], count) if _STORE in os.environ else None
-    dist.init_process_group("nccl" if on_gpus else "gloo", store=store, rank=int(os.environ["RANK"]), world_size=count)
+    dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=count)
     yield init_device_mesh("cuda" if on_gpus else "cpu", (count,))
     dist.destroy_process_group()

@@ -163,11 +163,13 @@ DENSE, BLOCKS, PLACEMENTS, SHORT = {"format": None}, {"block_size": 16}, {"dims"
 UNSENDABLE = [{"change": lambda q: q.to("meta")}, {"shape": (1,) * 40}, {"shape": (1, 12, 96)}]
 EXPANDED, TRAINED = {"change": lambda q: q[:1].expand(12, 96)}, {"change": torch.Tensor.requires_grad_}
 BAD_OUTS = [*SHAPES, PLACEMENTS, {"dims": (None, None)}, SHORT, DENSE, *KINDS, TRAINED, lambda mesh: tensor()]
+BAD_IMPORTANCE = [torch.arange(96.0), torch.full([96], math.nan), torch.ones(95), [1.0]]
 QUANTIZE = [
     *({"values": each} for each in (*SHAPES, PLACEMENTS, SHORT, {"dims": (None, None)})),
     *({"values": each} for each in ({"dtype": torch.bfloat16}, {"format": "mxfp4"})),
     *({"format": "mxfp4"}, {"block_size": 32}, {"block_size": 0}, {"block_size": "wide"}),
     *({"scale_rule": "search"}, {"scale_rule": "best"}),
+    *({"format": "fp3"}, {"format": 4}, {"values": {"dtype": torch.int32}}, {"importance": torch.ones(96)}),
 ]
 
 ON_ANY_MESH = {
@@ -179,7 +181,7 @@ ON_ANY_MESH = {
     quantize: [*QUANTIZE, {"out": "no tensor"}],
     quantize_into: [*QUANTIZE, *({"out": each} for each in BAD_OUTS)],
     quantize_in_place: [*TENSORS, PLACEMENTS, SHORT],
-    search: [{"importance": torch.arange(96.0)}, {"importance": torch.full([96], math.nan)}, {"block_size": 32}],
+    search: [*({"importance": each} for each in BAD_IMPORTANCE), {"block_size": 32}],
     rules_gather: [*TENSORS, DENSE, PLACEMENTS, SHORT],
     rules_value: [*TENSORS, DENSE, PLACEMENTS, SHORT],
     rules_reduce: [

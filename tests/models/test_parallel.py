@@ -171,10 +171,7 @@ def test_compiled_on_a_warm_cache(tmp_path):
             "WORLD_SIZE": "2",
         }
         command = [sys.executable, "-c", f"from tests.models.test_parallel import compiled_run; compiled_run({name!r})"]
-        processes = [
-            subprocess.Popen(command, cwd=ROOT, env=os.environ | shared | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"})
-            for rank in "01"
-        ]
+        processes = [subprocess.Popen(command, cwd=ROOT, env=os.environ | shared | {"RANK": rank}) for rank in "01"]
         try:
             assert [process.wait(200) for process in processes] == [0, 0]
         finally:
@@ -215,11 +212,19 @@ def is_running(pid):
     return False
 
 
+def local_addresses(pid):
+    """Those of a process's TCP sockets, as /proc spells them."""
+    sockets = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [row.split() for table in Path(f"/proc/{pid}/net").glob("tcp*") for row in table.read_text().splitlines()]
+    return {row[1].partition(":")[0] for row in rows if f"socket:[{row[9]}]" in sockets}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_a_death_ends_every_rank(generate, victim):
+def test_ranks_stay_on_loopback_and_a_death_ends_them_all(generate, victim):
     command = [*generate, "--ranks", "2", "--max-new-tokens", "2000"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "no-such-interface", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
         assert launcher.stdout.read(1)  # the ranks are generating
         stats = {int(path.parent.name): path for path in Path("/proc").glob("[0-9]*/stat")}
         pids = sorted(
@@ -228,6 +233,7 @@ def test_a_death_ends_every_rank(generate, victim):
             if is_running(pid) and path.read_text().rpartition(") ")[2].split()[1] == str(launcher.pid)
         )
         assert len(pids) == 2
+        assert [local_addresses(pid) for pid in pids] == [{"0100007F"}] * 2  # 127.0.0.1
         os.kill(pids[1] if victim == "rank" else launcher.pid, signal.SIGKILL)
         error = launcher.communicate(timeout=30)[1]
     if victim == "rank":

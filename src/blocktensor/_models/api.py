@@ -101,7 +101,5 @@ def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[st
     """
     from .parallel.apply import shard_model  # DTensor is slow to import
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"parallelize: got a {type(model).__name__}; pass a torch.nn.Module")
     shard_model(model, device_mesh, plan)
     return model

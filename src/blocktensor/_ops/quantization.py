@@ -80,6 +80,9 @@ def quantize(
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"quantize: got a {type(tensor).__name__}; pass a torch.Tensor")
+    if type(tensor).__name__ == "DTensor" and not torch.compiler.is_dynamo_compiling():
+        # The ranks check the arguments together, so that all of them raise.
+        return INSTALLED.quantizers["DTensor"](tensor, format, block_size, scale_rule, importance, out)
     check_dtype("quantize", "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
     fmt = get_format("quantize", format)
     if importance is not None:

@@ -33,7 +33,7 @@ def _after_all_gather(
         raise ValueError(
             "fully_shard: the grid of a quantized weight has changed since it was first gathered; keep it frozen"
         )
-    with torch.no_grad():
+    with torch.no_grad(), target._holder.lock:
         target._holder.packed.copy_(whole._packed)
     return None
 
