@@ -2,8 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, update_wrapper
 from pathlib import Path
@@ -135,6 +135,31 @@ def decomposition(op: OpOverload) -> Callable[..., Any]:
 
 def has_internal_overlap(tensor: Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run torch calls that no mode, tracer or functorch transform sees, as torch does while it prints a tensor."""
+    with _C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes(), _C._DisableFuncTorch():
+        yield
+
+
+def print_limits() -> tuple[float, int]:
+    """The `threshold` and `edgeitems` of `torch.set_printoptions`."""
+    options = torch._tensor_str.PRINT_OPTS
+    return options.threshold, options.edgeitems
+
+
+def format_values(values: Tensor, indent: int, elide: bool) -> str:
+    """The bracketed numbers of a tensor's `repr`. With `elide`, "..." replaces the middle of each long dim."""
+    printer = torch._tensor_str
+    formatter = printer._Formatter(printer.get_summarized_data(values) if elide else values)
+    return printer._tensor_str_with_formatter(values, indent, elide, formatter)
+
+
+def close_repr(text: str, fields: list[str], indent: int) -> str:
+    """Append fields such as "dtype=..." and the closing bracket, with line breaks at torch's line width."""
+    return torch._tensor_str._add_suffixes(text, fields, indent, force_newline=False)
 
 
 class Argument(NamedTuple):

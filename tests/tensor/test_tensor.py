@@ -1,19 +1,139 @@
 """Making a BlockTensor, looking at it, and getting its values out."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import blocktensor as bt
+from blocktensor import distributed as btd
+from blocktensor._tensor import printing
 
 from ..helpers import assert_same_bits, assert_same_parts, raw, rebuilt, varied
 
 
+def fields(q):
+    """What `repr` shows after the values, on one line."""
+    return " ".join(repr(q).partition("format=")[2].split())
+
+
+def assert_prints_as_dense(q):
+    class BlockTensor(torch.Tensor):
+        """torch indents by the length of the class's name."""
+
+    ours, dense = repr(q), repr(q.dequantize().as_subclass(BlockTensor))
+    assert ours.partition("format=")[0].rstrip(", \n") == re.split(r",\s+(?:size|dtype)=|\)$", dense)[0]
+
+
+@pytest.fixture
+def print_options():
+    yield torch.set_printoptions
+    torch.set_printoptions(profile="default")
+
+
 def test_repr():
+    assert repr(bt.quantize(torch.tensor([[1.0, -2.1], [0.4, 6.0]]), "mxfp4")) == (
+        "BlockTensor([[ 1.0000, -2.0000],\n"
+        "             [ 0.5000,  6.0000]], format=mxfp4, shape=(2, 2), dtype=float32,\n"
+        "            block_size=(1, 32), nbytes=4)"
+    )
     q = bt.quantize(torch.ones(4, 64, dtype=torch.bfloat16), "mxfp4")
-    assert repr(q) == f"{q}" == "BlockTensor(mxfp4, shape=(4, 64), dtype=bfloat16, block_size=(1, 32), nbytes=136)"
-    assert "shape=(48, 4), dtype=bfloat16, block_size=(32, 1), phase=(16, 0), nbytes=104" in repr(q[:, 16:].t())
+    assert repr(q) == f"{q}" == str(q)
+    assert fields(q) == "mxfp4, shape=(4, 64), dtype=bfloat16, block_size=(1, 32), nbytes=136)"
+    assert "shape=(48, 4), dtype=bfloat16, block_size=(32, 1), phase=(16, 0), nbytes=104" in fields(q[:, 16:].t())
     assert f"{q[0, 0]:.1f}" == "1.0"
+    fused = torch.cat([bt.quantize(torch.full((2, 16), value), "nvfp4") for value in (1.0, 3.0)])
+    assert "outer_block_size=(2, 16)" in fields(fused)
+    assert "outer" not in fields(fused[:2])
+
+
+def test_repr_shows_the_values_as_torch_does(fmt):
+    q = bt.quantize(varied(20, 300), fmt)
+    views = [q, q[:2, 5:40], q[3:, 17:].t(), q[:, ::3], q.view(2, 10, 3, 100), q.flatten(), q[0].expand(9, -1)]
+    fused = torch.cat([q, bt.quantize(3 * varied(20, 70), fmt)], 1)
+    for tensor in (*views, q[2, 5], q[:0], q.t().contiguous(), q.bfloat16(), q.double(), fused):
+        assert_prints_as_dense(tensor)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"precision": 1}, {"edgeitems": 0}, {"edgeitems": 5}, {"threshold": 10}, {"linewidth": 40}, {"sci_mode": True}],
+    ids=str,
+)
+def test_repr_follows_the_print_options(options, print_options):
+    q = bt.quantize(torch.randn(9, 120), "nvfp4")
+    print_options(**options)
+    for tensor in (q, q[0], q[:7, :6], q[0, 0]):
+        assert_prints_as_dense(tensor)
+    print_options(profile="full")
+    assert "..." not in repr(q)
+
+
+def test_repr_decodes_only_what_it_shows(monkeypatch):
+    counts, decode = [], printing.decode
+    monkeypatch.setattr(printing, "decode", lambda packed, codes: counts.append(codes.numel()) or decode(packed, codes))
+    q = bt.quantize(torch.ones(64, 4096), "mxfp4")
+    huge = q[:, ::3].expand(1 << 40, -1, -1)  # no copy of this would fit in memory
+    assert repr(q).count("1.") == 6**2
+    assert repr(huge).count("1.") == 6**3
+    assert counts == [7**2, 7**3]
+
+
+def test_repr_of_tensors_without_values():
+    q = bt.quantize(torch.ones(4, 64), "mxfp4")
+    assert repr(q[:0]).startswith("BlockTensor([], format=mxfp4, shape=(0, 64),")
+    assert repr(q.to("meta")).startswith("BlockTensor(..., format=mxfp4, shape=(4, 64),")
+    assert fields(q.to("meta")).endswith("device='meta')")
+    expected = repr(q)
+    with FakeTensorMode() as mode:
+        fake = mode.from_tensor(q)
+        assert repr(fake).startswith("BlockTensor(..., format=mxfp4, shape=(4, 64),")
+        assert repr(q) == expected
+    assert fields(fake) == fields(q)
+
+
+def test_repr_of_parameters_and_tensors_with_gradients():
+    q = bt.quantize(torch.ones(2, 4), "mxfp4")
+    assert repr(torch.nn.Parameter(q, requires_grad=False)) == f"Parameter containing:\n{q!r}"
+    assert fields(torch.nn.Parameter(q)).endswith("requires_grad=True)")
+    assert fields(torch.nn.Parameter(q).t()).endswith("grad_fn=<TBackward0>)")
+
+
+def test_repr_while_tracing_leaves_no_trace(capsys):
+    q, x, seen = bt.quantize(torch.randn(4, 32), "mxfp4"), torch.ones(32), []
+
+    def show(x):
+        seen.append(repr(q))
+        return x.sum()
+
+    assert [node.op for node in make_fx(show)(x).graph.nodes] == ["placeholder", "call_function", "output"]
+    torch.func.grad(show)(x)
+    with torch.device("meta"), torch.inference_mode():
+        show(x)
+    assert seen == [repr(q)] * 3
+
+    @torch.compile(backend="eager")
+    def compiled(q, x):
+        print(q[1:])
+        return q @ x
+
+    assert torch.equal(compiled(q, x), q @ x)
+    assert capsys.readouterr().out == f"{q[1:]!r}\n"
+
+
+def show_shard(mesh):
+    q = bt.quantize(torch.randn(4, 96), "mxfp4")
+    sharded = btd.distribute(q, mesh, btd.ShardMapper(dim=1))
+    if mesh.get_local_rank() == 0:  # printing is no collective
+        assert repr(q[:, :48]) in repr(sharded)
+
+
+@pytest.mark.xdist_group("ranks")
+def test_repr_inside_a_dtensor(ranks):
+    ranks.run(show_shard, "2")
 
 
 def test_slices_and_transposes_copy_nothing(fmt):

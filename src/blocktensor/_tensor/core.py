@@ -13,10 +13,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._errors import ArgumentValueError
-from .._formats import Format, dtype_name
+from .._formats import Format
 from .._grid.strided import Geometry, row_major_strides
 from .._packed import Layout, Packed
 from .._packed.views import kept_view, view_layout
+from .printing import describe
 
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -273,10 +274,7 @@ class BlockTensor(Tensor):
         raise BufferError("__dlpack__: a quantized tensor has no dense memory to share; call dequantize() first")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        fields = [self.format.name, f"shape={tuple(self.shape)}", f"dtype={dtype_name(self.dtype)}"]
-        fields += [f"block_size={self.block_size}"] + [f"phase={self.phase}"] * any(self.phase)
-        fields += [f"nbytes={self.nbytes}"] + [f"device='{self.device}'"] * (not self.is_cpu)
-        return f"BlockTensor({', '.join(fields + ['requires_grad=True'] * self.requires_grad)})"
+        return describe(self, self._holder.packed, self._geometry)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.ndim == 0 and spec else repr(self)

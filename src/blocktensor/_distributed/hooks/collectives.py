@@ -15,6 +15,7 @@ from ..._ops.structural.views import view
 from ..._ops.table import Handler, Table
 from ..._ops.writes.apply import check_writable
 from ..._tensor import BlockTensor
+from ..._tensor.printing import summarize
 from ..._torch import OpOverload
 from ..agreement import Facts, agreed, tensor_facts
 from . import dtensor_calls, gathered, messages
@@ -114,7 +115,8 @@ def _check_pieces(op: str, pieces: Sequence[BlockTensor], output: BlockTensor, c
         raise ArgumentValueError(f"{op}: got {len(pieces)} pieces for {count} ranks; pass one for each rank")
     for index, piece in enumerate(pieces):
         if tensor_facts(piece) != tensor_facts(output) or piece.device != output.device:
-            raise ArgumentValueError(f"{op}: piece {index} is {piece!r}, but the output is {output!r}; make them agree")
+            given, wanted = summarize(piece, piece._layout), summarize(output, output._layout)
+            raise ArgumentValueError(f"{op}: piece {index} is {given}, but the output is {wanted}; make them agree")
         messages.encode(op, Header.of(piece))
 
 
