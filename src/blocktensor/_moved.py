@@ -19,7 +19,7 @@ _MAPPERS = (
     "Concat2dComposer",
 )
 _MOVED = {
-    "_kernels.packed": ("_packed.data", ("Layout",)),
+    "_kernels.packed": ("_packed.layout", ("Layout",)),
     "_tensor.host": ("_interop.host", ("TensorSpec",)),
     "distributed._mappers": ("_distributed.mappers", _MAPPERS),
     "_models.activations": ("_models.quantize.activations", ("InputRounder", "_ExpertRounder")),

@@ -1,109 +1,16 @@
-"""Quantized data as the kernels see it: a layout of integers, and the plain tensors that it describes."""
+"""Quantized data as the kernels see it: the plain tensors that a `Layout` describes."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._formats import Format, dtype_name, dtype_named
-from .._grid import Axis, Box, Grid, counts, pieces, whole_grid
-from .._grid.axis import cut_grid
+from .._grid import Box, counts, pieces
 from . import bits
+from .layout import Layout
 from .memory import prefer_huge_pages
-
-OUTER_PARTS = ("outer_scale", "outer_divisor")
-
-
-class Layout(NamedTuple):
-    """All that there is to know about quantized data but its values. The rank is at least 1."""
-
-    format: Format
-    grid: Grid
-    outer_grid: Grid  # a single block in formats without an outer scale
-    scale_dtype: torch.dtype
-    has_divisor: bool
-    dim: int  # codes are packed along this dim
-    start: int  # places before the first code of each row; fewer than fill whole bytes
-
-    @classmethod
-    def of(cls, fmt: Format, grid: Grid) -> "Layout":
-        """The layout of freshly quantized data."""
-        return cls(fmt, grid, whole_grid([axis.size for axis in grid]), fmt.scale_dtype, False, len(grid) - 1, 0)
-
-    @classmethod
-    def from_record(cls, record: Sequence[Any]) -> "Layout":
-        (name, element, block_size, default_scale, rule), grid, outer_grid, scale_dtype, *rest = record
-        fmt = Format(name, element, block_size, dtype_named(default_scale), rule)
-        grids = (tuple(Axis(*axis) for axis in axes) for axes in (grid, outer_grid))
-        return cls(fmt, next(grids), next(grids), dtype_named(scale_dtype), *rest)
-
-    def record(self) -> tuple[Any, ...]:
-        """The layout as nested tuples of strings and numbers. Pickles hold these, so their form must not change."""
-        fmt = self.format
-        return (
-            (fmt.name, fmt.element, fmt.block_size, dtype_name(fmt.scale_dtype), fmt.scale_rule),
-            tuple(map(tuple, self.grid)),
-            tuple(map(tuple, self.outer_grid)),
-            dtype_name(self.scale_dtype),
-            self.has_divisor,
-            self.dim,
-            self.start,
-        )
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self.grid)
-
-    @property
-    def codes_shape(self) -> tuple[int, ...]:
-        shape = list(self.shape)
-        shape[self.dim] = bits.byte_count(self.start + shape[self.dim], self.format.bits)
-        return tuple(shape)
-
-    @property
-    def part_dtypes(self) -> dict[str, torch.dtype]:
-        """The parts other than the codes. 8-bit floats are kept as bytes: pickle and inductor cannot handle them."""
-        dtypes = {"scale": torch.uint8 if self.scale_dtype.itemsize == 1 else self.scale_dtype}
-        match self.format._extra_part:
-            case "zero_point":
-                dtypes["zero_point"] = torch.int8 if self.format._element.min < 0 else torch.uint8
-            case "offset":
-                dtypes["offset"] = self.scale_dtype
-            case "outer_scale":
-                dtypes.update(dict.fromkeys(OUTER_PARTS[: 1 + self.has_divisor], torch.float32))
-        return dtypes
-
-    @property
-    def has_outer(self) -> bool:
-        return self.format._extra_part == "outer_scale"
-
-    @property
-    def nbytes(self) -> int:
-        parts = sum(math.prod(counts(self.grid_of(name))) * dtype.itemsize for name, dtype in self.part_dtypes.items())
-        return math.prod(self._replace(start=0).codes_shape) + parts
-
-    def grid_of(self, part: str) -> Grid:
-        return self.outer_grid if part in OUTER_PARTS else self.grid
-
-    def regrid(self, change: Callable[[Grid], Sequence[Axis]]) -> "Layout":
-        """Apply one rule to both grids."""
-        grid = tuple(change(self.grid))
-        outer = tuple(change(self.outer_grid)) if self.has_outer else whole_grid([axis.size for axis in grid])
-        return self._replace(grid=grid, outer_grid=outer)
-
-    def cut(self, box: Box) -> "Layout":
-        start = (self.start + box[self.dim][0]) % bits.group_size(self.format.bits) if box[self.dim][1] else 0
-        return self.regrid(lambda grid: cut_grid(grid, box))._replace(start=start)
-
-    def permute(self, order: Sequence[int]) -> "Layout":
-        return self.regrid(lambda grid: [grid[dim] for dim in order])._replace(dim=list(order).index(self.dim))
-
-    def packed_last(self) -> list[int]:
-        """The permutation that moves the packed dim to the end."""
-        return [*(dim for dim in range(len(self.grid)) if dim != self.dim), self.dim]
 
 
 @dataclass(eq=False, slots=True)

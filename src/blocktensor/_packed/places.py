@@ -11,7 +11,8 @@ from .._grid.axis import Indices, whole_box
 from .._grid.selection import Selection
 from . import bits
 from .blocks import resample, resample_into, select
-from .data import Layout, Packed
+from .data import Packed
+from .layout import Layout
 
 
 def as_index(coordinates: Sequence[Indices], device: torch.device) -> tuple[Tensor, ...]:

@@ -12,7 +12,8 @@ from .._grid.axis import cut_grid, elements_of
 from .._grid.strided import Geometry, Placement, place, source_blocks, view_grid
 from .bits import group_size
 from .blocks import window
-from .data import Layout, Packed
+from .data import Packed
+from .layout import Layout
 from .places import as_index, codes_at
 
 _BYTES_PER_VIEW = 1 << 17  # a kept view takes about 10 kB

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from .codec import decode_scale
-from .data import Layout, Packed
+from .data import Packed
+from .layout import Layout
 
 
 def common_types(layouts: Sequence[Layout]) -> Layout:

@@ -9,10 +9,8 @@ from typing import Any
 
 from .. import _torch
 from .._formats import dtype_name, dtype_named
-from .._grid import make_grid, whole_grid
 from .._grid.strided import Geometry
 from .._packed import Layout
-from .._packed.bits import group_size
 from .core import BlockTensor, Holder, attach, check_dtype
 from .parts import check_parts
 
@@ -43,18 +41,7 @@ def load_holder(version: int, *fields: Any) -> Holder:
     _check_version(version)
     record, codes, parts = fields
     try:
-        layout = Layout.from_record(record)
-        for grid in (layout.grid, layout.outer_grid):
-            if make_grid(_OP, layout.shape, [axis.block for axis in grid], [axis.phase for axis in grid]) != grid:
-                raise ValueError("its grids differ in shape")
-        numbers = (*layout.shape, layout.dim, layout.start)
-        if not all(type(number) is int and number >= 0 for number in numbers) or type(layout.has_divisor) is not bool:
-            raise ValueError("a size is no natural number")
-        if layout.dim >= len(layout.grid) or layout.start >= group_size(layout.format.bits):
-            raise ValueError("its packing is out of range")
-        if not layout.has_outer and (layout.has_divisor or layout.outer_grid != whole_grid(layout.shape)):
-            raise ValueError("it has an outer grid but no outer scale")
-        parts = dict(parts)
+        layout, parts = Layout.from_record(record, _OP), dict(parts)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{_OP}: the layout is damaged ({error}); save the tensor again") from None
     return Holder(check_parts(_OP, layout, codes, parts))

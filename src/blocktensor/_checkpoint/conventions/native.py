@@ -8,80 +8,82 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._formats import Format, dtype_name, dtype_named, get_format
-from ..._grid import Grid, counts, make_grid
+from ..._formats import dtype_name, dtype_named, get_format
+from ..._grid import Grid, counts, make_grid, whole_grid
 from ..._packed import Layout
+from ..._packed.layout import GridRecord, format_from_record
 from ..._tensor import BlockTensor
 from ..._tensor.core import check_dtype
-from ..entries import Entry
+from ..entries import Checkpoint, Entry
 from ..errors import CheckpointError, bad_file, blaming, brief
 from ..files.fields import MAX_TENSORS, check_sizes, field, items, parse_json
 from ..safetensors.settings import Settings
 from ..safetensors.stored import U8, Pool, Stored, quantized
-from ..target import Target
+from ..target import Notes, Target
 
 NAME = KEY = "blocktensor"
 VERSION = 1
 PART_PATTERN = r":(codes|scale|zero_point|offset|outer_scale|outer_divisor)$"
 _OP = "its layout"
+_FORMAT_KEYS = ("name", "element", "block_size", "scale_dtype", "scale_rule")
 
 
 class _Kind(NamedTuple):
-    """What a record says."""
+    """An item of the header's "layouts": a `Layout.record()` under JSON keys, with the tensor's dtype and rank.
+
+    The JSON leaves out what is implied. Rows start on a byte, and only some formats have an outer grid.
+    """
 
     layout: Layout
     dtype: torch.dtype
     is_scalar: bool
 
-    def record(self) -> dict[str, Any]:
-        layout, fmt = self.layout, self.layout.format
-        rank = 0 if self.is_scalar else len(layout.grid)
-        record = {
-            "format": {
-                "name": fmt.name,
-                "element": fmt.element,
-                "block_size": fmt.block_size,
-                "scale_dtype": dtype_name(fmt.scale_dtype),
-                "scale_rule": fmt.scale_rule,
-            },
-            "shape": layout.shape[:rank],
+    def to_json(self) -> dict[str, object]:
+        fmt, grid, outer_grid, scale_dtype, has_divisor, dim, _ = self.layout.record()
+        fields = {
+            "format": dict(zip(_FORMAT_KEYS, fmt, strict=True)),
+            "shape": () if self.is_scalar else self.layout.shape,
             "dtype": dtype_name(self.dtype),
-            "scale_dtype": dtype_name(layout.scale_dtype),
-            "packed_dim": layout.dim,
-            **_grid_record("", layout.grid),
+            "scale_dtype": scale_dtype,
+            "packed_dim": dim,
+            **_grid_json("", grid),
         }
-        outer = {**_grid_record("outer_", layout.outer_grid), "outer_divisor": layout.has_divisor}
-        return record | outer if layout.has_outer else record
+        outer = {**_grid_json("outer_", outer_grid), "outer_divisor": has_divisor}
+        return fields | outer if self.layout.has_outer else fields
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "_Kind":
-        given = field(record, "format", dict)
-        fmt = Format(
-            field(given, "name", str),
-            field(given, "element", str),
-            items(given, "block_size", int, None),
-            dtype_named(field(given, "scale_dtype", str)),
-            field(given, "scale_rule", str),
-        )
-        shape, dtype = check_sizes(items(record, "shape", int)), dtype_named(field(record, "dtype", str))
+    def from_json(cls, fields: dict[str, Any]) -> "_Kind":
+        given = field(fields, "format", dict)
+        format_record = [
+            items(given, key, int, None) if key == "block_size" else field(given, key, str) for key in _FORMAT_KEYS
+        ]
+        fmt = get_format(_OP, format_from_record(format_record))
+        shape, dtype = check_sizes(items(fields, "shape", int)), dtype_named(field(fields, "dtype", str))
         check_dtype(_OP, "dtype", dtype)
-        layout = Layout.of(get_format(_OP, fmt), _grid_of(record, "", shape or (1,)))._replace(
-            scale_dtype=dtype_named(field(record, "scale_dtype", str)), dim=field(record, "packed_dim", int)
+        sizes, has_outer = shape or (1,), fmt._extra_part == "outer_scale"
+        record = (
+            format_record,
+            _grid_of(fields, "", sizes),
+            _grid_of(fields, "outer_", sizes) if has_outer else whole_grid(sizes),
+            dtype_name(dtype_named(field(fields, "scale_dtype", str))),
+            has_outer and field(fields, "outer_divisor", bool),
+            field(fields, "packed_dim", int),
+            0,
         )
-        if layout.scale_dtype not in fmt._scale_dtypes or not 0 <= layout.dim < len(layout.grid):
-            raise ValueError(f"{_OP}: scale_dtype or packed_dim does not fit {fmt.name} of shape {list(shape)}")
-        if layout.has_outer:
-            outer_grid = _grid_of(record, "outer_", layout.shape)
-            layout = layout._replace(outer_grid=outer_grid, has_divisor=field(record, "outer_divisor", bool))
-        return cls(layout, dtype, not shape)
+        try:
+            return cls(Layout.from_record(record, _OP), dtype, not shape)
+        except ValueError:  # the other fields were checked as they were decoded
+            cause = f"scale_dtype or packed_dim does not fit {fmt.name} of shape {list(shape)}"
+            raise ValueError(f"{_OP}: {cause}") from None
 
 
-def _grid_record(prefix: str, grid: Grid) -> dict[str, list[int]]:
-    return {f"{prefix}block_size": [axis.block for axis in grid], f"{prefix}phase": [axis.phase for axis in grid]}
+def _grid_json(prefix: str, grid: GridRecord) -> dict[str, list[int]]:
+    _, block_size, phase = map(list, zip(*grid, strict=True))
+    return {f"{prefix}block_size": block_size, f"{prefix}phase": phase}
 
 
-def _grid_of(record: dict[str, Any], prefix: str, shape: Sequence[int]) -> Grid:
-    block_size, phase = (items(record, prefix + key, int, count=len(shape)) for key in ("block_size", "phase"))
+def _grid_of(fields: dict[str, Any], prefix: str, shape: Sequence[int]) -> Grid:
+    block_size, phase = (items(fields, prefix + key, int, count=len(shape)) for key in ("block_size", "phase"))
     return make_grid(_OP, shape, block_size, phase, prefix)
 
 
@@ -107,7 +109,7 @@ def read(pool: Pool, settings: Settings | None = None) -> dict[str, Entry]:
             ties |= {name: (path, twin) for name, twin in field(header, "ties", dict, {}).items()}
             if max(len(records), len(tensors)) > len(pool.tensors) + 1000 or len(ties) > MAX_TENSORS:
                 raise ValueError("it lists more tensors than the files hold")
-            layouts = dict(enumerate(map(_Kind.from_record, records)))
+            layouts = dict(enumerate(map(_Kind.from_json, records)))
             for name in tensors:
                 kind = layouts.get(field(tensors, name, int))
                 if kind is None or kinds.setdefault(name, (path, kind))[1] != kind:
@@ -152,8 +154,8 @@ class Native(Target):
     name = NAME
     keeps_ties = True
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, source: Checkpoint, notes: Notes) -> None:
+        super().__init__(source, notes)
         self._kinds: dict[str, _Kind] = {}
         self.extra: dict[str, Any] = {}  # for the header
 
@@ -175,7 +177,7 @@ class Native(Target):
     def metadata(self, names: Sequence[str], ties: Mapping[str, str]) -> dict[str, str]:
         layouts: dict[_Kind, int] = {}
         tensors = {name: layouts.setdefault(self._kinds[name], len(layouts)) for name in names if name in self._kinds}
-        header = {"version": VERSION, "layouts": [kind.record() for kind in layouts], "tensors": tensors}
+        header = {"version": VERSION, "layouts": [kind.to_json() for kind in layouts], "tensors": tensors}
         return {KEY: json.dumps(header | {"ties": dict(sorted(ties.items()))} | self.extra, separators=(",", ":"))}
 
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
