@@ -10,4 +10,8 @@ class ArgumentTypeError(RuntimeError, TypeError):
 
 
 class GridWarning(UserWarning):
-    """Values were kept exact at the price of more scales."""
+    """Warns that an op kept every value exact by moving to smaller blocks, which take more scales.
+
+    A write gives it whenever it refines the grid, and a copy when its result is larger than a dense tensor would be.
+    `quantize` returns such a tensor to a regular grid.
+    """

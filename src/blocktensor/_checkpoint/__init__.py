@@ -20,11 +20,17 @@ __all__ = ["load", "save"]
 
 
 def load(path: str | os.PathLike[str]) -> LazyTensors:
-    """Open a file, a folder or a model on the Hugging Face hub, in any convention of docs/checkpoints.md.
+    """Open a checkpoint in any convention of docs/checkpoints.md. Each tensor is read when it is looked up.
 
-    The result maps logical names, such as `model.norm.weight`, to `BlockTensor`s and dense tensors. A write to one
-    never changes the file. Later lookups see it only if the tensor's bytes needed no conversion, so use
-    `dict(bt.load(path))` for tensors to edit and save.
+    Writing to a tensor never changes the file. Later lookups see the write only if the tensor's bytes needed no
+    conversion, so use `dict(bt.load(path))` for tensors that you will edit and save.
+
+    Args:
+        path: A file, a folder, or the name of a model on the Hugging Face hub.
+
+    Returns:
+        A mapping from logical names, such as `model.norm.weight`, to quantized and dense tensors. It also has the
+        attributes `convention` and `config`.
     """
     with raised_by("load"):
         return LazyTensors(open_checkpoint(path))
@@ -40,17 +46,17 @@ def save(
     max_shard_size: int = 5_000_000_000,
     overwrite: bool = False,
 ) -> None:
-    """Write tensors with their codes and block scales unchanged, or raise and write nothing.
+    """Write tensors with their codes and block scales unchanged. If that is impossible, raise and write nothing.
 
     Args:
-        tensors: by name, as `state_dict()` or `load` gives them. The latter brings its config and tokenizer along.
-        path: a folder, or one file if it ends in .safetensors or .gguf.
+        tensors: Tensors by name, as from `state_dict()`. A mapping from `load` brings its config and tokenizer along.
+        path: A folder, or a single file if it ends in .safetensors or .gguf.
         convention: "blocktensor", "compressed-tensors", "fp8", "gguf" or "dense". The default is "blocktensor", or
             "gguf" for a .gguf file.
-        config: the model's config.json, as a dict.
-        requantize: a format for the tensors that the convention cannot hold as they are. They are rounded again.
-        max_shard_size: bytes per file in a folder.
-        overwrite: whether to replace a file, or all that a checkpoint's folder holds.
+        config: The model's config.json, as a dict.
+        requantize: A format to which the tensors that the convention cannot hold are quantized again.
+        max_shard_size: The size in bytes at which a folder's weights are split into several files.
+        overwrite: Whether to replace an existing file, or everything in an existing checkpoint's folder.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"save: the path is a {type(path).__name__}; pass the tensors first, and then a path")

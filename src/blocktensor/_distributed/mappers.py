@@ -35,28 +35,28 @@ def checked_dims(owner: "Mapper | Composer", tensor: Tensor, mesh_shape: Sequenc
 
 
 class Mapper:
-    """Cuts a tensor for a mesh. A subclass defines `dims_for`, and may override `map`."""
+    """Splits a tensor into one shard for each rank of a mesh. A subclass defines `dims_for`, and may override `map`."""
 
     def dims_for(self, mesh_shape: tuple[int, ...]) -> Dims:
-        """For each mesh dim, the tensor dim that it cuts, or None if it replicates."""
+        """Return, for each mesh dim, the tensor dim that it shards, or None if it replicates."""
         raise NotImplementedError(f"{type(self).__name__}: dims_for is missing; define it to say which dims are cut")
 
     def map(self, tensor: Tensor, mesh_shape: Sequence[int]) -> list[Tensor]:
-        """One view per rank, cut as `torch.chunk` cuts. The last ones may be shorter, or empty."""
+        """Return a view for each rank, in row-major order. As with `torch.chunk`, the last may be short or empty."""
         dims = checked_dims(self, tensor, mesh_shape)
         places = itertools.product(*map(range, mesh_shape))
         return [window(tensor, shard_box(tensor.shape, dims, mesh_shape, place)) for place in places]
 
 
 class ReplicateMapper(Mapper):
-    """The whole tensor on every rank."""
+    """Gives every rank the whole tensor."""
 
     def dims_for(self, mesh_shape: tuple[int, ...]) -> Dims:
         return (None,) * len(mesh_shape)
 
 
 class ShardMapper(Mapper):
-    """Cuts one dim over all ranks of the mesh."""
+    """Shards the tensor's `dim` over all ranks of the mesh."""
 
     def __init__(self, dim: int) -> None:
         self.dim = dim
@@ -69,7 +69,7 @@ class ShardMapper(Mapper):
 
 
 class Shard2dMapper(Mapper):
-    """Mesh dim `i` cuts the tensor's `dims[i]`, or replicates if that is None."""
+    """Shards the tensor's `dims[i]` over mesh dim `i`, or replicates over that mesh dim if `dims[i]` is None."""
 
     def __init__(self, dims: Dims) -> None:
         self.dims = tuple(dims)
@@ -79,13 +79,14 @@ class Shard2dMapper(Mapper):
 
 
 class Composer:
-    """Puts shards together again. A subclass defines `dims_for`, or overrides `compose`."""
+    """Reassembles a tensor from its shards. A subclass defines `dims_for`, or overrides `compose`."""
 
     def dims_for(self, mesh_shape: tuple[int, ...]) -> Dims:
-        """For each mesh dim, the tensor dim to concatenate along, or None to take the first replica."""
+        """Return, for each mesh dim, the tensor dim to concatenate along, or None to take the first replica."""
         raise NotImplementedError(f"{type(self).__name__}: dims_for is missing; define it, or override compose")
 
     def compose(self, shards: Sequence[Tensor], mesh_shape: Sequence[int]) -> Tensor:
+        """Return the whole tensor, given one shard for each rank in the mesh's row-major order."""
         shards, ranks = list(shards), math.prod(_check_mesh(self, mesh_shape))
         if len(shards) != ranks:
             raise ValueError(
@@ -98,7 +99,7 @@ class Composer:
 
 
 class ConcatComposer(Composer):
-    """Concatenates all shards along one dim."""
+    """Concatenates all shards along `dim`. It is the inverse of `ShardMapper`."""
 
     def __init__(self, dim: int) -> None:
         self.dim = dim

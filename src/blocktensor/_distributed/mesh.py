@@ -16,9 +16,9 @@ from .placements import coordinate, from_shard, placed_facts
 
 
 def distribute(tensor: Tensor, device_mesh: DeviceMesh, mapper: Mapper) -> DTensor:
-    """A DTensor in which each rank keeps a copy of its own shard of `tensor`.
+    """Make a DTensor in which each rank keeps a copy of its own shard of `tensor`, as `mapper` assigns them.
 
-    Every rank passes the whole tensor, and no values travel. torch's `distribute_tensor` sends them from one rank.
+    Every rank passes the whole tensor, so no values are sent. To send them from one rank, use `distribute_tensor`.
     """
     op = "distribute"
     place, mesh_shape = coordinate(op, device_mesh), tuple(device_mesh.shape)
@@ -51,7 +51,10 @@ def _shards(op: str, tensor: Tensor, mapper: Mapper, mesh_shape: tuple[int, ...]
 
 
 def aggregate(tensor: DTensor, composer: Composer | None = None) -> Tensor:
-    """The whole tensor, on every rank. With a composer, what that makes of all ranks' shards."""
+    """Gather a DTensor, and return the whole tensor on every rank. Quantized shards stay quantized.
+
+    With a `composer`, the result is what it makes of all the ranks' shards, whatever the placements say.
+    """
     op = "aggregate"
     if not isinstance(tensor, DTensor):
         raise TypeError(f"{op}: got a {type(tensor).__name__}; pass a DTensor, and a Composer or None")

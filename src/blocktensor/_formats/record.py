@@ -54,7 +54,13 @@ _RULES = {
 class Format:
     """A block-quantized number format. docs/formats.md lists the element types and scale rules.
 
-    `block_size` counts from the last dim, and -1 is a whole dim. `None` is one block for the whole tensor.
+    Attributes:
+        name: The name under which the format is registered and saved.
+        element: The type of each code, such as "e2m1" or "int4".
+        block_size: The default block. A short tuple counts from the last dim, and -1 is a whole dim. None is one block
+            for the whole tensor.
+        scale_dtype: The default dtype of the block scales.
+        scale_rule: The published rule that chooses a block's scale, such as "floor" or "absmax".
     """
 
     name: str
@@ -82,7 +88,7 @@ class Format:
 
     @property
     def bits(self) -> int:
-        """Bits per code, without the scales."""
+        """The number of bits in one code, not counting the scales."""
         return element_type(self.element).bits
 
     @property

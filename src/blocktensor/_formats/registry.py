@@ -31,12 +31,15 @@ _ALIASES = {"mxfp8": "mxfp8_e4m3"}
 
 
 def formats() -> dict[str, Format]:
-    """Every registered format, by name."""
+    """Return a new dict that maps the name of every registered format to its `Format`."""
     return dict(_FORMATS)
 
 
 def register_format(format: Format) -> Format:
-    """Make `format` known by its name, and return it. Registering an equal record again does nothing."""
+    """Make `format` known by its name, and return it.
+
+    Registering an equal record again does nothing. A different record under a known name raises a `ValueError`.
+    """
     if not isinstance(format, Format):
         raise TypeError(f"register_format: got a {type(format).__name__}; pass a blocktensor.Format")
     if _FORMATS.setdefault(_ALIASES.get(format.name, format.name), format) != format:

@@ -24,15 +24,15 @@ _LAYOUTS = ("row_major", "tile")
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """What flat data stands for. Bytes do not carry their grid, so the spec does.
+    """Describes the tensor that flat numbers or bytes stand for, since they carry no shape, format or grid.
 
     Attributes:
-        shape: the logical shape, without padding.
-        dtype: a torch dtype, or a format.
+        shape: The logical shape, without padding.
+        dtype: A torch dtype for a dense tensor, or a format for a quantized one.
         layout: "row_major", or "tile" for 32 x 32 tiles of a block float format or a dense dtype.
-        pad_value: what `from_vector` takes the padding of a tile to be, when it chooses block float scales.
+        pad_value: The value that `from_vector` assumes for a tile's padding when it chooses block float scales.
 
-    The other attributes are those of a quantized tensor, and default to the format's. `TensorSpec.of` fills them in.
+    The other attributes match those of a `BlockTensor`, and default to the format's. `TensorSpec.of` fills them in.
     """
 
     shape: Sequence[int]
@@ -62,7 +62,7 @@ class TensorSpec:
 
     @classmethod
     def of(cls, tensor: Tensor, layout: str = "row_major") -> "TensorSpec":
-        """The spec with which `from_buffer` reads what `to_buffer` makes of `tensor`."""
+        """Return the spec with which `from_buffer` reads the bytes of `to_buffer(tensor, layout)`."""
         if not isinstance(tensor, BlockTensor):
             return cls(tensor.shape, tensor.dtype, layout)
         return cls(
@@ -79,7 +79,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        """The length of a buffer."""
+        """The length in bytes of a buffer with this spec, padding included."""
         if isinstance(self.dtype, torch.dtype):
             return (
                 math.prod(tiles.padded_shape(self.shape) if self.layout == "tile" else self.shape) * self.dtype.itemsize
@@ -149,7 +149,12 @@ def _converted(op: str, numbers: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def from_vector(values: Any, spec: TensorSpec) -> Tensor:
-    """A tensor from its numbers in row-major order, without padding. They are rounded to the spec's dtype or format."""
+    """Make a tensor from its numbers, which are converted to the spec's dtype or quantized to its format.
+
+    Args:
+        values: A list, array, buffer or tensor of numbers in row-major order, without padding.
+        spec: The shape, and the dtype or format, of the result.
+    """
     op = "from_vector"
     _check_spec(op, spec)
     numbers = _numbers(op, values)
@@ -172,7 +177,7 @@ def from_vector(values: Any, spec: TensorSpec) -> Tensor:
 
 
 def to_vector(tensor: Tensor) -> Tensor:
-    """The numbers of a tensor in row-major order, as a new flat dense tensor."""
+    """Return the values of a dense or quantized tensor in row-major order, as a new flat dense tensor."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"to_vector: got a {type(tensor).__name__}; pass a tensor")
     if isinstance(tensor, BlockTensor):
@@ -181,7 +186,13 @@ def to_vector(tensor: Tensor) -> Tensor:
 
 
 def to_buffer(tensor: Tensor, layout: str = "row_major", pad_value: float = 0.0) -> Tensor:
-    """The bytes of a tensor, as a new flat uint8 tensor. Nothing is rounded but `pad_value`, which fills up tiles."""
+    """Return the bytes of a dense or quantized tensor as a new flat uint8 tensor. No value changes.
+
+    Args:
+        tensor: The tensor to serialize.
+        layout: "row_major" or "tile". docs/host-data.md specifies both.
+        pad_value: The value that fills partial tiles. It is rounded under the existing scales.
+    """
     op = "to_buffer"
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{op}: got a {type(tensor).__name__}; pass a tensor")
@@ -201,7 +212,12 @@ def to_buffer(tensor: Tensor, layout: str = "row_major", pad_value: float = 0.0)
 
 
 def from_buffer(data: Any, spec: TensorSpec) -> Tensor:
-    """A tensor from a copy of prepared bytes, with no rounding."""
+    """Make a tensor from a copy of bytes that are laid out as `to_buffer` writes them. No value changes.
+
+    Args:
+        data: A list of bytes, or a buffer, array or tensor whose memory has exactly `spec.nbytes` bytes.
+        spec: The shape, format, grid and layout of the bytes.
+    """
     op = "from_buffer"
     _check_spec(op, spec)
     if isinstance(data, BlockTensor):

@@ -43,9 +43,9 @@ def unswizzle(scale: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def from_torchao(tensor: Tensor) -> BlockTensor:
-    """The values of torchao's `MXTensor`, `NVFP4Tensor` or `Float8Tensor`, in the same memory where layouts agree.
+    """Convert torchao's `MXTensor`, `NVFP4Tensor` or `Float8Tensor` without changing a value.
 
-    Settings for quantizing activations are not carried over.
+    The result shares memory with `tensor` where the layouts agree. Settings for quantizing activations are dropped.
     """
     mx, nvfp4, float8 = _classes("from_torchao")
     if not isinstance(tensor, (mx, nvfp4, float8)):
@@ -80,7 +80,10 @@ def from_torchao(tensor: Tensor) -> BlockTensor:
 
 
 def to_torchao(tensor: BlockTensor) -> Tensor:
-    """The values of an MX float, NVFP4 or FP8 tensor as torchao's class, in the same memory where layouts agree."""
+    """Convert an MX float, NVFP4 or FP8 tensor to torchao's class for it, without changing a value.
+
+    The result shares memory with `tensor` where the layouts agree. A grid that torchao cannot hold raises an error.
+    """
     if not isinstance(tensor, BlockTensor):
         raise TypeError(f"to_torchao: got a {type(tensor).__name__}; pass a BlockTensor")
     mx, nvfp4, float8 = _classes("to_torchao")

@@ -112,7 +112,11 @@ def backend_for(tensor: Tensor) -> Backend:
 
 
 def backend_info(device: torch.device | str = "cpu") -> BackendInfo:
-    """Name the kernels that run on a device's tensors, here and now."""
+    """Report which kernels this thread would run for tensors on `device`.
+
+    Returns:
+        A named tuple of `name` and `instruction_set`, which prints as `cpu (avx2)`, for example.
+    """
     chosen = backend_for(torch.empty(0, dtype=torch.uint8, device=device))
     if instruction_set := getattr(chosen, "instruction_set", None):
         return BackendInfo("cpu", instruction_set)
@@ -130,9 +134,11 @@ def use(chosen: Backend) -> Iterator[None]:
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Use the `reference`, `cpu` or `triton` backend in this thread, inside a `with` block.
+    """Return a context manager that selects the kernels for the current thread.
 
-    `reference` applies to all tensors. `triton` takes CPU tensors too if Triton is interpreting.
+    Args:
+        name: "reference" runs plain torch code on tensors of every device. "cpu" runs the C++ kernels. "triton" runs
+            the Triton kernels, which also take CPU tensors if Triton's interpreter is on.
     """
     if name not in ("reference", "cpu", "triton"):
         raise ValueError(f"backend: unknown backend {name!r}; use 'reference', 'cpu' or 'triton'")

@@ -37,20 +37,22 @@ def quantize_model(
     """Replace the weights of linear layers, embeddings, `Conv1D` and stacked experts by frozen quantized ones.
 
     Args:
-        model: changed in place. Tied weights stay tied.
-        format: for every weight that no pattern names.
-        block_size: for `format`, as if each weight were stored [out, in].
-        scale_rule: for `format`. The default is the rule that measures best; "published" is the format's own.
-        skip: patterns for weights to leave as they are. A pattern is shell-style, and matches a parameter's dotted
-            name or a run of its components: "lm_head", "layers.0", "*_proj".
-        overrides: patterns with the format for their weights, at its defaults. The first match counts; `skip` wins.
-        activations: a format to which the inputs of quantized layers are rounded. "q8_0" gets integer products.
-        calibration: sample inputs, by which scales are weighted and rounding errors are made up for (GPTQ). Each is a
-            tensor, a tuple or a dict of the model's arguments. For a language model it may be the path of a text file.
-        progress: whether to show a bar. By default it shows if stderr is a terminal.
+        model: The module to change in place. Tied weights stay tied.
+        format: The format of every weight that no pattern names.
+        block_size: The block for `format`, given as if each weight were stored [out, in].
+        scale_rule: The rule for `format`. The default is the one that gave the best model in our measurements, which
+            is "search" for most formats. "published" is the format's own.
+        skip: Patterns for weights to leave as they are. A pattern is shell-style, and matches a parameter's dotted name
+            or consecutive components of it: "lm_head", "layers.0", "*_proj".
+        overrides: A map from patterns to other formats, which are used with their defaults. The first match counts, and
+            `skip` takes precedence.
+        activations: A format to which the inputs of quantized layers are quantized. "q8_0" selects integer matmuls.
+        calibration: Sample inputs for GPTQ, which also weight the scale search. Each is a tensor, or a tuple or dict of
+            the model's arguments. For a language model it may instead be the path of a text file.
+        progress: Whether to show a progress bar. By default it is shown if stderr is a terminal.
 
     Returns:
-        Sizes and errors, which print as a table.
+        A summary of each weight's size and error, which prints as a table.
     """
     op = "quantize_model"
     if not isinstance(model, nn.Module):
@@ -80,10 +82,13 @@ def _windows_of_text(op: str, model: Any, path: str | os.PathLike[str]) -> list[
 
 
 def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> Any:
-    """A transformers model from a checkpoint in any convention, with its weights still quantized and frozen.
+    """Load a transformers model from a checkpoint in any convention. Quantized weights stay quantized, and frozen.
 
-    `path` is a folder, a GGUF file or a hub name. `dtype` is that of the activations and the dense weights, and by
-    default the checkpoint's. No code from the checkpoint runs.
+    No code from the checkpoint runs.
+
+    Args:
+        path: A folder, a GGUF file, or the name of a model on the Hugging Face hub.
+        dtype: The dtype of the activations and the dense weights. The default is the checkpoint's.
     """
     if dtype is not None:
         check_dtype("load_model", "dtype", dtype)
@@ -94,10 +99,13 @@ def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None
 
 
 def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[str, str] | None = None) -> nn.Module:
-    """Shard a model in place over a 1-D mesh for tensor parallelism, and return it.
+    """Shard a model in place for tensor parallelism, and return it.
 
-    Every rank passes the same model, quantized or dense, and keeps only its shards. `plan` maps patterns of module
-    names to transformers' styles, such as "colwise" and "rowwise"; the default is the model's own `tp_plan`.
+    Args:
+        model: A quantized or dense model. Every rank passes the same one, and keeps only its own shards.
+        device_mesh: A mesh of one dim.
+        plan: A map from patterns of module names to transformers' styles, such as "colwise" and "rowwise". The default
+            is the model's own `tp_plan`.
     """
     from .parallel.apply import shard_model  # DTensor is slow to import
 

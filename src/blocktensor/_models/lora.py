@@ -37,8 +37,10 @@ def merge_into_dense(module: Any) -> None:
 def merge_lora(model: Any, *, requantize: bool = False) -> nn.Module:
     """Merge the LoRA adapters of a peft model into its weights, and return the base model.
 
-    The weights that had an adapter become dense, as with `merge_and_unload()`. With `requantize` they are rounded to
-    their formats again, and a warning gives the error beside the size of the adapters.
+    Args:
+        model: A model from `peft.get_peft_model`.
+        requantize: By default the weights that had an adapter become dense, as with `merge_and_unload()`. If True, they
+            are quantized to their formats again, and a warning gives the error relative to the size of the adapters.
     """
     if not hasattr(model, "merge_and_unload"):
         raise TypeError(f"merge_lora: got a {type(model).__name__}; pass a model from peft.get_peft_model")

@@ -28,13 +28,17 @@ class _NoGradient(torch.autograd.Function):
 def define_op(
     name: str, meta: Callable[..., tuple[Sequence[int], torch.dtype] | Tensor], kernel: Callable[..., object]
 ) -> Callable[..., Tensor]:
-    """Make an op from a meta function and a kernel.
+    """Make an op from a meta function and a kernel. The op has no gradient.
 
-    `meta(*args, **kwargs)` checks the arguments and returns the result's `(shape, dtype)`, or a tensor that has them,
-    without reading values. `kernel(*args, out=..., **kwargs)` fills `out`, a dense tensor of that shape and dtype.
+    Args:
+        name: The op's name in error messages and graphs.
+        meta: Called as `meta(*args, **kwargs)`. It checks the arguments without reading values, and returns the
+            result's `(shape, dtype)`, or a tensor that has them.
+        kernel: Called as `kernel(*args, out=..., **kwargs)`. It fills `out`, a dense tensor of that shape and dtype.
 
-    The returned function takes the same arguments and an optional `out`, dense or quantized, under torch's rules for
-    resizing and casting. On the meta device it runs `meta` alone.
+    Returns:
+        A function that takes the same arguments and an optional `out`, dense or quantized, under torch's rules for
+        resizing and casting. On the meta device it runs `meta` alone.
     """
     if not isinstance(name, str) or not callable(meta) or not callable(kernel):
         raise TypeError(f"define_op: got {(name, meta, kernel)!r}; pass a name and two functions")

@@ -66,17 +66,17 @@ def quantize(
     importance: Tensor | None = None,
     out: BlockTensor | None = None,
 ) -> BlockTensor:
-    """Round a floating-point tensor to a block format.
+    """Quantize a floating-point tensor to a block format. Gradients pass straight through.
 
     Args:
-        tensor: of any shape. The result has its shape, dtype and device.
-        format: a name from `formats()`, or a `Format`.
-        block_size: elements that share a scale, per dim. A short tuple counts from the last dim, and -1 is a whole
-            dim. The default is the format's.
-        scale_rule: how scales are chosen, such as "rceil" for an MX format. The default is the format's published
-            rule. "search" starts from that, and gives each block the scale with the least squared error.
-        importance: for "search", a weight for the squared errors of each column, that is, along the last dim.
-        out: a tensor of the same format to write into, on the grid that it has.
+        tensor: A dense tensor, a quantized one or a DTensor, of any shape. The result has its shape, dtype and device.
+        format: A name from `formats()`, or a `Format`.
+        block_size: How many elements share a scale, along each dim. A short tuple counts from the last dim, and -1 is a
+            whole dim. The default is the format's.
+        scale_rule: How scales are chosen, such as "rceil" for an MX format. The default is the format's published rule.
+            "search" also tries nearby scales, and gives each block the one with the least squared error.
+        importance: For "search", a vector along the last dim that weights the squared errors of each column.
+        out: A tensor of the same format to write into. It keeps its grid, and is returned.
     """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"quantize: got a {type(tensor).__name__}; pass a torch.Tensor")

@@ -82,8 +82,9 @@ def _inner(name: str) -> Any:
 class BlockTensor(Tensor):
     """A block-quantized tensor. Make one with `quantize` or `from_parts`, and use it as any other tensor.
 
-    Its size, strides and offset are those that a dense tensor would have, and address the holder's elements in
-    row-major order.
+    It stores packed codes and one scale for each block. Its `dtype` is the logical one, to which values are rounded
+    when they are read. Its size, strides and storage offset are those that a dense tensor would have, and address the
+    elements of its base in row-major order.
     """
 
     _holder: Holder
@@ -156,31 +157,32 @@ class BlockTensor(Tensor):
 
     @property
     def format(self) -> Format:
+        """The `Format` record, whose `name` is the one that `quantize` takes."""
         return self._holder.packed.layout.format
 
     @property
     def block_size(self) -> tuple[int, ...]:
-        """Per dim, how many elements share a scale."""
+        """How many elements share a scale, along each dim."""
         return tuple(axis.block for axis in self._layout.grid[: self.ndim])
 
     @property
     def phase(self) -> tuple[int, ...]:
-        """Per dim, how much of the first block lies before the tensor: `i` is in block `(i + phase) // block_size`."""
+        """How far into its first block each dim starts: element `i` is in block `(i + phase) // block_size`."""
         return tuple(axis.phase for axis in self._layout.grid[: self.ndim])
 
     @property
     def outer_block_size(self) -> tuple[int, ...] | None:
-        """As `block_size`, for the outer scale."""
+        """The `block_size` of the outer scale's grid, or None if the format has no outer scale."""
         return tuple(axis.block for axis in self._layout.outer_grid[: self.ndim]) if self._layout.has_outer else None
 
     @property
     def outer_phase(self) -> tuple[int, ...] | None:
-        """As `phase`, for the outer scale."""
+        """The `phase` of the outer scale's grid, or None if the format has no outer scale."""
         return tuple(axis.phase for axis in self._layout.outer_grid[: self.ndim]) if self._layout.has_outer else None
 
     @property
     def codes(self) -> Tensor:
-        """The codes as uint8, packed along the last dim. A copy unless they lie that way. Treat as read-only."""
+        """The codes as uint8, packed along the last dim. This may be a view or a copy, so do not write to it."""
         packed = self._packed
         plain = packed.layout._replace(dim=len(packed.layout.grid) - 1, start=0)
         if packed.layout != plain or (packed is not self._holder.packed and plain.shape[-1] * plain.format.bits % 8):
@@ -189,33 +191,42 @@ class BlockTensor(Tensor):
 
     @property
     def scale(self) -> Tensor:
-        """One scale per block."""
+        """The block scales, as a dense tensor of the same rank with one entry for each block."""
         scale = self._packed.parts["scale"].view(self._layout.scale_dtype)
         return scale if self.ndim else scale[0]
 
     @property
     def zero_point(self) -> Tensor | None:
+        """The integer zero point of each block, or None if the format has none."""
         return self._part("zero_point")
 
     @property
     def offset(self) -> Tensor | None:
+        """The float that is added to each block after scaling, or None if the format has none."""
         return self._part("offset")
 
     @property
     def outer_scale(self) -> Tensor | None:
+        """The float32 factor on the block scales, such as NVFP4's global scale, or None if the format has none."""
         return self._part("outer_scale")
 
     @property
     def outer_divisor(self) -> Tensor | None:
+        """The float32 divisor of the block scales, which some NVFP4 files store instead of a factor, or None."""
         return self._part("outer_divisor")
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The size of a compact copy: codes, scales and all other parts."""
+        """The size of a compact copy in bytes, counting the codes, the scales and all other parts."""
         return self._layout.nbytes
 
     def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
-        """The values, decoded in float32 and rounded once to `dtype`: by default `out`'s, or else this tensor's."""
+        """Return the values as a dense tensor. They are decoded in float32 and then rounded once to `dtype`.
+
+        Args:
+            dtype: The dtype of the result. The default is that of `out` if it is given, and else this tensor's.
+            out: A dense tensor to write into, which is also returned.
+        """
         if out is not None and (isinstance(out, BlockTensor) or not isinstance(out, Tensor)):
             raise TypeError(f"dequantize: out is a {type(out).__name__}; pass a dense tensor")
         if dtype is None:
@@ -233,6 +244,7 @@ class BlockTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
+        """As `Tensor.data`, except that only another `BlockTensor` can be assigned to it."""
         return _torch.get_data(self)
 
     @data.setter
@@ -245,27 +257,31 @@ class BlockTensor(Tensor):
         self._rebind(value)
 
     def data_ptr(self) -> int:
-        """An address inside the packed codes, good for telling tensors apart."""
+        """Return an address inside the packed codes. It tells tensors apart, but does not point to dense values."""
         codes = self._holder.packed.codes
         return codes.data_ptr() and codes.data_ptr() + self._geometry.offset * self.format.bits // 8
 
     def tolist(self) -> Any:
+        """Return the dequantized values as nested lists."""
         return self.detach().dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A dense copy: unlike a dense tensor's array, it shares no memory."""
+        """Return the dequantized values as an array. Unlike a dense tensor's array, it shares no memory."""
         return self.dequantize().numpy(force=force)
 
     def share_memory_(self) -> "BlockTensor":
+        """Move the codes and scales to shared memory. A write that needs another grid raises from then on."""
         with self._holder.lock:
             for tensor in self._holder.packed.tensors():
                 tensor.share_memory_()
         return self
 
     def is_shared(self) -> bool:
+        """Return whether the codes are in shared memory."""
         return self._holder.packed.codes.is_shared()
 
     def apply_(self, *args: Any, **kwargs: Any) -> Any:
+        """Raise a `TypeError`, because this needs dense memory. Call `dequantize` first."""
         raise TypeError("apply_, map_: a quantized tensor has no dense memory to walk; call dequantize() first")
 
     map_ = map2_ = apply_

@@ -31,11 +31,24 @@ def from_parts(
     outer_block_size: int | Sequence[int] | None = None,
     outer_phase: int | Sequence[int] | None = None,
 ) -> BlockTensor:
-    """Wrap existing codes and scales, with no rounding. The result shares their memory where it can.
+    """Wrap existing codes and scales as a tensor, without changing them. It shares their memory where it can.
 
-    `codes` has any one-byte dtype and is packed along the last dim, as docs/formats.md specifies. `scale`,
-    `zero_point` and `offset` have one entry per block; one-byte scales may come as uint8. Any part may also be flat.
-    The outer scale defaults to 1, and to one block for the whole tensor.
+    Any of the tensors may also be passed flat.
+
+    Args:
+        codes: A tensor of any one-byte dtype, packed along the last dim as docs/formats.md specifies.
+        scale: One scale for each block. Scales of one byte may be passed as uint8.
+        format: A name from `formats()`, or a `Format`.
+        shape: The logical shape.
+        dtype: The logical dtype.
+        block_size: The block, as for `quantize`. The default is the format's.
+        phase: How far into its first block each dim starts. The default is 0.
+        zero_point: One zero point for each block, if the format has them.
+        offset: One offset for each block, if the format has them.
+        outer_scale: The factor on the block scales, if the format has one. The default is 1.
+        outer_divisor: A divisor of the block scales, for files that store the outer scale that way.
+        outer_block_size: The block of the outer scale. The default is the whole tensor.
+        outer_phase: The phase of the outer scale's grid.
     """
     op, fmt = "from_parts", get_format("from_parts", format)
     check_dtype(op, "dtype", dtype)

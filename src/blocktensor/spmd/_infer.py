@@ -14,18 +14,18 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Rule:
-    """An op in einsum notation.
+    """Describes in einsum notation how an op may be sharded.
 
     Attributes:
-        equation: such as "mk,kn->mn". Dims with one letter are sharded alike; `_` is a dim that must stay whole.
-        reduce: the Partial kind that a sharded letter gives if the outputs lack it. With "statistics" the ranks
-            exchange what they need, and the outputs are complete.
-        linear: groups of inputs in which the op is linear: `[[0, 1]]` for `add`, `[[0], [1]]` for `mul`. Partial inputs
+        equation: Such as "mk,kn->mn". Dims with the same letter are sharded alike, and `_` is a dim that cannot be.
+        reduce: The kind of Partial result that a sharded letter gives if the outputs lack it. With "statistics", the
+            ranks exchange what they need, and the outputs are complete.
+        linear: Groups of inputs in which the op is linear: `[[0, 1]]` for `add`, `[[0], [1]]` for `mul`. Partial inputs
             pass through if they make up a whole group, and are reduced first otherwise.
-        passes: the Partial kinds for which `linear` holds.
-        addends: inputs that are added to the result, such as a bias. They must be Partial wherever the result is.
-        shapes: of the outputs, if their letters do not tell.
-        divisible: letters that may be sharded only by a mesh dim whose size divides the given number.
+        passes: The kinds of Partial for which `linear` holds.
+        addends: Inputs that are added to the result, such as a bias. They must be Partial wherever the result is.
+        shapes: The shapes of the outputs, if their letters do not determine them.
+        divisible: A map from letters to numbers. Only a mesh dim whose size divides the number may shard that letter.
     """
 
     equation: str
@@ -54,7 +54,12 @@ _RULES: dict[str, Callable[..., Rule]] = {}
 
 
 def register_rule(op: str, rule: Rule | Callable[..., Rule]) -> None:
-    """Give an op a `Rule`, or a function `rule(*input_shapes, **attributes)` that returns one."""
+    """Add the rule for an op that has none yet.
+
+    Args:
+        op: The op's name. Inside `blocktensor.distributed.rules()`, the rule applies to the torch function so named.
+        rule: A `Rule`, or a function `rule(*input_shapes, **attributes)` that returns one.
+    """
     if not isinstance(op, str) or not (isinstance(rule, Rule) or callable(rule)):
         raise TypeError(f"register_rule: got {op!r} and {rule!r}; pass a name, and a Rule or a function")
     if op in _RULES:
@@ -166,7 +171,7 @@ class _Problem:
 
 
 def infer(op: str, inputs: Sequence[DistSpec], mesh_shape: Sequence[int], **attributes: Any) -> Plan:
-    """Plan an op from the way its inputs lie. The names of the op and its attributes are torch's."""
+    """Plan an op, given how its inputs are distributed. The names of the op and its attributes are torch's."""
     problem = _Problem(op, inputs, mesh_shape, attributes)
     return problem.plan(problem.collect(zip(problem.inputs, problem.given, strict=True)), passes=True)
 
@@ -174,7 +179,7 @@ def infer(op: str, inputs: Sequence[DistSpec], mesh_shape: Sequence[int], **attr
 def infer_reverse(
     op: str, inputs: Sequence[DistSpec], outputs: Sequence[DistSpec], mesh_shape: Sequence[int], **attributes: Any
 ) -> Plan:
-    """Plan an op from the way its outputs should lie, as far as the op allows. Nothing in the plan is Partial."""
+    """Plan an op so that its outputs are distributed as asked, as far as the op allows. Nothing is left Partial."""
     problem = _Problem(op, inputs, mesh_shape, attributes)
     wanted, shapes = problem.checked(outputs), [tuple(shape) for shape in problem.shapes]
     if [spec.shape for spec in wanted] != shapes:

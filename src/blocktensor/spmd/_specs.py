@@ -9,9 +9,13 @@ KINDS = ("sum", "avg", "max", "min", "prod", "any", "all")
 
 @dataclass(frozen=True, init=False)
 class DistSpec:
-    """A global shape, the mesh dim that shards each tensor dim (-1 for none), and pending reductions by mesh dim.
+    """Describes how a tensor is distributed over a device mesh.
 
-    Shards are cut as `torch.chunk` cuts them. Over a `partial` mesh dim, the ranks' values await that reduction.
+    Attributes:
+        shape: The global shape.
+        dims_mapping: For each tensor dim, the mesh dim that shards it as `torch.chunk` would, or -1 for none.
+        partial: A map from mesh dims to the reduction that the ranks' values still await over them: "sum", "avg",
+            "max", "min", "prod", "any" or "all".
     """
 
     shape: tuple[int, ...]
@@ -49,15 +53,21 @@ class DistSpec:
         )
 
     def dim_cut_by(self, mesh_dim: int) -> int | None:
-        """The tensor dim that this mesh dim shards, if any."""
+        """Return the tensor dim that this mesh dim shards, or None."""
         return self.dims_mapping.index(mesh_dim) if mesh_dim in self.dims_mapping else None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Bring the inputs from `given` to `inputs`, run the op on each rank, and the results lie as `outputs`.
+    """How to run one op on a mesh: redistribute the inputs from `given` to `inputs`, and then run it on each rank.
 
-    Over the mesh dims in `statistics`, the ranks also exchange a few numbers per result.
+    Attributes:
+        op: The name of the op.
+        mesh_shape: The size of each mesh dim.
+        given: How the inputs are distributed now.
+        inputs: How the inputs must be distributed for the op.
+        outputs: How the results are then distributed.
+        statistics: The mesh dims over which the ranks also exchange a few numbers for each result, as `var` needs.
     """
 
     op: str
@@ -69,7 +79,7 @@ class Plan:
 
     @property
     def collectives(self) -> list[str]:
-        """The communication that the plan needs. Cutting a replicated tensor needs none."""
+        """A description of each collective that the plan needs. Sharding a replicated tensor needs none."""
         steps = [
             f"{name} of input {index} over mesh dim {mesh_dim}"
             for index, (old, new) in enumerate(zip(self.given, self.inputs, strict=True))

@@ -96,8 +96,9 @@ def _store(op: str, result: DTensor, out: Tensor) -> Tensor:
 
 
 def rules() -> TorchFunctionMode:
-    """A context in which torch calls on DTensors, quantized or dense, run by the plans of `blocktensor.spmd`.
+    """Return a context manager in which torch calls on DTensors follow the plans of `blocktensor.spmd`.
 
-    Calls that have no rule are left to DTensor, and other tensors are not affected.
+    It applies to quantized and dense DTensors. Calls that have no rule are left to DTensor, and calls on other tensors
+    are not affected.
     """
     return _Rules()

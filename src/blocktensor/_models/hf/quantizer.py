@@ -25,9 +25,9 @@ _OP = "BlockTensorConfig"
 
 
 class BlockTensorConfig(QuantizationConfigMixin):
-    """For `from_pretrained(..., quantization_config=...)`, which then quantizes each weight as it loads it.
+    """Makes `from_pretrained(..., quantization_config=config)` quantize each weight as it is loaded.
 
-    The arguments are those of `quantize_model`.
+    The arguments mean what they do in `quantize_model`. This class needs transformers to be installed.
     """
 
     def __init__(
