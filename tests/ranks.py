@@ -12,6 +12,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 MESHES = {"2": [0, 1], "3": [0, 1, 2], "4": [0, 1, 2, 3], "2x2": [[0, 1], [2, 3]]}
 _SECONDS = 240
+# These take seconds to import, so one clean process imports them, and the ranks are forked from it.
+_PRELOADED = [
+    "blocktensor.distributed",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.debug",
+    "transformers.models.llama.modeling_llama",
+]
 
 
 def _serve(rank, store, pipe):
@@ -56,7 +66,8 @@ class Ranks:
 
     def _start(self):
         self.starts += 1
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
         for rank in range(4):
             ours, theirs = context.Pipe()
             self.pipes.append(ours)

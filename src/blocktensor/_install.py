@@ -4,11 +4,12 @@ No other module changes anything outside itself when it is imported.
 """
 
 from contextlib import suppress
+from functools import partial
 
 import torch
 import wrapt
 
-from . import _moved
+from . import _moved, _torch
 from ._distributed import wrappers
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, state_dict
 from ._models import lora
@@ -42,6 +43,9 @@ def install() -> None:
 
     fsdp.add_methods()
     state_dict.wrap_broadcast()
+    wrapt.register_post_import_hook(
+        partial(_torch.key_dtensor_caches_by_shards, BlockTensor), "torch.distributed.tensor"
+    )
 
     # Importing transformers or peft takes seconds, so these wait until someone does.
     wrapt.register_post_import_hook(_register_with_transformers, "transformers.quantizers.auto")

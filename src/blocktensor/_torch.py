@@ -1,13 +1,16 @@
-"""Every private name of torch that the package uses. tests/tensor/test_torch_internals.py pins what they do."""
+"""The private names of torch that the package uses. tests/tensor/test_torch_internals.py pins what they do.
+
+A name that only buys speed has a slower fallback, so the package survives its removal. A missing name that correctness
+needs raises an error. What is read from torch's stack frames is in `_distributed/hooks/frames.py`.
+"""
 
 import ctypes
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, update_wrapper
+from operator import attrgetter
 from pathlib import Path
-from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,24 +23,69 @@ from torch.autograd import forward_ad
 
 T = TypeVar("T", bound=Tensor)
 _C: Any = torch._C
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 __all__ = ["OpOverload"]
 
-# Context managers that stop a subclass's `__torch_function__`, and all `__torch_dispatch__`, from being called.
-without_torch_function = _C.DisableTorchFunctionSubclass
-without_dispatch = _C._DisableTorchDispatch
 
-is_any_autocast_enabled = _C._is_any_autocast_enabled
-_count_modes = _C._len_torch_dispatch_stack
-_is_transforming = _C._are_functorch_transforms_active
-_is_tracing = _C._is_tracing
-_any_requires_grad = _C._any_requires_grad
+def _optional(path: str, fallback: Any = None) -> Any:
+    """What a dotted path names in torch, or the fallback if this release has no such name."""
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        return fallback
+
+
+def _required(path: str) -> Any:
+    """What a dotted path names in torch, where no public function gives the right answers."""
+    found = _optional(path)
+    if found is None:
+        raise ImportError(
+            f"blocktensor needs torch.{path}, which torch {torch.__version__} lacks; upgrade blocktensor, or install "
+            "an earlier torch"
+        )
+    return found
+
+
+def _autocasts_on_any_device() -> bool:
+    accelerator = torch.accelerator.current_accelerator()
+    return torch.is_autocast_enabled("cpu") or (accelerator is not None and torch.is_autocast_enabled(accelerator.type))
+
+
+def _requires_grad_in_python(*values: Any) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _empty_strided_by_dispatch(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+
+
+def _cannot_rule_out() -> bool:
+    return True
+
+
+# Context managers that stop a subclass's `__torch_function__`, and all `__torch_dispatch__`, from being called.
+without_torch_function = _required("_C.DisableTorchFunctionSubclass")
+without_dispatch = _required("_C._DisableTorchDispatch")
+
+_count_modes = _required("_C._len_torch_dispatch_stack")
+_COMPOSITE = _required("_C.DispatchKey.CompositeImplicitAutograd")
+
+is_any_autocast_enabled = _optional("_C._is_any_autocast_enabled", _autocasts_on_any_device)
+_is_tracing = _optional("_C._is_tracing", torch.jit.is_tracing)
+_any_requires_grad = _optional("_C._any_requires_grad", _requires_grad_in_python)
+
+# Nothing public tells whether a functorch transform or forward-mode autograd is active. Without either private name,
+# every call goes through the dispatcher, which is slower but always right.
+_is_transforming = (
+    _optional("_C._are_functorch_transforms_active", _cannot_rule_out)
+    if hasattr(forward_ad, "_current_level")
+    else _cannot_rule_out
+)
 
 # Takes a tuple of sizes, one of strides, and a dtype. It skips the dispatcher, as compiled code does.
-empty_strided_cpu = _C._dynamo.guards._empty_strided_cpu
+empty_strided_cpu = _optional("_C._dynamo.guards._empty_strided_cpu", _empty_strided_by_dispatch)
 
-GROUPED_PRODUCTS = (torch._grouped_mm, torch.nn.functional.grouped_mm)
+GROUPED_PRODUCTS = (_optional("_grouped_mm", torch.nn.functional.grouped_mm), torch.nn.functional.grouped_mm)
 
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
@@ -190,86 +238,6 @@ def returns_one_tensor(op: OpOverload) -> bool:
     return [str(result.type) for result in op._schema.returns] == ["Tensor"]
 
 
-def _caller() -> FrameType | None:
-    """The frame that called the torch function now being handled, past any modes, such as a default device."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (
-        frame.f_code.co_name == "__torch_function__"
-        or _module_of(frame).startswith(("blocktensor.", "torch._utils", "torch.overrides", "torch.nn.functional"))
-    ):
-        frame = frame.f_back
-    return frame
-
-
-def _module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
-
-
-def _runs(frame: FrameType, function: str) -> bool:
-    return frame.f_code.co_name == function and _module_of(frame).startswith("torch.distributed.")
-
-
-def _enclosing(function: str) -> dict[str, Any] | None:
-    """The variables of the innermost running call to this function of torch.distributed."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not _runs(frame, function):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals
-
-
-def called_by_distributed() -> bool:
-    """Whether the torch function now being handled was called from inside torch.distributed."""
-    frame = _caller()
-    return frame is not None and _module_of(frame).startswith("torch.distributed.")
-
-
-class Distribution(NamedTuple):
-    mesh: Any
-    placements: Sequence[Any] | None
-    source: int | None
-
-
-def distribute_tensor_call() -> Distribution | None:
-    """The arguments of `distribute_tensor`, if that is the caller of the torch function now being handled."""
-    frame = _caller()
-    if frame is None or not _runs(frame, "distribute_tensor"):
-        return None
-    return Distribution(*(frame.f_locals[name] for name in ("device_mesh", "placements", "src_data_rank")))
-
-
-class Redistribution(NamedTuple):
-    shard: Tensor | None  # under the source placements; torch keeps it only during the first step
-    shape: Sequence[int]
-    mesh: Any
-    source: Sequence[Any]
-    target: Sequence[Any]
-
-
-def redistribution() -> Redistribution | None:
-    """The change of a DTensor's placements that the collective now being handled is a step of, if any."""
-    variables = _enclosing("redistribute_local_tensor")
-    if variables is None:
-        return None
-    old, new = variables["current_spec"], variables["target_spec"]
-    is_first = variables["transform_info"] is variables["optimized_transform_infos"][0]
-    return Redistribution(
-        variables["local_tensor"] if is_first else None, old.shape, old.mesh, old.placements, new.placements
-    )
-
-
-def collective_checking_dtypes() -> str | None:
-    """The name of the collective, such as "scatter", that is asking for a tensor's dtype to check its arguments."""
-    frame = _caller()
-    is_check = frame is not None and _runs(frame, "_ensure_all_tensors_same_dtype")
-    return frame.f_back.f_code.co_name if frame and frame.f_back and is_check else None
-
-
-def fsdp_parameter_shape() -> tuple[int, ...] | None:
-    """The whole shape of the parameter whose all-gather hook FSDP2 is calling, which the hook is not told."""
-    variables = _enclosing("all_gather_inputs")
-    return None if variables is None else tuple(variables["self"]._orig_size)
-
-
 def wrap_state_dict_broadcast(wrapper: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
     """Wrap the function that `broadcast_from_rank0` runs, once torch's module for state dicts is imported."""
 
@@ -280,21 +248,35 @@ def wrap_state_dict_broadcast(wrapper: Callable[[Callable[..., None]], Callable[
     wrapt.register_post_import_hook(install, "torch.distributed.checkpoint.state_dict")
 
 
-def key_dtensor_caches_by_shards(shard_type: type) -> None:
-    """Make the compile cache on disk tell DTensors apart by their shards of this type.
+def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:
+    """Make the compile cache on disk tell DTensors apart by their shards of this type. `module` defines DTensor.
 
     DTensor hashes only its own spec, so ranks with different phases, and runs with different formats, would share a
-    graph. Its hash stays the same for all other shards.
+    graph. Its hash stays the same for all other shards. An older torch has no such hash: it pickles the whole DTensor,
+    shard included. If a newer one lacks it, we cannot tell what the key holds, so compiling raises.
     """
-    dtensor: Any = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    stock = getattr(dtensor, "_stable_hash_for_caching", None)
-    if stock is not None and stock.__module__ != __name__:
+    dtensor = module.DTensor
+    stock_hash, stock_flatten = getattr(dtensor, "_stable_hash_for_caching", None), dtensor.__tensor_flatten__
 
-        def with_shard(self: Any) -> str:
+    if stock_hash is not None:
+
+        def hash_with_shard(self: Any) -> str:
             is_ours = type(self._local_tensor) is shard_type
-            return stock(self) + (self._local_tensor._stable_hash_for_caching() if is_ours else "")
+            return stock_hash(self) + (self._local_tensor._stable_hash_for_caching() if is_ours else "")
 
-        dtensor._stable_hash_for_caching = with_shard
+        dtensor._stable_hash_for_caching = hash_with_shard
+    elif torch.__version__ >= "2.13":
+
+        def flatten_or_refuse(self: Any) -> Any:
+            if type(self._local_tensor) is shard_type and not torch.compiler.config.force_disable_caches:
+                raise RuntimeError(
+                    f"compile: torch {torch.__version__} has no DTensor._stable_hash_for_caching, so its cache could "
+                    "return the graph of another quantized shard; upgrade blocktensor, or set "
+                    "torch.compiler.config.force_disable_caches = True"
+                )
+            return stock_flatten(self)
+
+        dtensor.__tensor_flatten__ = flatten_or_refuse
 
 
 def process_group(group: Any) -> Any:
@@ -322,3 +304,9 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """A private parameter table for a shallow copy of a module."""
     module._parameters = dict(module._parameters)
     return module._parameters
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run before or after the module's `forward`, including those registered for every module."""
+    shared = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
+    return [hook for hooks in (*shared, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]

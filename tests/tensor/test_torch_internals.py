@@ -1,8 +1,14 @@
 """What the package relies on in torch's private names."""
 
+import importlib.util
 import inspect
 import re
+import subprocess
+import sys
+from operator import attrgetter
+from types import SimpleNamespace
 
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -13,6 +19,32 @@ from ..helpers import ROOT
 
 aten = torch.ops.aten
 
+FOR_SPEED = [
+    "_C._is_any_autocast_enabled",
+    "_C._is_tracing",
+    "_C._any_requires_grad",
+    "_C._dynamo.guards._empty_strided_cpu",
+    "_grouped_mm",
+]
+WITHOUT_PUBLIC_FORM = ["_C._are_functorch_transforms_active", "autograd.forward_ad._current_level"]
+
+
+def imported_without(path):
+    """A new copy of `_torch`, imported while torch lacks a name. Torch gets the name back, since it uses it itself."""
+    owner, _, name = path.rpartition(".")
+    spec = importlib.util.spec_from_file_location("copy_of_torch_names", _torch.__file__)
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(attrgetter(owner)(torch) if owner else torch, name)
+        spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture(params=[None, *FOR_SPEED])
+def names(request):
+    """The module `_torch` as it is, and with each of its fallbacks."""
+    return _torch if request.param is None else imported_without(request.param)
+
 
 def test_private_names_stay_in_one_module():
     private = re.compile(
@@ -21,10 +53,13 @@ def test_private_names_stay_in_one_module():
     found = {
         (path.name, match[0])
         for path in (ROOT / "src").rglob("*.py")
-        if path.name not in ("_torch.py", "_transformers.py")
+        if path.name not in ("_torch.py", "internals.py")
         for match in private.finditer(path.read_text())
     }
-    assert found == {("core.py", "torch._C")}  # dynamo recognizes that context manager only when it is spelled out
+    assert found == {
+        ("core.py", "torch._C"),  # Dynamo recognizes that context manager only when it is spelled out.
+        ("frames.py", "torch._utils"),  # This is only the name of a module whose frames are skipped.
+    }
 
 
 def test_torch_exports_its_thread_pool():
@@ -40,47 +75,120 @@ def test_a_view_of_a_wrapper_shares_its_storage():
     assert not _torch.is_wrapper(torch.nn.Parameter(torch.ones(1)))
 
 
-def test_modes_are_noticed():
-    assert _torch.in_plain_eager_mode()
-    assert not _torch.is_any_autocast_enabled()
+def test_modes_are_noticed(names):
+    assert names.in_plain_eager_mode()
+    assert not names.is_any_autocast_enabled()
     with FakeTensorMode():
-        assert _torch.in_dispatch_mode()
+        assert names.in_dispatch_mode()
     with torch.autograd.forward_ad.dual_level():
-        assert not _torch.in_plain_eager_mode()
+        assert not names.in_plain_eager_mode()
     with torch.autocast("cpu"):
-        assert _torch.is_any_autocast_enabled()
-    assert torch.vmap(lambda x: x * _torch.in_plain_eager_mode())(torch.ones(1)) == 0
+        assert names.is_any_autocast_enabled()
+    assert torch.vmap(lambda x: x * names.in_plain_eager_mode())(torch.ones(1)) == 0
 
 
-def test_gradients_are_noticed():
+def test_gradients_are_noticed(names):
     plain, q = torch.ones(32), bt.quantize(torch.ones(32), "mxfp4")
-    assert _torch.may_skip_dispatch(plain, q, None)
-    assert not _torch.may_skip_dispatch(plain, q.requires_grad_(), None)
+    assert names.may_skip_dispatch(plain, q, None)
+    assert not names.may_skip_dispatch(plain, q.requires_grad_(), None)
     with torch.no_grad():
-        assert _torch.may_skip_dispatch(plain, q, None)
+        assert names.may_skip_dispatch(plain, q, None)
 
 
-def test_allocating_past_the_dispatcher():
+def test_allocating_past_the_dispatcher(names):
     with torch.device("meta"):
-        tensor = _torch.empty_strided_cpu((2, 3), (1, 2), torch.bfloat16)
+        tensor = names.empty_strided_cpu((2, 3), (1, 2), torch.bfloat16)
     assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu) == ((2, 3), (1, 2), torch.bfloat16, True)
 
 
-def test_the_variables_that_are_read_from_torchs_frames():
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-    from torch.distributed.tensor import distribute_tensor
-    from torch.distributed.tensor._redistribute import redistribute_local_tensor
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_is_noticed(names):
+    seen = []
+    torch.jit.trace(lambda x: (seen.append(names.in_plain_eager_mode()), x + 1)[1], torch.ones(1), check_trace=False)
+    assert seen == [False]
 
-    for function, names in (
-        (distribute_tensor, "is_leaf device_mesh placements src_data_rank"),
-        (redistribute_local_tensor, "local_tensor current_spec target_spec transform_info optimized_transform_infos"),
-        (torch.distributed.scatter, "_ensure_all_tensors_same_dtype"),
-        (torch.distributed.reduce_scatter, "_ensure_all_tensors_same_dtype"),
-        (FSDPParam.all_gather_inputs.fget, "self _orig_size fsdp_pre_all_gather"),
+
+def test_the_public_grouped_product_is_known(names):
+    assert torch.nn.functional.grouped_mm in names.GROUPED_PRODUCTS
+
+
+@pytest.mark.parametrize("path", [*FOR_SPEED, *WITHOUT_PUBLIC_FORM])
+def test_this_torch_needs_no_fallback(path):
+    assert attrgetter(path)(torch) is not None
+
+
+@pytest.mark.parametrize("path", WITHOUT_PUBLIC_FORM)
+def test_no_call_skips_the_dispatcher_if_a_transform_could_go_unnoticed(path, monkeypatch):
+    names = imported_without(path)
+    monkeypatch.delattr(torch.autograd.forward_ad, "_current_level")
+    assert not names.in_plain_eager_mode()
+    assert not names.may_skip_dispatch(torch.ones(1))
+
+
+@pytest.mark.parametrize("hidden", [FOR_SPEED, pytest.param(WITHOUT_PUBLIC_FORM, marks=pytest.mark.slow)])
+def test_the_package_works_without_the_names_that_buy_speed(hidden):
+    script = f"""
+import torch, pytest
+with pytest.MonkeyPatch.context() as patch:
+    for path in {hidden}:
+        patch.delattr("torch." + path)
+    import blocktensor as bt
+q, x = bt.quantize(torch.randn(8, 64), "mxfp4"), torch.randn(3, 64)
+for _ in range(2):  # The second call finds the plan of the first.
+    torch.testing.assert_close(torch.nn.functional.linear(x, q), x @ q.dequantize().T)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    "path", ["_C.DisableTorchFunctionSubclass", "_C._DisableTorchDispatch", "_C._len_torch_dispatch_stack"]
+)
+def test_the_import_names_what_correctness_needs(path):
+    with pytest.raises(ImportError, match=f"blocktensor needs torch.{path}, which torch .* lacks; upgrade"):
+        imported_without(path)
+
+
+def dtensor_class(**methods):
+    """Stands in for the DTensor of a torch that has only these methods."""
+    cls = type("DTensor", (SimpleNamespace,), {"__tensor_flatten__": lambda self: "flat", **methods})
+    _torch.key_dtensor_caches_by_shards(bt.BlockTensor, SimpleNamespace(DTensor=cls))
+    return lambda shard: cls(_local_tensor=shard)
+
+
+def test_the_cache_key_of_a_dtensor_holds_its_quantized_shard():
+    dtensor, q = dtensor_class(_stable_hash_for_caching=lambda self: "spec"), bt.quantize(torch.ones(64), "mxfp4")
+    assert dtensor(torch.ones(32))._stable_hash_for_caching() == "spec"
+    assert len({dtensor(q[start : start + 32].clone())._stable_hash_for_caching() for start in (0, 8)}) == 2
+
+
+def test_compiling_a_dtensor_raises_if_its_cache_key_is_gone(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("3.0.0"))
+    dtensor, q = dtensor_class(), bt.quantize(torch.ones(64), "mxfp4")
+    assert dtensor(torch.ones(32)).__tensor_flatten__() == "flat"
+    with pytest.raises(RuntimeError, match=r"no DTensor\._stable_hash_for_caching.*force_disable_caches"):
+        dtensor(q).__tensor_flatten__()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert dtensor(q).__tensor_flatten__() == "flat"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch pickles a DTensor for its cache key")
+def test_the_cache_key_of_the_real_dtensor_is_wrapped():
+    from torch.distributed.tensor import DTensor
+
+    assert DTensor._stable_hash_for_caching.__module__ == _torch.__name__
+
+
+def test_forward_hooks_are_found():
+    module, hooks = torch.nn.ReLU(), [lambda *args: None for _ in range(4)]
+    everywhere = torch.nn.modules.module
+    with (
+        everywhere.register_module_forward_pre_hook(hooks[0]),
+        everywhere.register_module_forward_hook(hooks[1]),
+        module.register_forward_pre_hook(hooks[2]),
+        module.register_forward_hook(hooks[3]),
     ):
-        code = inspect.unwrap(function).__code__
-        assert set(names.split()) <= {*code.co_varnames, *code.co_cellvars, *code.co_names}
-    assert _torch.distribute_tensor_call() is _torch.redistribution() is _torch.collective_checking_dtypes() is None
+        assert _torch.forward_hooks(module) == hooks
+    assert _torch.forward_hooks(module) == []
 
 
 def test_the_broadcast_of_a_state_dict_is_wrapped():

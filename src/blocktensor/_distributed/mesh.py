@@ -13,6 +13,7 @@ from .._tensor import BlockTensor
 from .agreement import agreed, format_facts, grid_facts, tensor_facts
 from .mappers import Composer, Mapper, ShardMapper, checked_dims
 from .placements import coordinate, from_shard, placed_facts
+from .redistribution import full_tensor
 
 
 def distribute(tensor: Tensor, device_mesh: DeviceMesh, mapper: Mapper) -> DTensor:
@@ -72,7 +73,7 @@ def aggregate(tensor: DTensor, composer: Composer | None = None) -> Tensor:
             if type(composer).compose is Composer.compose:
                 facts["the list of dims to join"] = checked_dims(composer, shards[0], tuple(mesh.shape))
     if composer is None:
-        return tensor.full_tensor()
+        return full_tensor(tensor)
     for mesh_dim in reversed(range(mesh.ndim)):
         theirs: list[Any] = [None] * mesh.size(mesh_dim)
         dist.all_gather_object(theirs, shards, mesh.get_group(mesh_dim))

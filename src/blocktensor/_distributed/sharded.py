@@ -28,6 +28,7 @@ from .._tensor.core import check_dtype, is_traced, wrap
 from .._tensor.layouts import layout_for
 from .agreement import Facts, agreed, grid_facts
 from .placements import all_reduce, coordinate, cut_dims, from_shard, local_box, placed_facts, shard_box
+from .redistribution import full_tensor, redistribute
 
 _OP = "quantize"
 _MAGNITUDE = 0x7FFFFFFF
@@ -55,7 +56,7 @@ def quantize_sharded(
             placed_facts(_OP, importance) if isinstance(importance, DTensor) else importance is not None
         )
     if importance is not None:
-        importance = importance.full_tensor() if isinstance(importance, DTensor) else importance
+        importance = full_tensor(importance) if isinstance(importance, DTensor) else importance
         with agreed(_OP, tensor.device_mesh.get_all_groups()) as facts:
             facts |= _importance_facts(importance, tensor, fmt, rule)
 
@@ -69,7 +70,7 @@ def quantize_sharded(
     if rule == SEARCH:
         local = _searched(tensor, placements, fmt, block_size, importance)
         return from_shard(local, tensor.device_mesh, placements, tensor.shape)
-    tensor = tensor.redistribute(placements=placements)
+    tensor = redistribute(tensor, placements)
     return from_shard(
         _StraightThrough.apply(tensor.to_local(), tensor, layout, rule), tensor.device_mesh, placements, tensor.shape
     )
@@ -100,7 +101,7 @@ def _searched(tensor: DTensor, placements: Sequence[Any], fmt: Format, block_siz
     """This rank's shard. A search needs every value of a cut block, so each rank gathers the whole tensor."""
     mesh = tensor.device_mesh
     gradients = [Partial() if type(placement) is Shard else Replicate() for placement in placements]
-    values = tensor.full_tensor(grad_placements=gradients).clone()
+    values = full_tensor(tensor, gradients).clone()
     whole = quantize(values, fmt, block_size=block_size, scale_rule=SEARCH, importance=importance)
     return window(whole, local_box(_OP, tensor.shape, mesh, placements)).clone()
 
@@ -113,7 +114,7 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
     mesh, shard = out.device_mesh, out.to_local()
     assert isinstance(shard, BlockTensor)
     values, box = (
-        values.redistribute(placements=out.placements),
+        redistribute(values, out.placements),
         local_box(_OP, out.shape, mesh, out.placements) or [(0, 1)],
     )
     # The whole tensor's grid, as each rank that has elements sees it.

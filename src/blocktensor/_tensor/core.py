@@ -302,7 +302,6 @@ class BlockTensor(Tensor):
     _outer_scale, _outer_divisor = _inner("outer_scale"), _inner("outer_divisor")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        _torch.key_dtensor_caches_by_shards(BlockTensor)
         packed = self._holder.packed
         return ["_codes", *(f"_{name}" for name in packed.parts)], (packed.layout, self._geometry, self.dtype)
 

@@ -18,7 +18,7 @@ from ..._tensor import BlockTensor
 from ..._tensor.printing import summarize
 from ..._torch import OpOverload
 from ..agreement import Facts, agreed, tensor_facts
-from . import dtensor_calls, gathered, messages
+from . import dtensor_calls, frames, gathered, messages
 from .messages import Header
 from .receiving import receive
 
@@ -27,16 +27,14 @@ TABLE = Table()
 
 def gather_pieces(op: str, tensor: BlockTensor, group: dist.ProcessGroup, **arguments: int) -> list[BlockTensor]:
     """Every rank's tensor, without padding. The ranks must agree on `arguments`."""
-    call = _torch.redistribution()
+    call = frames.redistribution()
     if call is not None:
         dtensor_calls.check_redistribution(call, tensor)
 
     def describe() -> Facts:
         return {**(dtensor_calls.redistribution_facts(call) if call else {}), **tensor_facts(tensor), **arguments}
 
-    headers = messages.exchange_headers(op, tensor, group, describe)
-    rows = messages.all_gather_bytes(messages.payload_of(tensor, messages.payload_size(headers)), group)
-    return [header.read(row) for header, row in zip(headers, rows, strict=True)]
+    return messages.all_gather_tensors(op, tensor, group, describe)
 
 
 def _all_gather(func: OpOverload, tensor: BlockTensor, group_size: int, group: Any) -> BlockTensor:
@@ -135,7 +133,7 @@ def _refuse_unseen_inputs(piece: BlockTensor) -> Any:
     It does ask each of them for its dtype. A scatter gets here only if its output is dense. The other ranks' outputs
     are then likely to be dense as well, so there is no exchange of headers that could tell them.
     """
-    match _torch.collective_checking_dtypes():
+    match frames.collective_checking_dtypes():
         case "scatter":
             raise ArgumentTypeError(
                 "scatter: the pieces are quantized but the output is dense; quantize it, or dequantize() the pieces"

@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import _torch
 from ..._ops.table import Table
 from ..._tensor import BlockTensor
 from ..._tensor.core import is_traced
 from ..agreement import Facts, agreed, format_facts, tensor_facts
+from . import frames
 
 TABLE = Table()
 
 
 def _before_distribute_tensor(tensor: BlockTensor) -> Any:
     """`distribute_tensor` has no hook. It first meets the tensor by asking for `is_leaf`, before its own checks."""
-    call = _torch.distribute_tensor_call()
+    call = frames.distribute_tensor_call()
     if call is not None and call.source is not None and call.mesh.get_coordinate() is not None:
         from torch.distributed.tensor import Replicate, Shard
 
@@ -33,7 +33,7 @@ def _before_distribute_tensor(tensor: BlockTensor) -> Any:
     return NotImplemented
 
 
-def redistribution_facts(call: _torch.Redistribution) -> Facts:
+def redistribution_facts(call: frames.Redistribution) -> Facts:
     from ..placements import check_shard
 
     if call.shard is not None:
@@ -45,7 +45,7 @@ def redistribution_facts(call: _torch.Redistribution) -> Facts:
     }
 
 
-def check_redistribution(call: _torch.Redistribution, shard: BlockTensor) -> None:
+def check_redistribution(call: frames.Redistribution, shard: BlockTensor) -> None:
     """Compare over all the mesh dims that are gathered. With only one, the exchange of headers does that."""
     pairs = enumerate(zip(call.source, call.target, strict=True))
     gathered = [dim for dim, (old, new) in pairs if old != new and not (old.is_replicate() or old.is_partial())]

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _torch
 from ..._tensor import BlockTensor
 from ..agreement import format_facts
-from . import messages
+from . import frames, messages
 from .messages import Header
 
 
 def _before_all_gather(shard: BlockTensor, mesh: Any) -> tuple[tuple[Tensor], list[Header]]:
-    facts = format_facts(shard) | {"the dtype": shard.dtype, "the shape": _torch.fsdp_parameter_shape()}
+    facts = format_facts(shard) | {"the dtype": shard.dtype, "the shape": frames.fsdp_parameter_shape()}
     headers = messages.exchange_headers("fully_shard", shard, mesh.get_group(), lambda: facts)
     return (messages.payload_of(shard, messages.payload_size(headers)),), headers
 

@@ -18,6 +18,7 @@ from ..._ops.table import Table
 from ..._packed import Packed
 from ..._tensor import BlockTensor
 from ..._tensor.core import Holder, serials
+from . import frames
 
 TABLE = Table()
 
@@ -81,7 +82,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0, **other: Any) -> Any:
 def _view(tensor: BlockTensor, *size: Any, **other: Any) -> Any:
     """Where the shards have one row, torch joins them with a view."""
     holder = _waiting(tensor)
-    if holder is not None and len(size) == 1 and isinstance(size[0], list) and _torch.called_by_distributed():
+    if holder is not None and len(size) == 1 and isinstance(size[0], list) and frames.called_by_distributed():
         for dim in range(1, len(holder.shape)):
             if size[0] == [n * len(holder.pieces) if d == dim else n for d, n in enumerate(holder.shape)]:
                 return join(holder.pieces, holder.shape, dim)

@@ -158,6 +158,15 @@ def exchange_headers(
     return [_decode(row[_DIGEST_BYTES:]) for row in rows]
 
 
+def all_gather_tensors(
+    op: str, tensor: BlockTensor, group: dist.ProcessGroup, describe: Callable[[], Facts]
+) -> list[BlockTensor]:
+    """Every rank's tensor, each with its own shape and grid. `describe` is as for `exchange_headers`."""
+    headers = exchange_headers(op, tensor, group, describe)
+    rows = all_gather_bytes(payload_of(tensor, payload_size(headers)), group)
+    return [header.read(row) for header, row in zip(headers, rows, strict=True)]
+
+
 @contextmanager
 def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
     """If the body raises before it reaches `exchange_headers`, tell the ranks that wait there."""

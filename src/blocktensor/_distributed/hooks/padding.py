@@ -11,11 +11,12 @@ from weakref import WeakSet
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _kernels, _torch
+from ... import _kernels
 from ..._ops.structural.pads import extend
 from ..._ops.table import Table
 from ..._tensor import BlockTensor
 from ..._tensor.core import Holder, is_traced, wrap
+from . import frames
 from .messages import unpadded
 
 TABLE = Table()
@@ -26,7 +27,7 @@ BUFFERS: WeakSet[Holder] = WeakSet()
 
 def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
     only_at_ends = mode == "constant" and not value and not any(pad[::2]) and min(pad, default=0) >= 0 and any(pad)
-    if not (only_at_ends and _torch.called_by_distributed()) or is_traced(input):
+    if not (only_at_ends and frames.called_by_distributed()) or is_traced(input):
         return NotImplemented
     growth = [0] * (input.ndim - len(pad) // 2) + list(pad[::-2])
     padded = extend(input, [size + more for size, more in zip(input.shape, growth, strict=True)])
@@ -36,7 +37,7 @@ def _pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | 
 
 def _new_zeros(like: BlockTensor, *args: Any, **kwargs: Any) -> Any:
     is_alike = len(args) == 1 and not kwargs and isinstance(args[0], Sequence) and len(args[0]) == like.ndim > 0
-    if not (is_alike and _torch.called_by_distributed()) or is_traced(like):
+    if not (is_alike and frames.called_by_distributed()) or is_traced(like):
         return NotImplemented
     layout = like._layout.regrid(lambda grid: [axis._replace(size=n) for axis, n in zip(grid, args[0], strict=True)])
     zeros = wrap(_kernels.zeros(layout._replace(start=0), like.device), like.dtype)

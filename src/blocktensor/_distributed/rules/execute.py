@@ -17,6 +17,7 @@ from ...spmd._notation import wrap
 from ...spmd._ops import REDUCTION_KINDS
 from ..agreement import Groups, agreed
 from ..placements import check_shard, coordinate, from_shard, local_box, placed_facts
+from ..redistribution import redistribute
 from . import statistics
 from .calls import Call
 
@@ -58,7 +59,7 @@ def redistributed(tensor: DTensor, placements: Sequence[Placement], by_whole_mes
     if any(sends) and (groups := groups_to_agree(tensor.device_mesh)):
         with agreed("rules", groups if by_whole_mesh else list(itertools.compress(groups, sends))) as facts:
             facts |= placed_facts("rules", tensor) | {"the list of new placements": list(placements)}
-    return tensor.redistribute(placements=placements)
+    return redistribute(tensor, placements)
 
 
 def _spec(tensor: DTensor) -> spmd.DistSpec:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ... import _torch
 from ..hf import internals
 from ..quantize.activations import rounder_of
 from .joining import is_joined_forward
@@ -128,5 +129,5 @@ def _is_as_built(module: nn.Module) -> bool:
     return (
         not module.training
         and (forward is None or is_joined_forward(forward))
-        and all(hook is rounder_of(module) for hook in internals.forward_hooks(module))
+        and all(hook is rounder_of(module) for hook in _torch.forward_hooks(module))
     )

@@ -1,4 +1,4 @@
-"""Every private name of transformers that the package uses, and those of the modules that its models are made of.
+"""Every private name of transformers that the package uses.
 
 tests/models/test_transformers.py and test_decoder.py pin what they do.
 """
@@ -6,7 +6,7 @@ tests/models/test_transformers.py and test_decoder.py pin what they do.
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import (
     ConversionOps,
     WeightConverter,
@@ -43,12 +43,6 @@ def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 def attention_implementation(config: Any) -> str | None:
     """The name of the function that the model's attention layers call, such as "sdpa"."""
     return config._attn_implementation
-
-
-def forward_hooks(module: nn.Module) -> list[Any]:
-    """All that run before or after the module's `forward`, with those that are registered for every module."""
-    shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    return [hook for hooks in (*shared, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]
 
 
 def ignore_on_load(model: Any, pattern: str) -> None:
