@@ -10,6 +10,9 @@ namespace {
 
 constexpr Index kMaxSize = Index(1) << 60;
 
+constexpr Array Operand::*kArrays[] = {&Operand::codes,  &Operand::scale,       &Operand::zero_point,
+                                       &Operand::offset, &Operand::outer_scale, &Operand::outer_divisor};
+
 Index size_of(Number type) {
     return type == Number::float32 ? 4 : type == Number::bfloat16 || type == Number::float16 ? 2 : 1;
 }
@@ -133,18 +136,27 @@ CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, con
     codes_end += 1;
 }
 
-CheckedOperand CheckedOperand::moved_to(const std::vector<std::uintptr_t>& addresses) const {
-    CheckedOperand moved = *this;
-    moved.owners_.clear();
-    std::size_t count = 0;
-    for (Array* part :
-         {&moved.codes, &moved.scale, &moved.zero_point, &moved.offset, &moved.outer_scale, &moved.outer_divisor}) {
-        if (!part->data) continue;
-        require(count < addresses.size() && addresses[count], "a part", "has no memory");
-        part->data = reinterpret_cast<Byte*>(addresses[count++]);
+Plan::Plan(const CheckedOperand& operand, const std::vector<int>& buffers, const std::vector<std::uintptr_t>& addresses)
+    : operand_(operand), buffers_(buffers) {
+    require(buffers.size() == addresses.size(), "a plan", "needs an address for each buffer");
+    operand_.owners_.clear();
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+        require(0 <= buffers[i] && buffers[i] < int(std::size(kArrays)), "a plan", "names an unknown buffer");
+        offsets_.push_back(reinterpret_cast<std::uintptr_t>((operand.*kArrays[buffers[i]]).data) - addresses[i]);
     }
-    moved.codes_end = moved.codes.data + (codes_end - codes.data);
-    return moved;
+}
+
+CheckedOperand Plan::bind(const std::vector<std::uintptr_t>& addresses) const {
+    require(addresses.size() == buffers_.size(), "a plan", "needs an address for each buffer");
+    CheckedOperand bound = operand_;
+    for (std::size_t i = 0; i < buffers_.size(); ++i) {
+        Array& array = bound.*kArrays[buffers_[i]];
+        if (!array.data) continue;  // it has no elements
+        require(addresses[i], "a part", "has no memory");
+        array.data = reinterpret_cast<Byte*>(addresses[i] + offsets_[i]);
+    }
+    bound.codes_end = bound.codes.data + (operand_.codes_end - operand_.codes.data);
+    return bound;
 }
 
 void check_rule(const Operand& out, Rule rule, int carry) {

@@ -39,13 +39,28 @@ struct CheckedOperand : Operand {
                    const std::optional<Tensor>& offset, const std::optional<Tensor>& outer_scale,
                    const std::optional<Tensor>& outer_divisor);
 
-    // The same on other buffers, which the caller keeps alive. They are the codes and then the parts that there are.
-    CheckedOperand moved_to(const std::vector<std::uintptr_t>& addresses) const;
-
     Index shape[kMaxRank];
 
   private:
+    friend class Plan;
+
     std::vector<Tensor> owners_;
+};
+
+// An operand that has been checked once, for use on any buffers of the same shapes, strides and types.
+class Plan {
+  public:
+    // The operand lies in buffers that start at `addresses`. `buffers` says which of its arrays each one holds,
+    // counted from the codes in the order of Operand.
+    Plan(const CheckedOperand& operand, const std::vector<int>& buffers, const std::vector<std::uintptr_t>& addresses);
+
+    // The operand on other buffers, which the caller keeps alive.
+    CheckedOperand bind(const std::vector<std::uintptr_t>& addresses) const;
+
+  private:
+    CheckedOperand operand_;
+    std::vector<int> buffers_;
+    std::vector<std::uintptr_t> offsets_;  // of each array from the start of its buffer
 };
 
 // That `rule` can encode into `out`.

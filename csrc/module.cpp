@@ -146,55 +146,47 @@ class CheckedKernels {
         if (out.size()) kernels_->matmul(pool(threads), p);
     }
 
-  private:
-    friend class Linear;
+    // `F.linear` on bare addresses, for matmuls so small that describing their buffers would take most of the time.
+    // The caller vouches that x, out and any bias are contiguous arrays of `type`, with `rows` rows that fit the
+    // weight. `quantized_x` may take the place of x.
+    void linear(const Plan& plan, const std::vector<std::uintptr_t>& addresses, bool transposed, Number type,
+                Index rows, std::uintptr_t x, const CheckedOperand* quantized_x, std::uintptr_t out,
+                std::uintptr_t bias, int threads) const {
+        const CheckedOperand weight = plan.bind(addresses);
+        require(weight.rank == 2 && rows > 0, "a product", "has no matrix or no rows");
+        Product p;
+        p.weight = &weight;
+        p.transposed = transposed;
+        p.alpha = p.beta = 1;
+        p.m = rows;
+        p.n = weight.shape[transposed];
+        p.k = weight.shape[!transposed];
+        const auto describe = [type](Array& array, std::uintptr_t address, Index columns) {
+            array.data = reinterpret_cast<Byte*>(address);
+            array.type = type;
+            array.stride[1] = type == Number::float32 ? 4 : 2;
+            array.stride[0] = columns * array.stride[1];
+        };
+        describe(p.x, x, p.k);
+        describe(p.out, out, p.n);
+        describe(p.bias, bias, 0);
+        if (quantized_x) {
+            require(quantized_x->rows == rows && quantized_x->columns == p.k, "x", "does not fit the product");
+            p.quantized_x = quantized_x;
+            p.x.type = Number::float32;
+        } else {
+            require(x, "x", "has no memory");
+        }
+        nb::gil_scoped_release released;
+        kernels_->matmul(pool(threads), p);
+    }
 
+  private:
     Pool pool(int threads) const { return {parallel_for_, std::max(threads, 1), has_bfloat16_}; }
 
     ParallelFor parallel_for_;
     const Kernels* kernels_ = nullptr;
     bool has_bfloat16_ = false;
-};
-
-// `F.linear` on bare addresses, for products so small that describing their buffers would take most of the time. The
-// caller vouches that x, out and any bias are contiguous arrays of `type`, with `rows` rows that fit the weight.
-class Linear {
-  public:
-    Linear(const CheckedKernels& kernels, const CheckedOperand& weight, bool transposed, Number type, Index rows)
-        : kernels_(kernels), weight_(weight), transposed_(transposed), type_(type), rows_(rows) {
-        require(weight.rank == 2 && rows > 0, "a product", "has no matrix or no rows");
-    }
-
-    void dense(std::uintptr_t x, std::uintptr_t out, std::uintptr_t bias, int threads) const {
-        require(x, "x", "has no memory");
-        run(x, nullptr, out, bias, threads);
-    }
-
-    void quantized(const CheckedOperand& x, std::uintptr_t out, std::uintptr_t bias, int threads) const {
-        require(x.rows == rows_ && x.columns == weight_.shape[!transposed_], "x", "does not fit the product");
-        run(0, &x, out, bias, threads);
-    }
-
-  private:
-    void run(std::uintptr_t x, const Operand* quantized_x, std::uintptr_t out, std::uintptr_t bias, int threads) const {
-        Product p;
-        p.weight = &weight_, p.transposed = transposed_, p.alpha = p.beta = 1, p.quantized_x = quantized_x;
-        p.m = rows_, p.n = weight_.shape[transposed_], p.k = weight_.shape[!transposed_];
-        const auto describe = [this](Array& array, std::uintptr_t address, Index columns) {
-            array.data = reinterpret_cast<Byte*>(address), array.type = type_;
-            array.stride[1] = type_ == Number::float32 ? 4 : 2, array.stride[0] = columns * array.stride[1];
-        };
-        describe(p.x, x, p.k), describe(p.out, out, p.n), describe(p.bias, bias, 0);
-        if (quantized_x) p.x.type = Number::float32;
-        nb::gil_scoped_release released;
-        kernels_.kernels_->matmul(kernels_.pool(threads), p);
-    }
-
-    const CheckedKernels kernels_;
-    const CheckedOperand& weight_;
-    const bool transposed_;
-    const Number type_;
-    const Index rows_;
 };
 
 }  // namespace
@@ -230,8 +222,11 @@ NB_MODULE(_native, m) {
         .def(nb::init<const Element&, Number, const GridSpec&, const GridSpec&, Index, const Tensor&, const Tensor&,
                       Part, Part, Part, Part>(),
              "element"_a, "scale_type"_a, "grid"_a, "outer_grid"_a, "start"_a, "codes"_a, "scale"_a,
-             "zero_point"_a.none(), "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none())
-        .def("moved_to", &CheckedOperand::moved_to);
+             "zero_point"_a.none(), "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none());
+
+    nb::class_<Plan>(m, "Plan")
+        .def(nb::init<const CheckedOperand&, const std::vector<int>&, const std::vector<std::uintptr_t>&>())
+        .def("bind", &Plan::bind);
 
     nb::class_<CheckedKernels>(m, "Kernels")
         .def(nb::init<const std::string&, std::uintptr_t>())
@@ -248,12 +243,9 @@ NB_MODULE(_native, m) {
         .def("matmul_quantized", &CheckedKernels::matmul<CheckedOperand>, "x"_a, "weight"_a, "transposed"_a, "out"_a,
              "bias"_a.none(), "alpha"_a, "beta"_a, "threads"_a)
         .def("matmul", &CheckedKernels::matmul<Tensor>, "x"_a, "weight"_a, "transposed"_a, "out"_a, "bias"_a.none(),
-             "alpha"_a, "beta"_a, "threads"_a);
-
-    nb::class_<Linear>(m, "Linear")
-        .def(nb::init<const CheckedKernels&, const CheckedOperand&, bool, Number, Index>(), nb::keep_alive<1, 3>())
-        .def("dense", &Linear::dense)
-        .def("quantized", &Linear::quantized);
+             "alpha"_a, "beta"_a, "threads"_a)
+        .def("linear", &CheckedKernels::linear, "weight"_a, "addresses"_a, "transposed"_a, "type"_a, "rows"_a, "x"_a,
+             "quantized_x"_a.none(), "out"_a, "bias"_a, "threads"_a);
 
     m.def("instruction_sets", [] {
         std::vector<std::string> names;

@@ -7,11 +7,9 @@ from unittest import mock
 import torch
 
 from blocktensor._grid import pieces
-from blocktensor._kernels import cpu
-from blocktensor._ops import quantization
+from blocktensor._kernels import cpu, plans
 from blocktensor._ops.compute import products
 from blocktensor._ops.writes import zero_blocks
-from blocktensor._packed import views
 
 
 @contextmanager
@@ -21,14 +19,12 @@ def low_thresholds(piece=200):
         (pieces, "PIECE", piece),
         (cpu, "_PANEL", piece),
         (products, "_SMALL_MATRIX", piece // 8),
-        (views, "_BYTES_PER_VIEW", 1),
+        (plans, "_MOST_PLANS", 5),
         (zero_blocks, "_LARGE_BLOCK", 40),
     ]
     with ExitStack() as stack:
         for module, name, value in lowered:
             stack.enter_context(mock.patch.object(module, name, value))
-        quantization._short_path.cache_clear()
-        stack.callback(quantization._short_path.cache_clear)
         yield
 
 

@@ -14,7 +14,7 @@ from ._distributed import wrappers
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, state_dict
 from ._models import lora
 from ._ops import dispatch, functions, library, outputs, quantization
-from ._ops.compute import lookups, products, reductions, short_linear
+from ._ops.compute import linear, lookups, products, reductions
 from ._ops.inplace import assignments, scatters
 from ._ops.structural import copies, joins, pads, takes, views
 from ._ops.table import INSTALLED
@@ -23,7 +23,7 @@ from ._tensor import BlockTensor, pickling
 
 # Where several have a shortcut for one torch function, they are tried in this order.
 _WITH_TABLES = (
-    *(outputs, quantization, apply, short_linear, functions),
+    *(outputs, quantization, apply, linear, functions),
     *(views, copies, joins, pads, takes, products, reductions, lookups, assignments, scatters),
     *(collectives, dtensor_calls, gathered, padding, wrappers),
 )

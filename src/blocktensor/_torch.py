@@ -154,6 +154,11 @@ def in_dispatch_mode() -> bool:
     return _count_modes() > 0
 
 
+def is_exporting_python() -> bool:
+    """Whether a non-strict `torch.export` is running the user's code, and records calls before they are dispatched."""
+    return torch.compiler.is_exporting() and _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
+
+
 def in_plain_eager_mode() -> bool:
     """Whether a call may skip the dispatcher without a mode, a transform or a tracer missing it."""
     return not (_count_modes() or _is_transforming() or forward_ad._current_level >= 0 or _is_tracing())

@@ -13,6 +13,7 @@ import transformers as tf
 from torch import nn
 
 import blocktensor as bt
+from blocktensor._kernels import cpu
 from blocktensor._models.generate import engine, scope
 from blocktensor._models.quantize.quantizer import parameter_bytes
 from blocktensor._packed import Packed
@@ -24,7 +25,7 @@ from ..tiny_models import greedy, logits, save_overflowing_model, save_tiny_mode
 def record_inputs(monkeypatch):
     """The types of the activations that reach the kernels from now on."""
     inputs, matmul = set(), bt._kernels.matmul
-    monkeypatch.setattr(bt._kernels, "bind_linear", lambda *args: None)
+    monkeypatch.setattr(cpu.Backend, "linear", lambda *args: None)
     monkeypatch.setattr(bt._kernels, "matmul", lambda x, *rest: (inputs.add(type(x)), matmul(x, *rest)))
     return inputs
 

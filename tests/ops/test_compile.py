@@ -57,7 +57,7 @@ def test_the_kernel_is_in_the_graph_and_the_batch_may_vary():
         x = torch.randn(batch, 70)
         assert torch.equal(function(x, q), F.linear(x, q))
     assert len(graphs) == 2
-    assert all("blocktensor.run.default('product'" in code and "dequantize" not in code for code in graphs)
+    assert all("blocktensor.linear.default(" in code and "dequantize" not in code for code in graphs)
 
 
 def test_other_tensors_get_other_graphs():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import blocktensor as bt
+from blocktensor._kernels import plans
 
 from ..helpers import ALL_FORMATS, DTYPES, dense, varied
 
@@ -17,7 +18,7 @@ from ..helpers import ALL_FORMATS, DTYPES, dense, varied
 def operands():
     x, q, bias = torch.randn(3, 64), bt.quantize(torch.randn(64, 64), "q4_0"), torch.randn(64)
     F.linear(x, q, bias)
-    assert q._linear_plan is not None
+    assert plans.plan_for(q._holder.packed, q._geometry).native is not None
     return x, q, bias
 
 

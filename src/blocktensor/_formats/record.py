@@ -86,6 +86,12 @@ class Format:
                 f"{self.scale_dtype} scales; {way_out}"
             )
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # every lookup of a plan hashes a format
+
+    def __deepcopy__(self, memo: object) -> "Format":
+        return self  # so the guards of a compiled function can compare formats by identity
+
     @property
     def bits(self) -> int:
         """The number of bits in one code, not counting the scales."""

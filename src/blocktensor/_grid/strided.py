@@ -29,6 +29,10 @@ class Geometry(NamedTuple):
         """The position of the last element."""
         return self.offset + sum((size - 1) * stride for size, stride in zip(self.size, self.stride, strict=True))
 
+    def transposed(self) -> "Geometry":
+        """With its dims in reverse order."""
+        return Geometry(self.size[::-1], self.stride[::-1], self.offset)
+
     def cut(self, box: Box) -> "Geometry":
         offset = self.offset + sum(start * stride for (start, _), stride in zip(box, self.stride, strict=True))
         return Geometry(tuple(size for _, size in box), self.stride, offset)
@@ -71,7 +75,11 @@ class Placement(NamedTuple):
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return tuple(reversed(strides))
 
 
 @lru_cache(maxsize=4096)

@@ -10,15 +10,13 @@ from .._packed import Layout, Packed
 from .._packed.blocks import reduce_blocks, window
 from .._packed.codec import outer_is_nested
 from . import reference
-from .bound import bind_linear, bind_quantize
+from .plans import view_of
 from .reference.rules import outer_divisor, outer_scale
 from .select import backend, backend_for, backend_info, cpu_backend
 
 __all__ = [
     "backend",
     "backend_info",
-    "bind_linear",
-    "bind_quantize",
     "block_amax",
     "copy_codes",
     "cpu_backend",
@@ -30,8 +28,10 @@ __all__ = [
     "move_records",
     "outer_divisor",
     "quantize",
+    "quantize_small",
     "set_outer_scale",
     "take",
+    "view_of",
     "zeros",
 ]
 
@@ -123,6 +123,12 @@ def matmul(
     """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`. As in torch, a bias under `beta=0` is not read."""
     if _has_values(out):
         backend_for(out).matmul(x, weight, out, bias if beta else None, alpha, beta)
+
+
+def quantize_small(values: Tensor, layout: Layout, rule: str) -> Packed | None:
+    """Allocate and quantize with little set-up, as activations need. Returns None for any but the usual case."""
+    backend = cpu_backend()
+    return backend.quantize_small(values, layout, rule) if backend.instruction_set else None
 
 
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:

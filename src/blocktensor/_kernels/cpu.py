@@ -2,9 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cache
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,9 +11,12 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from .. import _native, _torch
-from .._formats import E8M0, SEARCH, Element, rule_for
+from .._formats import E8M0, SEARCH, Element, element_type, rule_for
+from .._grid import pieces
+from .._grid.strided import Geometry, row_major_strides
 from .._packed import Layout, Packed
 from . import reference
+from .plans import Plan, plan_for, plan_for_new, view_of
 from .reference.rules import MX_RULES, exponent_carry
 from .reference.search import moves
 
@@ -28,7 +30,7 @@ _SCALE_KINDS = {
     torch.float8_e4m3fn: _native.Number.e4m3,
     torch.uint8: _native.Number.exponent,
 }
-_PARTS = ("scale", "zero_point", "offset", "outer_scale", "outer_divisor")
+_BUFFERS = ("codes", "scale", "zero_point", "offset", "outer_scale", "outer_divisor")
 
 
 def instruction_sets() -> list[str]:
@@ -52,16 +54,20 @@ def _element(element: Element) -> _native.Element:
 
 
 @cache
-def _rule(rule: str, element: Element) -> tuple[_native.Rule, int]:
-    return (_native.Rule.power_of_two, exponent_carry(rule, element)) if rule in MX_RULES else (_native.Rule[rule], 0)
+def _rule(rule: str, element: str) -> tuple[_native.Rule, int]:
+    if rule in MX_RULES:
+        return _native.Rule.power_of_two, exponent_carry(rule, element_type(element))
+    return _native.Rule[rule], 0
 
 
-def _operand(packed: Packed) -> _native.Operand:
-    """The extension's checked view of `packed`, with the packed dim last."""
-    # The handle holds addresses, and torch can move a tensor's memory (`share_memory_`).
-    addresses = [*map(Tensor.data_ptr, packed.tensors())]
-    handle = packed.handle
-    if handle is None or handle[0] != addresses:
+def _addresses(packed: Packed) -> list[int]:
+    return [packed.codes.data_ptr(), *map(Tensor.data_ptr, packed.parts.values())]
+
+
+def _native_plan(plan: Plan, base: Packed, view: Geometry | None = None) -> _native.Plan:
+    """The extension's side of a plan: the view with its packed dim last, checked once."""
+    if plan.native is None:
+        packed = base if view is None else view_of(base, view)
         rows = packed.permute(packed.layout.packed_last())
         layout = rows.layout
         operand = _native.Operand(
@@ -71,10 +77,15 @@ def _operand(packed: Packed) -> _native.Operand:
             layout.outer_grid,
             layout.start,
             to_dlpack(rows.codes),
-            *(to_dlpack(rows.parts[name]) if name in rows.parts else None for name in _PARTS),
+            *(to_dlpack(rows.parts[name]) if name in rows.parts else None for name in _BUFFERS[1:]),
         )
-        handle = packed.handle = (addresses, operand)
-    return handle[1]
+        plan.native = _native.Plan(operand, [_BUFFERS.index(name) for name in ("codes", *base.parts)], _addresses(base))
+    return plan.native
+
+
+def _operand(packed: Packed) -> _native.Operand:
+    """Valid for as long as the caller holds `packed`."""
+    return _native_plan(packed.plan or plan_for(packed), packed).bind(_addresses(packed))
 
 
 def _readable(tensor: Tensor) -> Any:
@@ -108,7 +119,7 @@ class Backend:
     """The kernels for one instruction set."""
 
     def __init__(self, instruction_set: str) -> None:
-        self.instruction_set = instruction_set
+        self.instruction_set: str | None = instruction_set
         self._kernels = _native.Kernels(instruction_set, _torch.parallel_for_address())
 
     def amax(self, values: Tensor) -> Tensor:
@@ -138,47 +149,81 @@ class Backend:
         if values.stride(-1) != 1:
             values = values.contiguous()
         weights = None if importance is None else to_dlpack(importance)
-        native_rule, carry = _rule(first_rule, layout.format._element)
+        native_rule, carry = _rule(first_rule, layout.format.element)
         self._kernels.quantize(
             _readable(values), _operand(out), native_rule, carry, trials, weights, torch.get_num_threads()
         )
 
-    def bind_quantize(self, layout: Layout) -> Callable[[Tensor], Packed]:
-        model = Packed.empty(layout, torch.device("cpu"))
-        names, buffers = list(model.parts), [(tuple(t.shape), t.stride(), t.dtype) for t in model.tensors()]
-        template = _operand(model).moved_to(model.handle[0])  # which lets go of the buffers
-        rule, carry = _rule(layout.format.scale_rule, layout.format._element)
-
-        def run(values: Tensor) -> Packed:
-            tensors = [*starmap(_torch.empty_strided_cpu, buffers)]
-            addresses = [*map(Tensor.data_ptr, tensors)]
-            operand = template.moved_to(addresses)
-            self._kernels.quantize(to_dlpack(values), operand, rule, carry, (), None, torch.get_num_threads())
-            return Packed(layout, tensors[0], dict(zip(names, tensors[1:], strict=True)), (addresses, operand))
-
-        return run
-
-    def bind_linear(self, weight: Packed, rows: int, dtype: torch.dtype, get_choice: Callable[[], object]) -> Any:
-        if rows >= TILE_ROWS:
+    def quantize_small(self, values: Tensor, layout: Layout, rule: str) -> Packed | None:
+        fmt, grid = layout.format, layout.grid
+        is_usual = (
+            0 < values.numel() <= pieces.PIECE
+            and values.dtype in _DENSE
+            and _torch.is_plain_cpu(values)
+            and values.is_contiguous()
+            and layout.dim == values.ndim - 1
+            and layout.start == grid[-1].size * fmt.bits % 8 == 0  # so no bit has to be cleared
+            and rule != SEARCH
+            and not layout.has_outer
+        )
+        if not is_usual:
             return None
-        product = _native.Linear(self._kernels, _operand(weight), weight.layout.dim == 0, _SCALE_KINDS[dtype], rows)
-        dense, quantized = product.dense, product.quantized
-        count_threads, address_of = torch.get_num_threads, Tensor.data_ptr
-        tensors, addresses, choice = weight.tensors(), weight.handle[0], get_choice()
+        plan = plan_for_new(layout)
+        codes, *parts = [
+            _torch.empty_strided_cpu(size, strides, dtype) for size, strides, _, dtype in plan.windows or ()
+        ]
+        out = Packed(layout, codes, dict(zip(plan.names, parts, strict=False)), plan)
+        operand, (native_rule, carry) = _native_plan(plan, out).bind(_addresses(out)), _rule(rule, fmt.element)
+        self._kernels.quantize(to_dlpack(values), operand, native_rule, carry, (), None, torch.get_num_threads())
+        return out
 
-        def run(x: Any, out: Tensor, bias: Tensor | None) -> Tensor | None:
-            if get_choice() is not choice or [*map(address_of, tensors)] != addresses:
-                return None
-            addend = 0 if bias is None else bias.data_ptr()
-            if type(x) is not Packed:
-                dense(x.data_ptr(), out.data_ptr(), addend, count_threads())
-            elif x.layout.dim == len(x.layout.grid) - 1:
-                quantized(_operand(x), out.data_ptr(), addend, count_threads())
-            else:
-                return None
-            return out
+    def linear_plan(self, base: Packed, view: Geometry) -> Plan:
+        """The plan for a matrix view of a weight. Its `native` stays None if `linear` cannot use it."""
+        plan = plan_for(base, view)
+        if plan.native is None and plan.windows is not None and base.codes.is_cpu and 0 not in view.size:
+            _native_plan(plan, base, view)
+        return plan
 
-        return run
+    def linear(
+        self,
+        x: Tensor | Packed,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        plan: Plan,
+        weight: Sequence[Tensor],
+        bias: Tensor | None,
+    ) -> Tensor | None:
+        """`F.linear` from bare addresses, or None if that cannot serve. `weight` holds the tensors of the base.
+
+        The caller has checked the shapes, and that dense tensors are plain ones of this dtype, with a contiguous bias.
+        """
+        n, rows = plan.geometry.size[0], shape[0] if len(shape) == 2 else math.prod(shape[:-1])
+        if plan.native is None or not 0 < rows < TILE_ROWS or dtype is torch.float64:
+            return None
+        if not isinstance(x, Packed):
+            x = x.contiguous()
+            address, operand = x.data_ptr(), None
+        elif x.layout.dim == len(shape) - 1:
+            address, operand = 0, _operand(x)
+        else:
+            return None
+        if len(shape) == 2:
+            out = _torch.empty_strided_cpu((rows, n), (n, 1), dtype)
+        else:
+            out = _torch.empty_strided_cpu(size := (*shape[:-1], n), row_major_strides(size), dtype)
+        self._kernels.linear(
+            plan.native,
+            [*map(Tensor.data_ptr, weight)],
+            plan.layout.dim == 0,
+            _SCALE_KINDS[dtype],
+            rows,
+            address,
+            operand,
+            out.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
 
     def dequantize(self, packed: Packed, out: Tensor) -> None:
         if packed.layout.dim != out.ndim - 1:

@@ -18,6 +18,8 @@ from . import reference
 class Backend(Protocol):
     """The kernel interface. Callers have checked the arguments, and no output is empty."""
 
+    instruction_set: str | None  # None unless it is the cpu backend
+
     def amax(self, values: Tensor) -> Tensor:
         """The largest magnitude, or NaN, as a float32 scalar."""
 
@@ -61,7 +63,6 @@ class BackendInfo(NamedTuple):
 
 
 _chosen: ContextVar[Backend | None] = ContextVar("blocktensor_backend", default=None)
-chosen_backend = _chosen.get  # None outside any `with` block
 
 
 @cache
@@ -118,8 +119,8 @@ def backend_info(device: torch.device | str = "cpu") -> BackendInfo:
         A named tuple of `name` and `instruction_set`, which prints as `cpu (avx2)`, for example.
     """
     chosen = backend_for(torch.empty(0, dtype=torch.uint8, device=device))
-    if instruction_set := getattr(chosen, "instruction_set", None):
-        return BackendInfo("cpu", instruction_set)
+    if chosen.instruction_set:
+        return BackendInfo("cpu", chosen.instruction_set)
     return BackendInfo("reference" if chosen is reference else "triton")
 
 

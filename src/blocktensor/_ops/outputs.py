@@ -12,6 +12,7 @@ from .._errors import ArgumentTypeError, ArgumentValueError
 from .._packed import Layout
 from .._tensor.core import BlockTensor, is_traced, stride_order, wrap
 from .._tensor.layouts import default_grid
+from .._tensor.operands import operand
 from .declare import Op, Result, tensors_in
 from .table import Table
 from .writes.apply import check_writable, write
@@ -27,7 +28,11 @@ def _dequantize_kernel(tensor: BlockTensor, dtype: torch.dtype, out: Tensor) -> 
     _kernels.dequantize(tensor._packed, out if out.ndim else out[None])
 
 
-DEQUANTIZE = TABLE.op("dequantize", _dequantize_meta, _dequantize_kernel)
+def _trace_dequantize(tensor: BlockTensor, dtype: torch.dtype) -> Tensor:
+    return torch.ops.blocktensor.dequantize.packed(*operand(tensor), dtype)
+
+
+DEQUANTIZE = TABLE.op("dequantize", _dequantize_meta, _dequantize_kernel, _trace_dequantize)
 
 
 def reallocate(op: str, tensor: BlockTensor, shape: Sequence[int], layout: Layout | None = None) -> None:

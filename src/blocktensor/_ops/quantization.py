@@ -1,7 +1,6 @@
 """`quantize` and `dequantize`. Gradients pass straight through both."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from .._grid.strided import Geometry
 from .._packed import Layout, Packed
 from .._tensor.core import BlockTensor, check_dtype, wrap_plainly
 from .._tensor.layouts import layout_for
+from .._tensor.operands import describe
 from .._tensor.pieces import PieceReader
 from .declare import Result
 from .outputs import DEQUANTIZE, check_no_gradient, mark_written, prepare
@@ -39,7 +39,16 @@ def _quantize_kernel(
     _kernels.quantize(values if values.ndim else values[None], out, rule, importance)
 
 
-_QUANTIZE = TABLE.op("quantize", _quantize_meta, _quantize_kernel)
+def _trace_quantize(
+    values: Tensor, layout: Layout, rule: str, dtype: torch.dtype, importance: Tensor | None
+) -> list[Tensor] | None:
+    if isinstance(values, BlockTensor):
+        return None
+    description = describe(layout, Geometry.row_major(layout.shape), values.ndim, dtype)
+    return torch.ops.blocktensor.quantize.packed(values, description, rule, importance)
+
+
+_QUANTIZE = TABLE.op("quantize", _quantize_meta, _quantize_kernel, _trace_quantize)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -87,28 +96,20 @@ def quantize(
     fmt = get_format("quantize", format)
     if importance is not None:
         importance = _checked_importance(importance, tensor, scale_rule)
-    if torch.compiler.is_dynamo_compiling():
-        # Dynamo stops at a dispatcher op, and leaves what is behind it to the tracer that knows subclasses.
+    if torch.compiler.is_dynamo_compiling() or _torch.is_exporting_python():
+        # These tracers stop at a dispatcher op, and leave what is behind it to the tracer that knows subclasses.
         blocks = [block_size] if isinstance(block_size, int) else block_size
         record = (fmt.name, fmt.element, fmt.block_size, fmt.scale_dtype, fmt.scale_rule)
         if out is None:
-            return torch.ops.blocktensor.quantize(tensor, *record, blocks, scale_rule, importance)
+            return torch.ops.blocktensor.quantize.default(tensor, *record, blocks, scale_rule, importance)
         torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, importance, out)
         return out
     is_usual = block_size is None and scale_rule is None and out is None and type(tensor) is Tensor
-    if is_usual and _torch.may_skip_dispatch(tensor) and _torch.is_plain_cpu(tensor) and tensor.is_contiguous():
-        run, geometry = _short_path(_kernels.cpu_backend(), fmt, tensor.shape, tensor.dtype)
-        if run:
-            return wrap_plainly(run(tensor), geometry, tensor.dtype)
+    if is_usual and _torch.may_skip_dispatch(tensor) and _torch.is_plain_cpu(tensor):
+        layout = layout_for("quantize", fmt, tensor.shape, None)
+        if packed := _kernels.quantize_small(tensor, layout, fmt.scale_rule):
+            return wrap_plainly(packed, packed.plan.geometry, tensor.dtype)
     return _quantize(tensor, fmt, block_size, scale_rule, importance, out)
-
-
-@lru_cache(maxsize=256)
-def _short_path(backend: Any, fmt: Format, shape: torch.Size, dtype: torch.dtype) -> tuple[Any, Geometry]:
-    """For activations, which take a few microseconds to round."""
-    is_small = shape and 0 < shape.numel() <= pieces.PIECE
-    run = is_small and _kernels.bind_quantize(backend, layout_for("quantize", fmt, shape, None), dtype)
-    return run, Geometry.row_major(shape)
 
 
 def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Tensor:

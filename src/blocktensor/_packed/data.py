@@ -20,10 +20,8 @@ class Packed:
     layout: Layout
     codes: Tensor
     parts: dict[str, Tensor]
-    # A backend's checked handle on these buffers, kept because small products are dominated by set-up.
-    handle: Any = field(default=None, repr=False)
-    # Views of these buffers by geometry, kept because each `w.t()` and `experts[i]` is a new tensor.
-    views: dict[Any, "Packed"] = field(default_factory=dict, repr=False)
+    # Its entry in the cache of `_kernels/plans.py`, once looked up. It depends on nothing that can change.
+    plan: Any = field(default=None, repr=False)
 
     @staticmethod
     def blank_codes(layout: Layout, device: torch.device) -> Tensor:

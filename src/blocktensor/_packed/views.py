@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from .. import _torch
 from .._grid import counts, pieces
 from .._grid.axis import cut_grid, elements_of
 from .._grid.strided import Geometry, Placement, place, source_blocks, view_grid
@@ -16,7 +15,6 @@ from .data import Packed
 from .layout import Layout
 from .places import as_index, codes_at
 
-_BYTES_PER_VIEW = 1 << 17  # a kept view takes about 10 kB
 _UNPACKED_PER_CODE = 8  # unpacking so many adjacent codes takes about as long as fetching one by its coordinates
 
 
@@ -47,22 +45,6 @@ def _streamed_dim(base: Layout, view: Geometry) -> int | None:
         if strides[dim] == 1 and all(stride % group == 0 for other, stride in strides.items() if other != dim):
             return dim
     return None
-
-
-def kept_view(base: Packed, geometry: Geometry) -> tuple[Packed, bool]:
-    """As `view_packed`, and whether the result shares the base's memory, so that it may be kept.
-
-    A copy may not: a compiled graph writes to the parts without a word, and it would go stale.
-    """
-    if (view := base.views.get(geometry)) is not None:
-        return view, True
-    view = view_packed(base, geometry)
-    pairs = zip(view.tensors(), base.tensors(), strict=True)
-    is_shared = all(a.untyped_storage() is b.untyped_storage() for a, b in pairs)
-    has_room = len(base.views) < 2 + base.codes.numel() // _BYTES_PER_VIEW
-    if is_shared and has_room and view is not base and type(view.codes) is Tensor and not _torch.in_dispatch_mode():
-        base.views[geometry] = view
-    return view, is_shared
 
 
 def view_packed(base: Packed, view: Geometry) -> Packed:

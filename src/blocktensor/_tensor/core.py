@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -15,14 +16,14 @@ from .. import _torch
 from .._errors import ArgumentValueError
 from .._formats import Format
 from .._grid.strided import Geometry, row_major_strides
-from .._packed import Layout, Packed
-from .._packed.views import kept_view, view_layout
+from .._kernels import view_of
+from .._packed import OUTER_PARTS, Layout, Packed
+from .._packed.views import view_layout
 from .printing import describe
 
 LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 serials = itertools.count()
-_LINEAR = F.linear
 
 # These would round their own intermediate values. Eager calls catch such functions in the act; compiled ones cannot.
 _WRITE_TO_THEIR_OWN_COPY = (
@@ -74,6 +75,9 @@ class Holder:
             self.packed, self.unpadded = packed, None
 
 
+_ATTRIBUTES = {name: f"_{name}" for name in ("scale", "zero_point", "offset", *OUTER_PARTS)}
+
+
 def _inner(name: str) -> Any:
     """A part of the holder as an attribute, which is how torch.compile reaches it."""
     return property(lambda self: self._holder.packed.parts[name])
@@ -89,8 +93,6 @@ class BlockTensor(Tensor):
 
     _holder: Holder
     _known_geometry: Geometry | None = None
-    _derived: tuple[Packed, Packed] | None = None  # the holder's data, and this view of it
-    _linear_plan: Callable[..., Tensor | None] | None = None  # see _ops/short_linear.py
 
     # Set by `blocktensor._install`, since the ops are in a higher layer.
     _call_function: ClassVar[Callable[..., Any]]
@@ -107,10 +109,6 @@ class BlockTensor(Tensor):
                 args = [arg.dequantize() if isinstance(arg, BlockTensor) else arg for arg in args]
             with torch._C.DisableTorchFunctionSubclass():  # dynamo knows it only by this name
                 return func(*args, **(kwargs or {}))
-        if func is _LINEAR and not kwargs and type(args[1]) is BlockTensor:
-            plan = args[1]._linear_plan
-            if plan is not None and (result := plan(*args)) is not None:
-                return result
         with _torch.without_torch_function():
             return BlockTensor._call_function(func, args, kwargs or {})
 
@@ -135,12 +133,7 @@ class BlockTensor(Tensor):
     @property
     def _packed(self) -> Packed:
         """The values as kernels read them. It may be a copy, so writes go to the holder."""
-        base, derived = self._holder.packed, self._derived
-        if derived is not None and derived[0] is base:
-            return derived[1]
-        view, is_shared = kept_view(base, self._geometry)
-        self._derived = (base, view) if is_shared else None
-        return view
+        return view_of(self._holder.packed, self._geometry)
 
     def _rebind(self, source: "BlockTensor") -> None:
         """Become another alias of `source`."""
@@ -149,11 +142,11 @@ class BlockTensor(Tensor):
         self._forget_geometry()
 
     def _forget_geometry(self) -> None:
-        self._known_geometry = self._derived = self._linear_plan = None
+        self._known_geometry = None
 
     def _part(self, name: str) -> Tensor | None:
         part = self._packed.parts.get(name)
-        return part if part is None or self.ndim else part[0]
+        return None if part is None else part.detach() if self.ndim else part[0]
 
     @property
     def format(self) -> Format:
@@ -187,7 +180,7 @@ class BlockTensor(Tensor):
         plain = packed.layout._replace(dim=len(packed.layout.grid) - 1, start=0)
         if packed.layout != plain or (packed is not self._holder.packed and plain.shape[-1] * plain.format.bits % 8):
             packed = packed.clone(plain)
-        return packed.codes if self.ndim else packed.codes[0]
+        return packed.codes.detach() if self.ndim else packed.codes[0]
 
     @property
     def scale(self) -> Tensor:
@@ -297,13 +290,13 @@ class BlockTensor(Tensor):
 
     # What torch.compile needs.
 
-    _codes = property(lambda self: self._holder.packed.codes)
+    _codes = property(attrgetter("_holder.packed.codes"))
     _scale, _zero_point, _offset = _inner("scale"), _inner("zero_point"), _inner("offset")
     _outer_scale, _outer_divisor = _inner("outer_scale"), _inner("outer_divisor")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         packed = self._holder.packed
-        return ["_codes", *(f"_{name}" for name in packed.parts)], (packed.layout, self._geometry, self.dtype)
+        return ["_codes", *map(_ATTRIBUTES.__getitem__, packed.parts)], (packed.layout, self._geometry, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "BlockTensor":
@@ -346,7 +339,7 @@ def wrap(packed: Packed, dtype: torch.dtype, order: Sequence[int] | None = None,
 def wrap_plainly(packed: Packed, geometry: Geometry, dtype: torch.dtype) -> BlockTensor:
     """As `wrap`, with less set-up now and on first use. `geometry` is the row-major one."""
     tensor = attach(Holder(packed), *geometry, dtype)
-    tensor._known_geometry, tensor._derived = geometry, (packed, packed)
+    tensor._known_geometry = geometry
     return tensor
 
 

@@ -16,7 +16,7 @@ from .parts import check_parts
 
 VERSION = 1
 _OP = "loading a BlockTensor"
-_OWN_ATTRIBUTES = ("_holder", "_known_geometry", "_derived", "_linear_plan")
+_OWN_ATTRIBUTES = ("_holder", "_known_geometry")
 
 
 def reduce_holder(holder: Holder) -> tuple[Any, ...]:

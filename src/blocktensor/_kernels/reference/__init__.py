@@ -11,6 +11,8 @@ from ..._packed.places import codes_along
 from .rules import Blocks, encode_blocks
 from .search import encode_searched
 
+instruction_set: str | None = None
+
 
 def amax(values: Tensor) -> Tensor:
     return torch.maximum(-values.amin(), values.amax()).abs().float()

@@ -22,6 +22,7 @@ __all__ = ["amax", "copy_codes", "dequantize", "gather", "matmul", "move_records
 
 _DENSE = (torch.float32, torch.bfloat16, torch.float16)
 _SMALL_BATCH = 4
+instruction_set: str | None = None
 _LONGEST = 1 << 26  # along one dim, so that positions in bits fit in 32; offsets of rows have 64
 
 

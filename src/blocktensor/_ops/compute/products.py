@@ -11,9 +11,9 @@ from ..._errors import ArgumentTypeError
 from ..._grid import pieces
 from ..._grid.strided import Geometry
 from ..._packed import Packed
-from ..._packed.views import kept_view
 from ..._tensor import BlockTensor
 from ..._tensor.core import relabel
+from ..._tensor.operands import operand
 from ..._torch import OpOverload
 from ..declare import Result
 from ..outputs import DEQUANTIZE, deliver
@@ -76,7 +76,7 @@ def _activations(a: Tensor) -> Any:
 def _weight(b: Any, index: int = 0) -> Packed:
     """`b.mT` or `b[index].mT` of a quantized tensor, without the cost of making those views."""
     size, stride, offset = b._geometry
-    return kept_view(b._holder.packed, Geometry(size[:-3:-1], stride[:-3:-1], offset + index * stride[0]))[0]
+    return _kernels.view_of(b._holder.packed, Geometry(size[:-3:-1], stride[:-3:-1], offset + index * stride[0]))
 
 
 def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, beta: float, out: Tensor) -> None:
@@ -101,7 +101,20 @@ def _product_kernel(a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, bet
             out[batch] = result if bias is None or not beta else result + bias[batch].to(right.dtype) * beta
 
 
-_PRODUCT = TABLE.op("product", _product_meta, _product_kernel)
+def _trace_product(
+    op: str, ranks: tuple[int, int], a: Tensor, b: Tensor, bias: Tensor | None, alpha: float, beta: float
+) -> Tensor | None:
+    """What `F.linear` decomposes into is put together again."""
+    has_plain_bias = bias is None or (bias.shape == b.shape[1:] and not isinstance(bias, BlockTensor))
+    if not (isinstance(b, BlockTensor) and ranks == (2, 2) and alpha == beta == 1 and has_plain_bias):
+        return None
+    weight = operand(b, b._geometry.transposed())
+    if not isinstance(a, BlockTensor):
+        return torch.ops.blocktensor.linear.default(a, *weight, bias)
+    return None if _is_the_weight(a, b) else torch.ops.blocktensor.linear.quantized(*operand(a), *weight, bias)
+
+
+_PRODUCT = TABLE.op("product", _product_meta, _product_kernel, _trace_product)
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}
 _RANKS_WITH_BIAS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 
@@ -175,7 +188,13 @@ def _grouped_kernel(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> None:
     out[edges[-1] :] = 0
 
 
-_GROUPED = TABLE.op("grouped_mm", _grouped_meta, _grouped_kernel)
+def _trace_grouped(a: Tensor, b: Tensor, ends: Tensor) -> Tensor | None:
+    if isinstance(a, BlockTensor) or not isinstance(b, BlockTensor):
+        return None
+    return torch.ops.blocktensor.grouped_mm.default(a, *operand(b), ends)
+
+
+_GROUPED = TABLE.op("grouped_mm", _grouped_meta, _grouped_kernel, _trace_grouped)
 
 
 @TABLE.handles("kernel", aten._grouped_mm.default)
@@ -209,7 +228,11 @@ def _embedding_kernel(table: BlockTensor, index: Tensor, out: Tensor) -> None:
         out.copy_(rows)
 
 
-_EMBEDDING = TABLE.op("embedding", _embedding_meta, _embedding_kernel)
+def _trace_embedding(table: BlockTensor, index: Tensor) -> Tensor:
+    return torch.ops.blocktensor.embedding.default(index, *operand(table))
+
+
+_EMBEDDING = TABLE.op("embedding", _embedding_meta, _embedding_kernel, _trace_embedding)
 
 
 @TABLE.handles("kernel", aten.embedding.default)
