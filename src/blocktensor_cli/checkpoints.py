@@ -68,7 +68,7 @@ def _finish(args: argparse.Namespace, destination: Any, notes: list[str]) -> Non
 
 def _quantize(args: argparse.Namespace) -> None:
     from blocktensor._checkpoint.reader import open_model
-    from blocktensor._commands.model_files import quantize_files
+    from blocktensor._models.files.quantize import quantize_files
     from blocktensor._models.quantize.choices import Choices
 
     choices = Choices("the options", args.format, args.block_size, args.scale_rule, args.skip)
@@ -95,7 +95,7 @@ def _shard(args: argparse.Namespace) -> None:
     if args.ranks > _MAX_RANKS:
         raise ValueError(f"--ranks is {args.ranks}; use at most {_MAX_RANKS}")
     from blocktensor._checkpoint.reader import open_model
-    from blocktensor._commands.model_files import shard_files
+    from blocktensor._models.files.shard import shard_files
 
     destination = _destination(args)
     shard_files(open_model(args.source), destination, args.ranks)

@@ -66,8 +66,8 @@ def _generate(args: argparse.Namespace, mesh: Any) -> None:
 
     from blocktensor._models.generate import engine
     from blocktensor._models.hf import loading
-    from blocktensor._models.quantize.quantizer import parameter_bytes
     from blocktensor._models.quantize.summary import format_size
+    from blocktensor._models.weights import parameter_bytes
 
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

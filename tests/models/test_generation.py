@@ -15,7 +15,7 @@ from torch import nn
 import blocktensor as bt
 from blocktensor._kernels import cpu
 from blocktensor._models.generate import engine, scope
-from blocktensor._models.quantize.quantizer import parameter_bytes
+from blocktensor._models.weights import parameter_bytes
 from blocktensor._packed import Packed
 
 from ..helpers import failure, run

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 import blocktensor as bt
 from blocktensor._checkpoint.reader import open_model
 from blocktensor._models.hf import loading
-from blocktensor._models.quantize.quantizer import parameter_bytes
+from blocktensor._models.weights import parameter_bytes
 
 from ..commands.test_cli import COMMAND
 from ..helpers import ROOT, assert_same_bits, run

@@ -14,19 +14,13 @@ from .._packed import Layout, Packed
 from .._packed.blocks import resample
 from .._packed.codec import decode_scale
 from .._tensor import BlockTensor
+from .._weights.fusion import FUSED_GROUPS
 from .entries import Checkpoint, Entry, leaf_of, module_of
 
 # Matrices that servers do not run through their quantized linear layers.
 _NOT_LINEAR = re.compile(
     r"(.*\.)?(\w*embed(ding)?s?|embed_\w+|token_embd|wte|wpe|shared|relative_attention_bias|lm_head|output"
     r"|gate|router(\.\w+)?|shared_expert_gate)"
-)
-# Linear layers that vLLM joins into one.
-FUSED_GROUPS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
 )
 _FUSED = {member: group for group in FUSED_GROUPS for member in group}
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._formats import Format, dtype_name
+from .._weights.recipe import Recipe
+from .._weights.rounding import Rounding
 from .conventions import block_fp8, compressed_tensors_target, dense, native
 from .entries import (
     INPUT_SCALES,
@@ -25,7 +27,7 @@ from .files.fields import MAX_TENSORS, json_bytes
 from .files.locate import CONFIG, INDEX, WEIGHT_SUFFIXES, WEIGHTS, numbered
 from .files.output import check_output, staged
 from .files.side_files import write_side_files
-from .requantize import Rounding, rounded
+from .requantize import fitted_recipes, quantized_entries
 from .safetensors.sink import Sink
 from .target import Notes, Target
 
@@ -81,15 +83,16 @@ def write_checkpoint(
     source: Checkpoint,
     destination: Destination,
     *,
-    weights: Mapping[str, bool] | None = None,
-    rounding: Rounding | None = None,
-    improve: Callable[[dict[str, Entry]], dict[str, Entry]] | None = None,
+    recipes: Mapping[str, Recipe] | None = None,
+    quantize: Callable[[Mapping[str, Entry], Mapping[str, Recipe]], dict[str, Entry]] = quantized_entries,
     requantize: Format | None = None,
 ) -> list[str]:
     """Write `source`, and return notes for the user.
 
-    `weights` are rounded by `rounding`, as `rounded` describes, and `improve` may put others of the same layouts in
-    their place. Other tensors are rounded to `requantize` if they do not fit.
+    Args:
+        recipes: for the weights to quantize on the way, by name.
+        quantize: makes their new entries, from the source's entries and the recipes as fitted to the convention.
+        requantize: the format for other quantized tensors that the convention cannot hold. Without it they are refused.
     """
     destination = destination.checked()
     for name in filter(_SURROGATE.search, source.entries):
@@ -102,10 +105,10 @@ def write_checkpoint(
             target: Target = Gguf(source, notes)
         else:
             target = _TARGETS[destination.convention or ""](source, notes)
-        fresh = rounded(target, source.entries, weights, rounding) if weights and rounding else {}
-        if weights and not fresh:
+        fitted = fitted_recipes(target, source.entries, recipes) if recipes else {}
+        if recipes and not fitted:
             raise CheckpointError(f"no weight can be quantized ({notes.lines()[0]}); choose another target or format")
-        entries = natural_order(_fitted(target, improve(fresh) if improve else fresh, requantize))
+        entries = natural_order(_fitted(target, quantize(source.entries, fitted), requantize))
         if len(entries) > MAX_TENSORS // 5:
             raise CheckpointError(f"there are {len(entries)} tensors; save at most {MAX_TENSORS // 5} together")
         if destination.convention == GGUF:
@@ -145,7 +148,8 @@ def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) 
         if requantize is None:
             raise refusal(name, target.name, reason)
     if requantize is not None and misfits:
-        again = rounded(target, entries, dict.fromkeys(misfits, False), Rounding(requantize))
+        recipes = dict.fromkeys(misfits, Recipe(Rounding(requantize)))
+        again = quantized_entries(entries, fitted_recipes(target, entries, recipes))
         entries |= again
         fresh = fresh | again
         for name in again:

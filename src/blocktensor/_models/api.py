@@ -14,7 +14,7 @@ from .._tensor.core import check_dtype
 from .corpus.text import calibration_windows, read_text, tokenize
 from .quantize.activations import round_inputs
 from .quantize.choices import Choices
-from .quantize.quantizer import quantize_in_place
+from .quantize.in_memory import quantize_in_place
 from .quantize.summary import Summary
 from .weights import is_pretrained_model
 

@@ -12,9 +12,9 @@ import torch
 import wrapt
 from torch import Tensor, nn
 
-from .._checkpoint.requantize import Rounding
 from .._tensor import BlockTensor
-from .quantize.quantizer import quantize_weight
+from .._weights.recipe import Recipe
+from .._weights.rounding import Rounding
 
 
 def _slot(layer: Any) -> tuple[nn.Module, str]:
@@ -65,7 +65,7 @@ def merge_lora(model: Any, *, requantize: bool = False) -> nn.Module:
 def _rounded_like(old: BlockTensor, values: Tensor) -> Tensor:
     is_transposed = old._layout.dim != old.ndim - 1
     block_size = (old.mT if is_transposed else old).block_size[-2:]  # type: ignore[attr-defined]
-    return quantize_weight(values, is_transposed, Rounding(old.format, block_size))
+    return Recipe(Rounding(old.format, block_size), is_transposed).apply(values)
 
 
 def _squared_distance(a: Tensor, b: Tensor) -> float:

@@ -34,6 +34,12 @@ def is_pretrained_model(model: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
+def parameter_bytes(model: nn.Module) -> int:
+    """The size of the parameters in this process. Of a DTensor, only the local shard counts."""
+    parameters = (parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+    return sum((each.to_local() if hasattr(each, "to_local") else each).nbytes for each in parameters)
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches the dotted name, or a run of its components."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -19,8 +19,8 @@ from ..api import quantize_model
 from ..generate import engine
 from ..hf import loading
 from ..hf.defaults import standard_defaults
-from ..quantize.quantizer import parameter_bytes
 from ..quantize.summary import Summary
+from ..weights import parameter_bytes
 
 ORIGINAL = "original"
 _RUNS_PER_WINDOW = 4  # neighbouring tokens are not independent, so the standard error is that of the means of runs

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._checkpoint.target import FUSED_GROUPS
 from ..._tensor import BlockTensor
+from ..._weights.fusion import FUSED_GROUPS
 from ..quantize.activations import rounder_of
 
 

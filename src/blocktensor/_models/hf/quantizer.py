@@ -16,8 +16,8 @@ from ..._checkpoint.safetensors.stored import Pool
 from ..._checkpoint.target import Notes
 from ..._formats import Format
 from ..._tensor import BlockTensor
+from ..._weights.recipe import Recipe
 from ..quantize.choices import Choices
-from ..quantize.quantizer import quantize_weight
 from ..weights import Weight, find_weights
 from . import internals
 
@@ -103,14 +103,12 @@ class BlockTensorQuantizer(HfQuantizer):
         self.activation_scales: dict[str, Tensor] = {}  # carried from the file that was loaded to those that are saved
         # While a model loads.
         self.stored: dict[str, Entry] = {}
-        self._weights: dict[str, tuple[Weight, Any]] = {}
+        self._weights: dict[str, tuple[Weight, Recipe]] = {}
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not self.pre_quantized:
-            choices, weights = self.quantization_config._choices(), find_weights(model)  # type: ignore[attr-defined]
-            choices.warn_of_unused(weights)
-            chosen = [(weight, rounding) for weight in weights if (rounding := choices.of(weight))]
-            self._weights = {name: (weight, rounding) for weight, rounding in chosen for name in weight.names}
+            chosen = self.quantization_config._choices().choose(find_weights(model))  # type: ignore[attr-defined]
+            self._weights = {name: (weight, recipe) for weight, recipe in chosen for name in weight.names}
         elif files := kwargs.get("checkpoint_files"):
             with raised_by("from_pretrained"):
                 entries, ties = untied(native.read(Pool([Path(file) for file in files])))
@@ -132,13 +130,13 @@ class BlockTensorQuantizer(HfQuantizer):
     def quantize(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self._weights:
             return tensor
-        weight, rounding = self._weights[name]
+        weight, recipe = self._weights[name]
         if tensor.shape != weight.parameter.shape:
             raise ValueError(
                 f"from_pretrained: {name} has shape {tuple(tensor.shape)}, but the model's config gives "
                 f"{tuple(weight.parameter.shape)}; use the checkpoint's own config"
             )
-        return quantize_weight(tensor, weight.is_transposed, rounding)
+        return recipe.apply(tensor)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         if not self.stored:

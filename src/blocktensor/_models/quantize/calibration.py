@@ -1,7 +1,9 @@
-"""Running sample inputs through a model layer by layer, to learn the inputs of each weight.
+"""Running sample inputs through a model layer by layer, to collect the Hessian of each weight's inputs for GPTQ.
 
-Each sample runs the model's own `forward` in a coroutine, which waits at the door of each layer that is still to be
-quantized. So any module works, and only one layer's statistics exist at a time.
+A layer must be calibrated on the outputs of the quantized layers before it, but only the model's own `forward` knows
+how its layers connect. So each sample runs that `forward` in a coroutine (a greenlet), which a pre-hook suspends before
+each layer that is still to be quantized. The layer runs once on the suspended inputs to collect its Hessians, is
+quantized, and runs again when the coroutines resume. Any module works, and only one layer's Hessians exist at a time.
 """
 
 import contextvars
@@ -19,28 +21,31 @@ from torch.overrides import TorchFunctionMode
 from ... import _torch
 from ..weights import Weight, is_pretrained_model
 from .activations import PRODUCTS
-from .gptq import Moments
+from .gptq import Hessian
 
-# The places of the input and the weight among the arguments of each product.
+# Each sample is a tensor, or a tuple, list or dict of the model's arguments. A lone tensor or dict is one sample.
+Samples = Iterable[object]
+
+# The positions of the input and the weight among the arguments of each matmul function.
 _PLACES = {**dict.fromkeys(PRODUCTS, (0, 1)), torch.addmm: (1, 2)}
 
 
 class _Observer(TorchFunctionMode):
-    """Adds up the moments of what is multiplied by some weights, or by their experts."""
+    """Intercepts the matmuls of some weights, and accumulates a Hessian for each matrix or expert."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         super().__init__()
         parameters = [weight.parameter for weight in weights]
-        self.moments = {id(p): [Moments() for _ in range(len(p) if p.ndim == 3 else 1)] for p in parameters}
-        self._last: tuple[Tensor, Tensor] | None = None  # q, k and v have one input
+        self.hessians = {id(p): [Hessian() for _ in range(len(p) if p.ndim == 3 else 1)] for p in parameters}
+        self._last: tuple[Tensor, Tensor] | None = None  # the last input and its xᵀx, which q, k and v share
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _PLACES and len(args) > _PLACES[func][1]:
             x, weight = (args[place] for place in _PLACES[func])
-            if moments := self.moments.get(id(weight)) or self.moments.get(id(_torch.base_of(weight))):
+            if hessians := self.hessians.get(id(weight)) or self.hessians.get(id(_torch.base_of(weight))):
                 self._observe(
-                    moments,
+                    hessians,
                     x,
                     weight,
                     kwargs.get("offs", args[2] if func in _torch.GROUPED_PRODUCTS and len(args) > 2 else None),
@@ -52,23 +57,23 @@ class _Observer(TorchFunctionMode):
                 and x.dtype.itemsize == 2
                 and not _torch.cpu_has("avx512_bf16")
             ):
-                # Without the processor's help, 16-bit products are many times slower.
+                # Without AVX512-BF16, a 16-bit matmul is many times slower than a float32 one.
                 return F.linear(
                     x.float(), weight.float(), *(arg if arg is None else arg.float() for arg in args[2:])
                 ).to(x.dtype)
         return func(*args, **kwargs)
 
-    def _observe(self, moments: list[Moments], x: Tensor, weight: Tensor, ends: Tensor | None) -> None:
+    def _observe(self, hessians: list[Hessian], x: Tensor, weight: Tensor, ends: Tensor | None) -> None:
         if ends is not None:
-            shares: Iterable[tuple[Moments, Tensor]] = zip(
-                moments, (x[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])), strict=True
+            shares: Iterable[tuple[Hessian, Tensor]] = zip(
+                hessians, (x[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])), strict=True
             )
         elif weight.ndim == 3:
-            shares = zip(moments, x.unbind(-3), strict=True) if x.shape[-3:-2] == (len(moments),) else ()
+            shares = zip(hessians, x.unbind(-3), strict=True) if x.shape[-3:-2] == (len(hessians),) else ()
         else:
             base = _torch.base_of(weight)
-            expert = (weight.storage_offset() - base.storage_offset()) // base.stride(0) if len(moments) > 1 else 0
-            shares = [(moments[expert], x)]
+            expert = (weight.storage_offset() - base.storage_offset()) // base.stride(0) if len(hessians) > 1 else 0
+            shares = [(hessians[expert], x)]
         for own, inputs in shares:
             if self._last is None or self._last[0] is not inputs:
                 rows = inputs.reshape(-1, inputs.shape[-1]).float()
@@ -79,7 +84,7 @@ class _Observer(TorchFunctionMode):
 
 
 def _layers(module: nn.Module, owners: set[nn.Module], is_item: bool = False) -> Iterator[nn.Module]:
-    """The items of the innermost stacks of layers, and the modules with weights that are in no stack."""
+    """The units to calibrate one at a time: the items of the innermost `ModuleList`s, and `owners` outside those."""
     inner = [each for name, each in module.named_modules() if name and "expert" not in name]
     has_stack = any(isinstance(each, nn.ModuleList) for each in inner) or isinstance(
         module, (nn.ModuleList, nn.ModuleDict)
@@ -91,12 +96,12 @@ def _layers(module: nn.Module, owners: set[nn.Module], is_item: bool = False) ->
             yield from _layers(child, owners, isinstance(module, nn.ModuleList))
 
 
-def _calls(op: str, model: Any, samples: Any) -> list[tuple[Sequence[Any], dict[str, Any]]]:
+def _calls(op: str, model: Any, samples: Samples) -> list[tuple[Sequence[Any], dict[str, Any]]]:
     if not isinstance(samples, Iterable):
         raise TypeError(
             f"{op}: calibration is a {type(samples).__name__}; pass a list of inputs, or a text file's path"
         )
-    # A cache would be filled twice, as each layer runs twice.
+    # Each layer runs twice, so a KV cache would be filled twice.
     fixed = (
         {"use_cache": False}
         if is_pretrained_model(model) and hasattr(model.config.get_text_config(), "use_cache")
@@ -114,11 +119,11 @@ def _calls(op: str, model: Any, samples: Any) -> list[tuple[Sequence[Any], dict[
 
 
 def in_order_of_use(
-    op: str, model: nn.Module, weights: Sequence[Weight], samples: Any
-) -> Generator[tuple[Weight, list[Moments] | None], None, None]:
-    """Each weight, with the moments of its inputs if it has any. Replace it before asking for the next.
+    op: str, model: nn.Module, weights: Sequence[Weight], samples: Samples | None
+) -> Generator[tuple[Weight, list[Hessian] | None], None, None]:
+    """Yield each weight with its Hessians, or with None if it is an embedding or no matmul was seen to use it.
 
-    Later layers then see the errors of earlier ones.
+    The caller must replace each weight before it asks for the next, so that later layers see its quantization error.
     """
     if samples is None:
         yield from ((weight, None) for weight in weights)
@@ -161,18 +166,18 @@ def in_order_of_use(
                     layer(*(arg.clone() if type(arg) is Tensor else arg for arg in args), **kwargs)
             for weight in own:
                 del pending[id(weight)]
-                yield weight, _checked(op, weight, observer.moments.pop(id(weight.parameter)))
+                yield weight, _checked(op, weight, observer.hessians.pop(id(weight.parameter)))
             for index in arrived if pending else ():
                 stops[index] = runners[index].switch()
         yield from ((weight, None) for weight in pending.values())
 
 
-def _checked(op: str, weight: Weight, moments: list[Moments]) -> list[Moments] | None:
+def _checked(op: str, weight: Weight, hessians: list[Hessian]) -> list[Hessian] | None:
     depth = weight.parameter.shape[-2 if weight.is_transposed else -1]
-    totals = [each.total for each in moments if each.total is not None]
+    totals = [each.total for each in hessians if each.total is not None]
     if not all(bool(total.isfinite().all()) for total in totals):
         raise ValueError(
             f"{op}: the inputs of {weight.names[0]} hold NaN or Inf; check the samples and the earlier weights, or use "
             "a float32 model, which `blocktensor convert --dtype float32` makes of a checkpoint"
         )
-    return moments if totals and all(len(total) == depth for total in totals) else None
+    return hessians if totals and all(len(total) == depth for total in totals) else None

@@ -3,14 +3,15 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..._checkpoint.requantize import Rounding
 from ..._formats import Format, check_rule, get_format
 from ..._tensor.layouts import layout_for
+from ..._weights.recipe import Recipe
+from ..._weights.rounding import Rounding
 from ..weights import Weight
 
 
 class Choices:
-    """A caller's arguments, checked before the first weight changes."""
+    """A caller's format and patterns. They are validated here, so that a bad one fails before any weight changes."""
 
     def __init__(
         self,
@@ -34,12 +35,15 @@ class Choices:
                     f"{op}: the pattern {pattern!r} is no string; pass patterns such as 'lm_head' or '*_proj'"
                 )
 
-    def of(self, weight: Weight) -> Rounding | None:
-        return next((rounding for pattern, rounding in self.patterns.items() if weight.matches(pattern)), self.default)
-
-    def warn_of_unused(self, weights: Sequence[Weight]) -> None:
+    def choose(self, weights: Sequence[Weight]) -> list[tuple[Weight, Recipe]]:
+        """The weights to quantize, in order, each with its recipe. Warns of patterns that match none of `weights`."""
         for pattern in self.patterns:
             if not any(weight.matches(pattern) for weight in weights):
                 warnings.warn(
                     f"{self.op}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=4
                 )
+        return [(weight, Recipe(each, weight.is_transposed)) for weight in weights if (each := self._rounding(weight))]
+
+    def _rounding(self, weight: Weight) -> Rounding | None:
+        """The first matching pattern decides. None means that the weight is skipped."""
+        return next((rounding for pattern, rounding in self.patterns.items() if weight.matches(pattern)), self.default)

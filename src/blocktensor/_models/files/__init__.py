@@ -1,0 +1,1 @@
+"""Quantizing and sharding a model from checkpoint to checkpoint."""
