@@ -1,7 +1,8 @@
 """The `blocktensor` command.
 
-It is a package of its own because importing `blocktensor` imports torch, which `--help` should not wait for. A command
-imports what it needs when it runs.
+This package parses arguments, launches ranks and prints. The work is done by `blocktensor._commands`, the only part of
+the library that it imports. Importing that imports torch, which `--help` and a bad argument should not wait for, so
+each command imports it only after its own checks.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from . import checkpoints, evaluate, generate, inspection
 from .terminal import report
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _tidy_termination() -> Iterator[None]:
-    """Let SIGTERM unwind the stack, so that drafts of files are removed."""
+    """Let SIGTERM unwind the stack, so that half-written output files are removed."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -53,10 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.arguments = sys.argv[1:] if argv is None else list(argv)
     prefix = f"blocktensor {args.command}"
 
-    def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    def show_warning(message: Warning | str, *details: object, **more: object) -> None:
         report(f"{prefix}: warning: {message}")
 
-    logging.disable(logging.WARNING)  # the notices that libraries log as they load
+    logging.disable(logging.WARNING)  # hides the notices that libraries log on import
     try:
         with warnings.catch_warnings(), _tidy_termination() if hasattr(args, "out") else nullcontext():
             warnings.showwarning = show_warning
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         report(f"{prefix}: interrupted")
         return 130
-    except BrokenPipeError:  # the reader has left, as `head` does
+    except BrokenPipeError:  # stdout's reader has exited, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, TypeError, OSError) as error:

@@ -1,16 +1,20 @@
 """The commands that turn one checkpoint into another: `quantize`, `convert`, `shard` and `merge`."""
 
 import argparse
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import options
 from .terminal import emit, one_line
 
+if TYPE_CHECKING:
+    from blocktensor._commands.output import Output, Written
+
 _MAX_RANKS = 4096
 
 
-def _add(commands: Any, name: str, summary: str, run: Any, source: str = "IN") -> argparse.ArgumentParser:
+def _add(
+    commands: options.Commands, name: str, summary: str, run: options.Run, source: str = "IN"
+) -> argparse.ArgumentParser:
     parser = options.add_command(commands, name, summary, run)
     parser.add_argument("source", metavar=source, help=options.SOURCE)
     parser.add_argument("out", metavar="OUT", help="a folder" + ", or a .safetensors or .gguf file" * (name != "shard"))
@@ -28,7 +32,7 @@ def _add(commands: Any, name: str, summary: str, run: Any, source: str = "IN") -
     return parser
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: options.Commands) -> None:
     parser = _add(commands, "quantize", "quantize a model's files, a tensor at a time", _quantize, "MODEL")
     parser.add_argument("--format", required=True, metavar="F", help="such as mxfp4, nvfp4, q8_0 or int4_sym")
     options.add_rounding(parser)
@@ -45,70 +49,45 @@ def add_parser(commands: Any) -> None:
     _add(commands, "merge", "join the files that shard wrote", _merge)
 
 
-def _destination(args: argparse.Namespace) -> Any:
-    from blocktensor._checkpoint.files.output import check_output
-    from blocktensor._checkpoint.writer import Destination
+def _output(args: argparse.Namespace) -> "Output":
+    from blocktensor._commands.output import Output
 
-    inputs = tuple(Path(each).expanduser() for each in (args.source, getattr(args, "calibration", None)) if each)
-    destination = Destination(args.out, getattr(args, "to", None), args.overwrite, other_inputs=inputs)
-    destination = destination._replace(max_shard_size=getattr(args, "max_shard_size", 1)).checked()
-    # Before a download or other long work.
-    check_output(args.out, destination.is_file, args.overwrite, inputs)
-    return destination
+    if args.command == "shard":
+        return Output(args.out, args.overwrite)
+    return Output(args.out, args.overwrite, args.to, args.max_shard_size)
 
 
-def _finish(args: argparse.Namespace, destination: Any, notes: list[str]) -> None:
-    from blocktensor._models.quantize.summary import format_size
+def _show(result: "Written") -> None:
+    from blocktensor._commands.formatting import format_size
 
-    out = Path(args.out).expanduser()
-    size = sum(file.stat().st_size for file in ([out] if destination.is_file else out.iterdir()) if file.is_file())
-    for line in (*(f"note: {note}" for note in notes), f"wrote {out}: {format_size(size)}, {destination.convention}"):
+    last = f"wrote {result.path}: {format_size(result.nbytes)}, {result.convention}"
+    for line in (*(f"note: {note}" for note in result.notes), last):
         emit(one_line(line) + "\n")
 
 
 def _quantize(args: argparse.Namespace) -> None:
-    from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models.files.quantize import quantize_files
-    from blocktensor._models.quantize.choices import Choices
+    settings = options.quantize_options(args)
+    from blocktensor._commands.quantize import quantize
 
-    choices = Choices("the options", args.format, args.block_size, args.scale_rule, args.skip)
-    destination, text = _destination(args), options.calibration_text(args)
-    _finish(args, destination, quantize_files(open_model(args.source), destination, choices, text))
+    _show(quantize(args.source, _output(args), args.format, settings))
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from blocktensor._checkpoint.reader import open_checkpoint, translated
-    from blocktensor._checkpoint.writer import write_checkpoint
-    from blocktensor._formats import get_format
+    from blocktensor._commands.convert import convert
 
-    fmt = None if args.requantize is None else get_format("--requantize", args.requantize)
-    destination, dtype = _destination(args), options.dtype_of(args)
-    source = open_checkpoint(args.source)
-    if source.convention != destination.convention or dtype:
-        source = translated(source)
-    notes = write_checkpoint(source.with_dtype(dtype) if dtype else source, destination, requantize=fmt)
-    _finish(args, destination, notes)
+    _show(convert(args.source, _output(args), requantize=args.requantize, dtype=options.dtype_of(args)))
 
 
 def _shard(args: argparse.Namespace) -> None:
     options.need_transformers()
     if args.ranks > _MAX_RANKS:
         raise ValueError(f"--ranks is {args.ranks}; use at most {_MAX_RANKS}")
-    from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models.files.shard import shard_files
+    from blocktensor._commands.shard import shard
 
-    destination = _destination(args)
-    shard_files(open_model(args.source), destination, args.ranks)
-    _finish(args, destination, [])
+    _show(shard(args.source, _output(args), args.ranks))
 
 
 def _merge(args: argparse.Namespace) -> None:
-    from blocktensor._checkpoint.reader import open_checkpoint
-    from blocktensor._checkpoint.writer import write_checkpoint
+    from blocktensor._commands.merge import merge
 
-    destination, source = _destination(args), open_checkpoint(args.source)
-    if not source.ranks:
-        raise ValueError(f"{args.source}: it is not a folder that shard wrote; use convert for other checkpoints")
-    if args.to is None and destination.convention == source.convention and not source.is_quantized:
-        destination = destination._replace(convention="dense")
-    _finish(args, destination, write_checkpoint(source, destination))
+    _show(merge(args.source, _output(args)))

@@ -3,7 +3,14 @@
 import argparse
 import importlib.util
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from blocktensor._commands.arguments import QuantizeOptions
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Run = Callable[[argparse.Namespace], None]
 
 CONVENTIONS = ["blocktensor", "compressed-tensors", "fp8", "gguf", "dense"]
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -29,7 +36,7 @@ def byte_count(text: str) -> int:
     return int(match[1]) * 1000 ** " KMG".index(match[2] or " ")
 
 
-def add_command(commands: Any, name: str, summary: str, run: Any) -> argparse.ArgumentParser:
+def add_command(commands: Commands, name: str, summary: str, run: Run) -> argparse.ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.set_defaults(run=run)
     return parser
@@ -52,22 +59,17 @@ def add_rounding(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def calibration_text(args: argparse.Namespace) -> str | None:
-    if args.calibration is None:
-        return None
-    need_transformers()
-    import transformers
+def quantize_options(args: argparse.Namespace) -> "QuantizeOptions":
+    """The values of the arguments that `add_rounding` declares."""
+    if args.calibration is not None:
+        need_transformers()
+    from blocktensor._commands.arguments import QuantizeOptions
 
-    from blocktensor._models.corpus.text import read_text
-
-    transformers.logging.disable_progress_bar()
-    return read_text("--calibration", args.calibration)
+    return QuantizeOptions(args.block_size, args.scale_rule, args.skip, args.calibration)
 
 
-def dtype_of(args: argparse.Namespace) -> Any:
-    import torch
-
-    return None if args.dtype == "auto" else getattr(torch, args.dtype)
+def dtype_of(args: argparse.Namespace) -> str | None:
+    return None if args.dtype == "auto" else args.dtype
 
 
 def need_transformers() -> None:

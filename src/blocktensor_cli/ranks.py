@@ -11,9 +11,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-_STORE = "BLOCKTENSOR_STORE"  # set for the ranks that `launch` starts: the file through which they meet
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_STORE = "BLOCKTENSOR_STORE"  # set for the ranks that `launch` starts: the path of their rendezvous FileStore
 _GRACE_SECONDS = 0.5
 # The loopback interface has another name on each system, so gloo is given its address.
 _LOOPBACK = "127.0.0.1"
@@ -26,7 +29,7 @@ def world_size() -> int | None:
 
 
 def launch(arguments: Sequence[str], count: int) -> None:
-    """Run `blocktensor <arguments>` once per rank. Rank 0 has our stdout."""
+    """Run `blocktensor <arguments>` once per rank. Rank 0 inherits stdout. If a rank fails, all are killed."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with tempfile.TemporaryDirectory(prefix="blocktensor-") as folder, ExitStack() as cleanup:
         shared = {"OMP_NUM_THREADS": str(max(cores // count, 1)), **os.environ}
@@ -47,13 +50,13 @@ def launch(arguments: Sequence[str], count: int) -> None:
         while not any(codes := [process.poll() for process in processes]) and None in codes:
             time.sleep(0.05)
         if any(codes):
-            time.sleep(_GRACE_SECONDS)  # the rank that is the cause may take longer to exit than those that lose it
+            time.sleep(_GRACE_SECONDS)  # the rank that failed first may exit later than the peers that it brought down
             raise _failure([process.poll() for process in processes], logs)
         sys.stderr.write(logs[0].read_text(errors="replace"))
 
 
 def _failure(codes: Sequence[int | None], logs: Sequence[Path]) -> Exception:
-    """The first cause: a rank that was killed, or else the one that wrote its error first."""
+    """The error for the root cause: a rank that was killed, or else the one that wrote its error first."""
     failed = [rank for rank, code in enumerate(codes) if code]
     rank = min(failed, key=lambda rank: ((codes[rank] or 0) > 0, logs[rank].stat().st_mtime_ns))
     code, lines = codes[rank] or 0, logs[rank].read_text(errors="replace").strip().splitlines()
@@ -69,7 +72,7 @@ def _failure(codes: Sequence[int | None], logs: Sequence[Path]) -> Exception:
 
 
 def follow_launcher() -> None:
-    """End this rank when the launcher's end of stdin closes, however the launcher has ended."""
+    """Exit when the launcher does, even if it is killed. It holds this rank's stdin open, so EOF signals its end."""
 
     def watch() -> None:
         while os.read(0, 1):
@@ -81,13 +84,13 @@ def follow_launcher() -> None:
 
 
 @contextmanager
-def joined_mesh() -> Iterator[Any]:
+def joined_mesh() -> Iterator["DeviceMesh"]:
     """This rank's 1-D mesh: over NCCL if there is a GPU for each rank, and over gloo otherwise."""
     import torch
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
 
-    from blocktensor._torch import gloo_at
+    from blocktensor._commands.ranks import gloo_at
 
     count = int(os.environ["WORLD_SIZE"])
     on_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", count))

@@ -2,28 +2,60 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 from .._formats import dtype_name
 from .entries import Checkpoint, Entry, untied
+
+
+class Size(TypedDict):
+    weights: int
+    bytes: int
+    bits_per_weight: float | None  # None if there are no weights
+
+
+class Total(Size):
+    tensors: int
+
+
+class TensorFacts(Size):
+    name: str
+    format: str  # the dtype, for a dense tensor
+    shape: list[int]
+    dtype: str
+    block_size: list[int] | None
+    phase: list[int] | None
+    loads_as_dense: bool  # for a GGUF type that has no format here
+    tied_to: str | None
+
+
+class Inventory(TypedDict):
+    """The JSON of `blocktensor inspect --json`."""
+
+    convention: str
+    files: list[str]
+    ranks: int | None
+    total: Total
+    formats: dict[str, Total]
+    tensors: list[TensorFacts]
 
 
 def _format(entry: Entry) -> str:
     return entry.kind if entry.stored is None else entry.stored.type.name
 
 
-def _size(entries: Sequence[Entry]) -> dict[str, Any]:
+def _size(entries: Sequence[Entry]) -> Size:
     weights, nbytes = sum(entry.numel for entry in entries), sum(entry.nbytes for entry in entries)
     return {"weights": weights, "bytes": nbytes, "bits_per_weight": 8 * nbytes / weights if weights else None}
 
 
-def inventory(checkpoint: Checkpoint) -> dict[str, Any]:
+def inventory(checkpoint: Checkpoint) -> Inventory:
     """Tied tensors count once in the totals."""
     unique, ties = untied(checkpoint.entries)
     by_format = defaultdict(list)
     for entry in unique.values():
         by_format[_format(entry)].append(entry)
-    tensors = []
+    tensors: list[TensorFacts] = []
     for name, entry in checkpoint.entries.items():
         grid = entry.layout.grid[: len(entry.shape)] if entry.layout else None
         tensors.append(
@@ -32,8 +64,8 @@ def inventory(checkpoint: Checkpoint) -> dict[str, Any]:
                 "format": _format(entry),
                 "shape": list(entry.shape),
                 "dtype": dtype_name(entry.dtype),
-                "block_size": grid and [axis.block for axis in grid],
-                "phase": grid and [axis.phase for axis in grid],
+                "block_size": None if grid is None else [axis.block for axis in grid],
+                "phase": None if grid is None else [axis.phase for axis in grid],
                 **_size([entry]),
                 "loads_as_dense": entry.stored is not None,
                 "tied_to": ties.get(name),

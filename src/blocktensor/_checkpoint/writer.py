@@ -32,6 +32,7 @@ from .safetensors.sink import Sink
 from .target import Notes, Target
 
 GGUF = "gguf"
+DEFAULT_SHARD_SIZE = 5_000_000_000
 _TARGETS: dict[str, type[Target]] = {
     each.name: each
     for each in (native.Native, compressed_tensors_target.CompressedTensors, block_fp8.BlockFp8, dense.Dense)
@@ -44,7 +45,7 @@ class Destination(NamedTuple):
     path: str | os.PathLike[str]
     convention: str | None = None  # by default GGUF for a path that ends in .gguf, and otherwise ours
     overwrite: bool = False
-    max_shard_size: int = 5_000_000_000
+    max_shard_size: int = DEFAULT_SHARD_SIZE
     progress: bool = True
     other_inputs: tuple[Path, ...] = ()  # what the command reads besides the checkpoint, and so may not replace
 

@@ -1,0 +1,83 @@
+"""`blocktensor eval`: measure what each format costs a language model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._checkpoint.files.output import check_output, check_writable, staged
+from .._checkpoint.files.progress import Bar
+from .._checkpoint.reader import open_model
+from .._models.corpus import text
+from .arguments import QuantizeOptions, given_paths, hide_loading_bars
+
+if TYPE_CHECKING:
+    from .._models.evaluate.evaluation import Score
+
+
+class ReportFile(NamedTuple):
+    """A checked place for the HTML report. It is written in a separate step, so that the scores can print first."""
+
+    path: Path
+    overwrite: bool
+    inputs: Sequence[Path]
+
+    def write(self, title: str, method: str, scores: "Sequence[Score]") -> None:
+        from .._models.evaluate import report
+
+        page = report.page(title, method, scores)
+        with staged(self.path, True, self.overwrite, self.inputs) as draft:
+            draft.write_text(page, "utf-8")
+
+
+class Evaluation(NamedTuple):
+    scores: "list[Score]"  # the original model's first
+    rows: list[tuple[str, ...]]  # the scores as the cells of a table, under a header
+    windows: int
+    window_size: int
+    report: ReportFile | None
+
+
+def evaluate(
+    model: str,
+    formats: Sequence[str],
+    text_path: str,
+    options: QuantizeOptions,
+    *,
+    max_windows: int,
+    window_size: int,
+    report_path: str | None = None,
+    overwrite: bool = False,
+) -> Evaluation:
+    for name in formats:
+        options.choices(name)
+    measured, calibration = text.read_text("--text", text_path), options.calibration_text()
+    checkpoint, report_file = open_model(model), None
+    if report_path:
+        inputs = [*checkpoint.inputs, *given_paths(text_path, options.calibration)]
+        report_file = ReportFile(check_output(report_path, True, overwrite, inputs), overwrite, inputs)
+        check_writable(report_file.path)
+
+    from .._models.evaluate import evaluation, report  # these import transformers, which takes seconds
+    from .._models.hf import loading
+
+    hide_loading_bars()
+    tokenizer, outline = loading.tokenizer_from(checkpoint), loading.skeleton(checkpoint)
+    if not outline.can_generate() or outline.config.is_encoder_decoder:
+        raise ValueError(f"{model}: {type(outline).__name__} does not continue text; use a causal language model")
+    windows = text.windows("--text", text.tokenize(tokenizer, measured), outline.config, max_windows, window_size)
+    samples = None
+    if calibration is not None:
+        samples = text.calibration_windows("--calibration", text.tokenize(tokenizer, calibration), outline.config)
+    steps = evaluation.evaluate(
+        checkpoint,
+        tokenizer,
+        windows,
+        formats,
+        block_size=options.block_size,
+        scale_rule=options.scale_rule,
+        skip=options.skip,
+        calibration=samples,
+    )
+    scores = list(Bar(steps, desc="evaluating", total=len(formats) + 1, unit="format"))
+    rows = [report.HEADER, *map(report.cells, scores)]
+    return Evaluation(scores, rows, len(windows), windows[0].shape[1], report_file)

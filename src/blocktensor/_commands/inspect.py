@@ -1,0 +1,10 @@
+"""`blocktensor inspect`: list a checkpoint's tensors, from its headers alone."""
+
+from .._checkpoint.inventory import Inventory, inventory
+from .._checkpoint.reader import open_checkpoint
+
+__all__ = ["Inventory", "inspect"]
+
+
+def inspect(path: str) -> Inventory:
+    return inventory(open_checkpoint(path))
