@@ -96,6 +96,42 @@ def test_the_faults_of_stock_dtensor(ranks):
     ranks.run(stock_faults, "4")
 
 
+REDUCTIONS = """
+a.amax(0) | a.max(0) | a.min(0) | a.argmax() | a.argmin(0) | a.prod(0) | a.any(0) | a.all(0) | a.logsumexp(0)
+"""
+FLOAT_REDUCTIONS = """
+a.var(0, correction=0) | a.norm(0, 0) | a.norm(-1, 0) | a.norm(3, 0) | a.norm(math.inf, 0) | a.norm(-math.inf, 0)
+"""
+
+
+def reductions_with_empty_shards(mesh):
+    inf, nan = math.inf, math.nan
+    special = torch.tensor([[-inf, inf, nan, 0, 2, -inf, 1], [-inf, 1, 3, 0, 2, 5, nan]])
+    integers = torch.tensor([[-9, 0, 4], [-9, 3, 2]])
+    cases = [
+        (special, f"{REDUCTIONS}|{FLOAT_REDUCTIONS}"),
+        (integers, REDUCTIONS),
+        (integers > 0, "a.max(0)|a.amin(0)"),
+    ]
+    for whole, calls in cases:
+        sharded = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None)
+        for call in map(str.strip, calls.split("|")):
+            with btd.rules():
+                results = evaluate(call, [sharded] * 4)
+            results, expected = [result.full_tensor() for result in results], evaluate(call, [whole] * 4)
+            torch.testing.assert_close(results, expected, equal_nan=True, msg=f"{call}: {results}, not {expected}")
+    masked = torch.tensor([-inf, 1.0])
+    sharded = distribute_tensor(masked, mesh, [Shard(0)], src_data_rank=None).requires_grad_()
+    with btd.rules():
+        total = sharded.logsumexp(0)
+    total.full_tensor().backward()
+    assert sharded.grad.full_tensor().tolist() == [0, 1]
+
+
+def test_reductions_with_empty_shards_and_values_that_are_not_finite(ranks):
+    ranks.run(reductions_with_empty_shards, "4")
+
+
 def communication(mesh):
     q = bt.quantize(torch.randn(5, 1001), "mxfp4")
     x, y = distribute_tensor(q, mesh, [Shard(1)]), distribute_tensor(q.dequantize(), mesh, [Shard(0)])

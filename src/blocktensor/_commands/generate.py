@@ -86,7 +86,7 @@ def generate(
     rank_nbytes = None if mesh is None else parameter_bytes(model)
     engine.prepare(model, input_format, is_sharded=mesh is not None)
     timing = engine.generate(model, tokenizer, ids, max_new_tokens, on_text)
-    return Generation(size, rank_nbytes, *timing, backend_info(ids.device), torch.get_num_threads())
+    return Generation(size, rank_nbytes, *timing, str(backend_info(ids.device)), torch.get_num_threads())
 
 
 def _stored_size(checkpoint: Checkpoint) -> ModelSize:

@@ -242,9 +242,8 @@ def _reduce(
             facts |= {**attributes, "dim": dims, "the number of results": len(samples)}
             facts["requires_grad"] = shard.requires_grad and torch.is_grad_enabled()
         box = local_box(call.op, source.shape, mesh, placements)
-        results = statistics.reduce(
-            call.op, statistics.Statistics(shard, source.shape, box, dims, mesh, mesh_dims), attributes, len(samples)
-        )
+        ranks = statistics.Ranks(mesh, mesh_dims)
+        results = statistics.reduce(call.op, shard, source.shape, box, dims, ranks, attributes, len(samples))
         target = spmd.DistSpec(target.shape, target.dims_mapping)
     results = [
         (values if attributes["keepdim"] else values.squeeze(dims)).to(like.dtype)

@@ -1,58 +1,66 @@
-"""Reductions over sharded dims that are not linear. Each rank summarizes its shard, and only summaries travel.
+"""Nonlinear reductions over sharded dims. Each rank summarizes its shard, and only the summaries are communicated.
 
-Results are complete on return. A Partial maximum would be reduced later by the backend, and gloo's drops NaN.
+`_ops/compute/summaries.py` defines the summaries and how they merge. This module moves them between ranks, and routes
+the gradients. Results are complete on return, never `Partial`: DTensor would leave a partial maximum to the backend,
+and gloo's maximum drops NaN.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._grid import Box
+from ..._ops.compute import summaries
+from ..._ops.compute.summaries import REDUCTIONS, Reduction, Summary, Task
 from ..placements import all_reduce, all_sum, coordinate
 
 
-class _Routed(torch.autograd.Function):
-    """`value`, whose gradient goes to `carrier`."""
+class Ranks(NamedTuple):
+    """The ranks that hold the parts of one reduction. Each method runs one all-reduce per mesh dim."""
 
-    @staticmethod
-    def forward(ctx: Any, carrier: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
+    mesh: DeviceMesh
+    mesh_dims: Sequence[int]
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+    def merged(self, reduction: Reduction, summary: Summary) -> Summary:
+        if reduction.merge is summaries.add:
+            return (all_sum(summary[0], self.mesh, self.mesh_dims),)
+        if reduction.merge in (summaries.maximum, summaries.minimum):
+            return (self._extreme(summary[0], largest=reduction.merge is summaries.maximum),)
+        return functools.reduce(reduction.merge, self._every_summary(summary))
 
-
-class Statistics:
-    """One rank's shard of a reduction. Every result keeps the reduced dims."""
-
-    def __init__(
-        self, shard: Tensor, shape: Sequence[int], box: Box, dims: list[int], mesh: DeviceMesh, mesh_dims: Sequence[int]
-    ) -> None:
-        self.shard, self.shape, self.box, self.dims, self.mesh, self.mesh_dims = (
-            shard,
-            shape,
-            box,
-            dims,
-            mesh,
-            mesh_dims,
-        )
-        self.count = math.prod(shard.shape[dim] for dim in dims)
-        self.needs_gradient = shard.requires_grad and torch.is_grad_enabled()
-
-    def _reduce(self, values: Tensor, op: Any) -> Tensor:
+    def all_reduce(self, values: Tensor, op: ReduceOp.RedOpType) -> Tensor:
         return all_reduce(values, self.mesh, self.mesh_dims, op)
 
-    def _sum(self, values: Tensor) -> Tensor:
-        return all_sum(values, self.mesh, self.mesh_dims)
+    def _extreme(self, local: Tensor, largest: bool) -> Tensor:
+        """Outside autograd. NaN travels as a flag beside the value, because backends do not propagate it."""
+        if not local.is_floating_point():
+            return self.all_reduce(local.long(), ReduceOp.MAX if largest else ReduceOp.MIN).to(local.dtype)
+        signed = local.double() if largest else -local.double()
+        message = torch.stack([signed.nan_to_num(-math.inf, math.inf, -math.inf), signed.isnan()])
+        value, has_nan = self.all_reduce(message, ReduceOp.MAX)
+        return torch.where(has_nan > 0, math.nan, value if largest else -value).to(local.dtype)
 
-    def _from_every_rank(self, values: Tensor) -> Tensor:
-        """The ranks' values along a new first dim. Each has a slot of its own in a sum, which passes gradients on."""
+    def _every_summary(self, summary: Summary) -> list[Summary]:
+        """Each rank's summary, from one message. Gradients pass only if all of its tensors have one dtype."""
+        if len({each.dtype for each in summary}) == 1:
+            return [row.unbind() for row in self._gather(torch.stack(summary))]
+        # Floats travel as their bits, so that an int64 message holds both values and indices.
+        wide = [each.detach().to(torch.float64 if each.is_floating_point() else torch.int64) for each in summary]
+        rows = self._gather(torch.stack([each.view(torch.int64) for each in wide]))
+        return [
+            tuple(bits.view(sent.dtype).to(own.dtype) for bits, sent, own in zip(row, wide, summary, strict=True))
+            for row in rows
+        ]
+
+    def _gather(self, values: Tensor) -> Tensor:
+        """The ranks' values along a new first dim. Each fills its own slot of a sum, which is differentiable."""
         place, values = coordinate("rules", self.mesh), values[None]
         for mesh_dim in self.mesh_dims:
             blank = torch.zeros_like(values)
@@ -60,142 +68,63 @@ class Statistics:
             values = all_sum(torch.cat(slots), self.mesh, [mesh_dim])
         return values
 
-    def _local(self, reduction: Callable[..., Tensor], neutral: float, shard: Tensor | None = None) -> Tensor:
-        """An empty shard gives `neutral`, through a sum, so that the backward pass runs on every rank."""
-        shard = self.shard if shard is None else shard
-        return (
-            reduction(shard, self.dims, keepdim=True)
-            if shard.numel()
-            else (shard.sum(self.dims, True) + neutral).to(shard.dtype)
-        )
 
-    def _wide(self) -> Tensor:
-        return self.shard.to(torch.promote_types(self.shard.dtype, torch.float32))
+class _Routed(torch.autograd.Function):
+    """Returns `value`, and sends its gradient to `carrier`."""
 
-    def _extreme_of(self, local: Tensor, largest: bool) -> Tensor:
-        op = ReduceOp.MAX if largest else ReduceOp.MIN
-        if not local.is_floating_point():
-            return self._reduce(local.long(), op).to(local.dtype)
-        signed = local.double() if largest else -local.double()
-        value, has_nan = self._reduce(
-            torch.stack([signed.nan_to_num(-math.inf, math.inf, -math.inf), signed.isnan()]), ReduceOp.MAX
-        )
-        return torch.where(has_nan > 0, math.nan, value if largest else -value).to(local.dtype)
+    @staticmethod
+    def forward(ctx: FunctionCtx, carrier: Tensor, value: Tensor) -> Tensor:
+        return value.clone()
 
-    def _worst(self, largest: bool) -> Any:
-        if self.shard.is_floating_point():
-            return -math.inf if largest else math.inf
-        if self.shard.dtype == torch.bool:
-            return int(not largest)
-        return torch.iinfo(self.shard.dtype).min if largest else torch.iinfo(self.shard.dtype).max
-
-    def extreme(self, largest: bool, shard: Tensor | None = None) -> Tensor:
-        shard = self.shard if shard is None else shard
-        value = self._extreme_of(
-            self._local(torch.amax if largest else torch.amin, self._worst(largest), shard.detach()), largest
-        )
-        if not self.needs_gradient:
-            return value
-        ties = shard == value  # they share the gradient evenly
-        return _Routed.apply(
-            torch.where(ties, shard, 0).sum(self.dims, True) / self._reduce(ties.sum(self.dims, True), ReduceOp.SUM),
-            value,
-        )
-
-    def first_extreme(self, largest: bool) -> tuple[Tensor, Tensor]:
-        """The extreme and its first position: along one dim, or else in the flattened tensor."""
-        shard, dims = self.shard, self.dims
-        if shard.numel() == 0:
-            local = self._local(torch.amax, self._worst(largest))
-            index = torch.full_like(local, math.prod(self.shape), dtype=torch.int64)
-        elif len(dims) == 1:
-            local, index = (shard.max if largest else shard.min)(dims[0], keepdim=True)
-            index = index + self.box[dims[0]][0]
-        else:
-            local = self._local(torch.amax if largest else torch.amin, 0)
-            place = torch.unravel_index(shard.argmax() if largest else shard.argmin(), shard.shape)
-            flat = sum(
-                (i + start) * math.prod(self.shape[dim + 1 :])
-                for dim, (i, (start, _)) in enumerate(zip(place, self.box, strict=True))
-            )
-            index = torch.zeros_like(local, dtype=torch.int64) + flat
-        # Floats travel as their bits, so that one message holds both the extremes and their positions.
-        wide = local.detach().to(torch.float64 if local.is_floating_point() else torch.int64)
-        bits, indices = self._from_every_rank(torch.stack([wide.view(torch.int64), index])).unbind(1)
-        extremes = bits.view(wide.dtype)
-        best = extremes.amax(0) if largest else extremes.amin(0)
-        is_candidate = (extremes == best) | extremes.isnan()
-        value, first = best.to(local.dtype), torch.where(is_candidate, indices, math.prod(self.shape)).amin(0)
-        return _Routed.apply(torch.where(index == first, local, 0), value) if self.needs_gradient else value, first
-
-    def truth(self, every: bool) -> Tensor:
-        return self._extreme_of(
-            (torch.all if every else torch.any)(self.shard, self.dims, keepdim=True), largest=not every
-        )
-
-    def product(self) -> Tensor:
-        """Every rank multiplies all the ranks' factors, so that the gradient is right with zeros too."""
-        result = self._wide() if self.shard.is_floating_point() else self.shard.long()
-        for dim in self.dims:
-            result = result.prod(dim, keepdim=True)
-        return self._from_every_rank(result).prod(0)
-
-    def moments(self, correction: float) -> tuple[Tensor, Tensor]:
-        """The variance and the mean."""
-        shard, total = self._wide(), math.prod(self.shape[dim] for dim in self.dims)
-        local = (
-            torch.var_mean(shard, self.dims, correction=0, keepdim=True)
-            if shard.numel()
-            else [shard.sum(self.dims, True)] * 2
-        )
-        spread, center = (each.double() for each in local)
-        summary = torch.stack([spread, center, torch.full_like(center, self.count)])
-        spreads, centers, counts = self._from_every_rank(summary).unbind(1)
-        mean = (centers * counts).sum(0) / total
-        # The deviations sum to zero, so no gradient passes through the mean.
-        squares = ((spreads + (centers - mean.detach()).square()) * counts).sum(0)
-        return squares / max(total - correction, 0), mean
-
-    def norm(self, order: float) -> Tensor:
-        shard = self._wide()
-
-        def local(values: Tensor, dims: list[int], keepdim: bool) -> Tensor:
-            return torch.linalg.vector_norm(values, order, dims, keepdim)
-
-        if math.isinf(order):
-            if self.needs_gradient:
-                return self.extreme(order > 0, shard.abs())
-            return self._extreme_of(self._local(local, -order, shard), order > 0)
-        if order == 0:
-            return self._sum(self._local(local, 0, shard).double())
-        norms = self._local(local, 0, shard).double()
-        total = self._sum(norms**order if shard.numel() else norms)
-        # As in torch, a norm of zero has a gradient of zero.
-        return torch.where(total == 0, 1, total) ** (1 / order) * (total != 0) if order > 0 else total ** (1 / order)
-
-    def logsumexp(self) -> Tensor:
-        shard = self._wide()
-        local = self._local(torch.logsumexp, -math.inf, shard.detach())
-        if not self.needs_gradient:
-            return self._from_every_rank(local).logsumexp(0)
-        # The gradient goes through these terms, since that of `local` is NaN where a whole shard is -inf.
-        own = (shard - local.nan_to_num(0, 0, 0)).exp().sum(self.dims, True)
-        logs, terms = self._from_every_rank(torch.stack([local, own])).unbind(1)
-        shift = logs.detach().amax(0).nan_to_num(0, 0, 0)
-        return (terms * (logs.detach() - shift).exp()).sum(0).log() + shift
+    @staticmethod
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
-def reduce(op: str, statistics: Statistics, attributes: dict[str, Any], results: int) -> tuple[Tensor, ...]:
-    """The results of a reduction that is neither `sum` nor `mean`."""
-    if op in ("argmax", "argmin") or (op in ("max", "min") and results == 2):
-        return statistics.first_extreme(largest="max" in op)[-results:]
-    if op in ("max", "amax", "min", "amin"):
-        return (statistics.extreme(largest="max" in op),)
-    if op in ("any", "all"):
-        return (statistics.truth(every=op == "all"),)
-    if op in ("norm", "vector_norm"):
-        return (statistics.norm(attributes["ord"]),)
-    if op in ("prod", "logsumexp"):
-        return (statistics.product() if op == "prod" else statistics.logsumexp(),)
-    variance, mean = statistics.moments(attributes["correction"])
-    return (variance.sqrt() if op.startswith("std") else variance, mean)[:results]
+def reduce(
+    op: str,
+    shard: Tensor,
+    shape: Sequence[int],
+    box: Box,
+    dims: list[int],
+    ranks: Ranks,
+    attributes: Mapping[str, Any],
+    result_count: int,
+) -> tuple[Tensor, ...]:
+    """The results of a reduction other than `sum` and `mean`, with the reduced dims kept.
+
+    `shard` is the part `box` of a tensor of `shape`. Ranks exchange extremes outside autograd, so their gradients are
+    routed here, as torch routes them.
+    """
+    task = Task(shape, dims, parts_are_scratch=False, correction=attributes.get("correction"))
+    needs_gradient = shard.requires_grad and torch.is_grad_enabled()
+    if op in ("max", "min") and result_count == 1:
+        op = f"a{op}"
+    if op in ("norm", "vector_norm") and math.isinf(attributes["ord"]) and needs_gradient:
+        op, shard = "amax" if attributes["ord"] > 0 else "amin", summaries.widened(shard).abs()
+    if op == "logsumexp":  # an empty shard of integers needs a true -inf
+        shard = summaries.widened(shard)
+    reduction = summaries.norm(attributes["ord"]) if op in ("norm", "vector_norm") else REDUCTIONS[op]
+    part = shard if shard.numel() else _stand_in(shard, dims, reduction.neutral)
+    own = reduction.summarize(part.detach() if op in ("amax", "amin") else part, box, task)
+    results = reduction.finish(ranks.merged(reduction, own), task)
+    if needs_gradient and op in ("amax", "amin"):  # tied elements share the gradient evenly
+        ties = shard == results[0]
+        carrier = torch.where(ties, shard, 0).sum(dims, True) / ranks.all_reduce(ties.sum(dims, True), ReduceOp.SUM)
+        return (_Routed.apply(carrier, results[0]),)
+    if needs_gradient and op in ("max", "min"):  # the element at the index gets all of it
+        value, index = results
+        return _Routed.apply(torch.where(own[1] == index, own[0], 0), value), index
+    return results
+
+
+def _stand_in(empty: Tensor, dims: list[int], neutral: float) -> Tensor:
+    """One neutral element per result, to summarize in place of an empty shard.
+
+    It is computed from the shard, so that the backward pass runs on this rank too.
+    """
+    if math.isinf(neutral) and empty.dtype == torch.bool:
+        neutral = int(neutral > 0)
+    elif math.isinf(neutral) and not (empty.is_floating_point() or empty.is_complex()):
+        neutral = torch.iinfo(empty.dtype).max if neutral > 0 else torch.iinfo(empty.dtype).min
+    return (empty.sum(dims, True) + neutral).to(empty.dtype)
