@@ -1,4 +1,7 @@
-"""A checkpoint as every reader gives it and every writer takes it: tensors that are described but not yet read."""
+"""The in-memory form of a checkpoint, which every reader returns and every writer takes.
+
+Its tensors are `Entry`s: they are described by the headers, and read only on demand.
+"""
 
 import math
 import re
@@ -19,7 +22,7 @@ from .files.mapping import is_mapped
 from .files.progress import Bar
 from .files.side_files import SideFiles
 
-# What belongs to activations, by the last component of a tensor's name.
+# The scales of activations and of the KV cache, by the last component of a tensor's name.
 INPUT_SCALES = ("input_scale", "input_global_scale", "input_zero_point")
 CACHE_SCALES = ("k_scale", "v_scale")
 _NUMBER = re.compile(r"(?<=\.)\d+")
@@ -55,7 +58,7 @@ class Entry:
         return dtype_name(self.dtype) if self.layout is None else self.layout.format.name
 
     def then(self, step: Callable[[Any], Any], **changes: Any) -> "Entry":
-        """The entry that `step` makes of this one when it is read."""
+        """A new entry that applies `step` to this one's tensor when it is read. `changes` updates the description."""
         return replace(self, **{"read": lambda: step(self.read()), "stored": None, **changes})
 
     def dense(self, dtype: torch.dtype | None = None) -> "Entry":
@@ -65,13 +68,13 @@ class Entry:
         return self if dtype == self.dtype else self.then(lambda tensor: tensor.to(dtype), dtype=dtype)
 
     def relabelled(self, dtype: torch.dtype) -> "Entry":
-        """With another logical dtype. Dense floats are cast."""
+        """This entry with another logical dtype. Dense floats are cast, and codes stay as they are."""
         if self.layout is None:
             return self.dense(dtype) if self.dtype in LOGICAL_DTYPES else self
         return self if dtype == self.dtype else self.then(lambda q: relabel(q, dtype), dtype=dtype)
 
     def permuted(self, order: Sequence[int]) -> "Entry":
-        """Of a quantized entry. The codes stay as they are packed."""
+        """Permute the dims of a quantized entry, without repacking its codes."""
         assert self.layout is not None
         if list(order) == sorted(order):
             return self
@@ -115,7 +118,10 @@ def has_memory(tensor: Tensor) -> bool:
 
 
 def untied(entries: Mapping[str, Entry]) -> tuple[dict[str, Entry], dict[str, str]]:
-    """Each entry under one name, and that name for each of its others. A head yields to the embedding."""
+    """Split off tied names. Returns each entry under one name, and a map from its other names to that one.
+
+    If `lm_head` is tied to the embedding, the embedding's name is kept.
+    """
     owners: dict[Entry, str] = {}
     for name in sorted(entries, key=lambda name: "lm_head" in name):
         owners.setdefault(entries[name], name)
@@ -154,10 +160,10 @@ class Checkpoint:
     path: Path
     convention: str
     entries: dict[str, Entry]
-    config: dict[str, Any] | None = None  # of config.json, less what describes the convention
+    config: dict[str, Any] | None = None  # config.json, without the keys that describe the convention
     side_files: SideFiles = field(default_factory=dict)  # the tokenizer and the like, by name
     files: tuple[Path, ...] = ()  # those that hold the tensors
-    gguf_metadata: Mapping[str, Any] | None = None  # while names and rows are still those of a GGUF file
+    gguf_metadata: Mapping[str, Any] | None = None  # set while names and row order are still GGUF's
     ranks: tuple[Mapping[str, Entry], ...] = ()  # each rank's own tensors, if it was written by `shard`
     inputs: tuple[Path, ...] = ()  # all the files that it is read from, which no output may replace
 

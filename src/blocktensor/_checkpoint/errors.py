@@ -15,7 +15,7 @@ DOWNLOAD_AGAIN = "download or save it again"
 
 
 class CheckpointError(ValueError):
-    """The message is complete but for the name of the function or command."""
+    """An error whose message lacks only the prefix that names the function or command."""
 
 
 class NotFoundError(CheckpointError, FileNotFoundError):
@@ -37,13 +37,13 @@ def bad_file(
 
 @contextmanager
 def blaming(path: str | os.PathLike[str], subject: str = "", way_out: str = DOWNLOAD_AGAIN) -> Iterator[None]:
-    """Lay a check that fails on a file's contents at that file's door."""
+    """Turn a ValueError or TypeError from checking a file's contents into an error that names the file."""
     try:
         yield
     except CheckpointError:
         raise
     except (ValueError, TypeError) as error:
-        cause = str(error).partition("; ")[0]  # its way out is for callers, not for owners of a file
+        cause = str(error).partition("; ")[0]  # drop the advice, which is meant for a Python caller
         raise bad_file(path, f"{subject}: {cause}" if subject else cause, way_out) from None
 
 

@@ -1,4 +1,7 @@
-"""Checkpoints with one file per rank. Each is in our own convention, and its header says what it holds of the whole."""
+"""Checkpoints with one file per rank.
+
+Each file is in our own convention, and its header records which slices of the whole tensors it holds.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -42,7 +45,7 @@ class _Piece(NamedTuple):
 
 
 def _piece_names(name: str, count: int) -> list[str]:
-    """Pieces that are not adjacent are stored apart: joining them could refine the grid."""
+    """The stored names of a rank's pieces. Non-adjacent pieces stay apart, as concatenating could refine the grid."""
     return [name] if count == 1 else [f"{name}#{index}" for index in range(count)]
 
 
@@ -67,7 +70,7 @@ def write(checkpoint: Checkpoint, cuts: Mapping[str, Cut], count: int, folder: P
 
 
 def _narrow(tensor: Tensor, dim: int, span: Span) -> Tensor:
-    if isinstance(tensor, BlockTensor):  # a view of one element would forget its place in the block
+    if isinstance(tensor, BlockTensor):  # a tensor view of size 1 would lose its phase
         return wrap(tensor._packed.narrow(dim, *span), tensor.dtype)
     return tensor.narrow(dim, *span)
 
@@ -122,7 +125,7 @@ def _concatenate(pieces: Sequence[_Piece]) -> Tensor:
 
 
 def _joined(pieces: Sequence[_Piece]) -> Entry:
-    """Pieces end to end. The grid is as described only if they are adjacent in the whole."""
+    """The concatenation of the pieces. The entry's layout is right only if they are adjacent in the whole tensor."""
     first, dim = pieces[0].entry, pieces[0].dim
     size = sum(piece.entry.shape[dim] for piece in pieces)
     layout = _stretched(first.layout, dim, size)
@@ -153,7 +156,10 @@ def _merged(name: str, pieces: Sequence[_Piece]) -> Entry:
 
 
 def _replicated(name: str, files: Sequence[Path], shares: Sequence[Mapping[str, Entry]]) -> Entry:
-    """The first rank's copy. Small ones are compared, which tells the files of different models apart."""
+    """The first rank's copy of a replicated tensor.
+
+    Small dense ones are compared across ranks when they are read, which catches a mix of files from different models.
+    """
     first = shares[0][name]
 
     def checked(tensor: Tensor) -> Tensor:

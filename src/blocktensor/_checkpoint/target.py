@@ -1,4 +1,4 @@
-"""What a convention that can be written tells the writer, and what such conventions share."""
+"""`Target`, the interface between the writer and a writable convention, and helpers that those conventions share."""
 
 import re
 from collections import defaultdict
@@ -42,7 +42,7 @@ class Notes:
 
 
 class Target:
-    """The defaults are those of a convention that can hold anything."""
+    """A convention that can be written. The default methods describe one that can hold any tensor."""
 
     name: str
     needs_config = False
@@ -52,11 +52,14 @@ class Target:
         self.source, self.notes = source, notes
 
     def objection(self, entry: Entry) -> str | None:
-        """Why the convention has no place for the format or the grid of a quantized entry."""
+        """Why the convention cannot hold the format or the grid of a quantized entry, or None if it can."""
         return None
 
     def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
-        """Why this weight is stored dense, whatever its format. A fresh one has not been rounded yet."""
+        """Why this weight must be stored dense whatever its format, or None.
+
+        `is_fresh` means that it is about to be quantized, rather than quantized in the source.
+        """
         return None
 
     def groups(self, entries: Mapping[str, Entry]) -> list[list[str]]:
@@ -64,15 +67,15 @@ class Target:
         return []
 
     def scheme(self, entry: Entry) -> object:
-        """Equal for entries that count as one format."""
+        """A key that is equal for entries which the convention treats as one format."""
         return entry.layout is None
 
     def own_form(self, layout: Layout) -> Layout:
-        """The layout to round to, so that the convention's readers need not round the scales again."""
+        """The layout to quantize to, with scales that the convention's loaders need not round again."""
         return layout
 
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
-        """Whether there is a place for an activation scale. `weight` is that of its module."""
+        """Whether the convention stores this activation scale. `weight` is the weight of the same module."""
         return True
 
     # For safetensors files.
@@ -81,7 +84,10 @@ class Target:
         return {name: tensor}
 
     def metadata(self, names: Sequence[str], ties: Mapping[str, str]) -> dict[str, str]:
-        """For the header of a file with these flattened tensors. One key only: several come out in random order."""
+        """The header metadata for a file with these flattened tensors.
+
+        It must have one key only, because safetensors writes several in a random order.
+        """
         return {"format": "pt"}
 
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
@@ -90,7 +96,7 @@ class Target:
 
 
 class LinearOnly(Target):
-    """A convention for servers that quantize their linear layers, and join some of them."""
+    """A convention for inference servers, which quantize only linear layers and fuse some of them."""
 
     needs_config = True
 
@@ -98,7 +104,7 @@ class LinearOnly(Target):
         assert entry.layout is not None
         is_conv1d = self.source.config is not None and entry.layout.dim == 0
         if len(entry.shape) > 2 and not is_fresh:
-            return None  # refused: as dense, the experts would be most of the model
+            return None  # `objection` refuses it: dequantized experts would be most of the model
         if len(entry.shape) != 2 or leaf_of(name) != "weight" or is_conv1d or _NOT_LINEAR.fullmatch(module_of(name)):
             return f"{self.name} quantizes no embeddings, heads, routers or other layers that are not linear"
         return None
@@ -116,7 +122,7 @@ def is_fused(name: str) -> bool:
 
 
 def dense_modules(entries: Mapping[str, Entry]) -> list[str]:
-    """What a config lists as not quantized. A tied head has no tensor."""
+    """The modules that a config lists as not quantized. `lm_head` is always there, since a tied head has no tensor."""
     matrices = [name for name, entry in entries.items() if entry.layout is None and len(entry.shape) > 1]
     return list(dict.fromkeys([*map(module_of, matrices), "lm_head"]))
 
@@ -141,7 +147,7 @@ def describe(layout: Layout) -> str:
 
 
 def on_grid(tensor: BlockTensor, part: str, block_size: Sequence[int]) -> Tensor:
-    """A part, repeated to fit a grid that `first_fitting` has chosen."""
+    """A part such as the scale, repeated to fit a grid that `first_fitting` has chosen."""
     packed = tensor._packed
     return resample(packed.parts[part], packed.layout.grid, _grid(packed.layout, block_size))
 

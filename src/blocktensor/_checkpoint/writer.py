@@ -54,7 +54,7 @@ class Destination(NamedTuple):
         return os.fspath(self.path).endswith(WEIGHT_SUFFIXES)
 
     def checked(self) -> "Destination":
-        """With the convention filled in."""
+        """Validate the fields, and return a copy with the convention filled in."""
         is_gguf = os.fspath(self.path).endswith(".gguf")
         convention = self.convention or (GGUF if is_gguf else native.NAME)
         if not isinstance(convention, str) or convention not in (*_TARGETS, GGUF):
@@ -73,7 +73,7 @@ class Destination(NamedTuple):
 
 @contextmanager
 def output_for(source: Checkpoint, destination: Destination) -> Iterator[Path]:
-    """Where to write. It becomes the destination at the end."""
+    """Yields a draft path to write to, which replaces the destination if the block succeeds."""
     inputs = [*source.inputs, *destination.other_inputs]
     path = check_output(destination.path, destination.is_file, destination.overwrite, inputs)
     with staged(path, destination.is_file, destination.overwrite, inputs) as draft:
@@ -120,7 +120,7 @@ def write_checkpoint(
 
 
 def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) -> dict[str, Entry]:
-    """The entries as the target will hold them."""
+    """The entries as the target will hold them. Those not in `fresh` are kept, requantized or made dense."""
     source, notes = target.source.entries, target.notes
     entries, misfits, reasons = source | fresh, {}, {}
     for name, entry in entries.items():

@@ -18,7 +18,7 @@ from .. import _torch
 from .._packed import Layout
 from .._tensor import BlockTensor
 
-# By the name that an error message gives them. Values are compared as text.
+# What the ranks must agree on, keyed by the words for it in an error message. Values are compared as text.
 Facts = dict[str, object]
 # One group, or one for each dim of a mesh. Exchanging over each in turn reaches every rank of the mesh.
 Groups = Sequence[dist.ProcessGroup]
@@ -49,7 +49,7 @@ def _as_text(op: str, facts: Facts) -> dict[str, str]:
 
 
 def digest(op: str, facts: Facts) -> int:
-    """A positive number that fits an int64."""
+    """A hash of the call, as a positive number that fits an int64."""
     text = ascii(sorted(_as_text(op, facts).items()))
     return 1 + int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
@@ -82,7 +82,7 @@ def _is_common(value: int, groups: Groups) -> bool:
 
 
 def report_failure(error: Exception, groups: Groups) -> None:
-    """What a rank that has sent `FAILED` does while the others call `disagreement`."""
+    """Send this rank's error to the others. It is the collective that matches their call of `disagreement`."""
     _gather_reports(f"{type(error).__name__}: {error}", groups)
 
 

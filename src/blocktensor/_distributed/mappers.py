@@ -20,7 +20,7 @@ def _check_mesh(owner: object, mesh_shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def checked_dims(owner: "Mapper | Composer", tensor: Tensor, mesh_shape: Sequence[int]) -> list[int | None]:
-    """The owner's dims for this mesh, counted from 0."""
+    """The dims that a mapper or composer gives for this mesh, validated and made non-negative."""
     name, dims = type(owner).__name__, owner.dims_for(_check_mesh(owner, mesh_shape))
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name}: got a {type(tensor).__name__}; pass tensors")

@@ -78,7 +78,7 @@ def aggregate(tensor: DTensor, composer: Composer | None = None) -> Tensor:
         theirs: list[Any] = [None] * mesh.size(mesh_dim)
         dist.all_gather_object(theirs, shards, mesh.get_group(mesh_dim))
         shards = [shard for group in theirs for shard in group]
-    # A composer may accept shards of any shapes, so it is the results that have to agree.
+    # A composer may accept shards of any shapes, so the ranks check that their results agree, not their shards.
     with agreed(op, mesh.get_all_groups()) as facts:
         whole = composer.compose(shards, tuple(mesh.shape)).to(tensor.device)
         facts |= tensor_facts(whole, "the result's")

@@ -1,4 +1,4 @@
-"""Where a rank's shard lies, what the ranks must agree on about it, and small reductions over a mesh."""
+"""The position of a rank's shard, what the ranks must agree on about it, and small reductions over a mesh."""
 
 from collections.abc import Iterable, Sequence
 
@@ -76,7 +76,10 @@ def all_sum(values: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> Tenso
 def check_shard(
     op: str, shard: Tensor, shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]
 ) -> None:
-    """`DTensor.from_local` takes any shard for any shape, and a collective would then pad it or abort."""
+    """Raise if the shard has the wrong shape.
+
+    `DTensor.from_local` does not check, and a collective would pad or abort.
+    """
     dims = [dim for dim in cut_dims(placements) if dim is not None]
     is_plain = all(type(each) is Shard or each.is_replicate() or each.is_partial() for each in placements)
     if not is_plain or len(set(dims)) < len(dims):  # the order of nested cuts is not part of the placements

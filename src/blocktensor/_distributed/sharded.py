@@ -37,7 +37,10 @@ _MAGNITUDE = 0x7FFFFFFF
 def quantize_sharded(
     tensor: DTensor, format: str | Format, block_size: Any, rule: str | None, importance: Any, out: Any = None
 ) -> DTensor:
-    """The arguments may be unchecked, so that a bad one on one rank raises on all."""
+    """`quantize` for a DTensor.
+
+    The arguments are validated here, collectively, so that a bad one raises on all ranks.
+    """
     if is_traced(tensor.to_local()):
         raise ValueError(f"{_OP}: a compiled graph cannot quantize a DTensor; do it outside the compiled function")
     coordinate(_OP, tensor.device_mesh)
@@ -117,7 +120,7 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
         redistribute(values, out.placements),
         local_box(_OP, out.shape, mesh, out.placements) or [(0, 1)],
     )
-    # The whole tensor's grid, as each rank that has elements sees it.
+    # Each rank with elements infers the whole tensor's block sizes and phases from its own shard's.
     seen = torch.tensor(
         [
             (axis.block, (axis.phase - start) % axis.block)
@@ -143,7 +146,7 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, whole: DTensor, layout: Layout, rule: str) -> Tensor:
         values = shard.dequantize(torch.float32) if isinstance(shard, BlockTensor) else shard.detach()
-        if _torch.is_wrapper(values):  # the result of a collective that is still on its way
+        if _torch.is_wrapper(values):  # cloning waits for an asynchronous collective
             values = values.clone()
         return wrap(
             _quantize_shard(values if values.ndim else values[None], whole, layout, rule),
@@ -167,7 +170,7 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
             if values.numel()
             else values.new_zeros([1] * values.ndim, dtype=torch.float32)
         )
-        # As integers, magnitudes keep their order and NaN comes out on top.
+        # Reduce the bits as integers: magnitudes keep their order, and NaN is largest. A float MAX could drop NaN.
         bits = all_reduce(amax.view(torch.int32) & _MAGNITUDE, mesh, mesh_dims, dist.ReduceOp.MAX)
         _kernels.set_outer_scale(out, bits.view(torch.float32))
     _kernels.encode(values, out, rule)
@@ -178,7 +181,8 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         cut = sorted({(start + axis.phase) // axis.block for start in starts if (start + axis.phase) % axis.block})
         if not cut or 0 in layout.shape:
             continue
-        # For each cut block along this dim, the statistics of all blocks in its slab.
+        # Blocks that a shard boundary runs through were encoded from partial statistics. Reduce their statistics over
+        # the ranks, with one row of `table` per slab of such blocks, and encode them again.
         shape = [1 if d == dim else count for d, count in enumerate(counts(layout.grid))]
         table = values.new_zeros((len(cut), 3 if rule == "ggml_signed" else 2, *shape), dtype=torch.int64)
         slabs = [_Slab(values, out, layout.grid, box, dim, block) for block in cut]
@@ -205,7 +209,11 @@ class _Slab:
         self.blocks = list(zip(firsts, counts(self.target.layout.grid), strict=True))
 
     def report(self, row: Sequence[Tensor] | Tensor) -> None:
-        """The largest positive and negative magnitudes, and if asked a key whose maximum names the first of them."""
+        """Fill `row` with this rank's statistics per block, as integers that a MAX all-reduce can merge.
+
+        They are the largest positive and negative magnitudes. The rule "ggml_signed" also needs the sign of the first
+        element of largest magnitude, so a third key packs the magnitude, the reversed position and the sign.
+        """
         if self.values.numel() == 0:
             return
         bits = self.values.view(torch.int32)

@@ -25,7 +25,7 @@ def _quantize_when_complete(
     importance: Tensor | None,
     out: BlockTensor | None,
 ) -> BlockTensor:
-    """A copy of the result of an asynchronous collective waits for it."""
+    """Quantize the result of an asynchronous collective. Copying it waits for the collective to finish."""
     return quantize(tensor.clone(), fmt, block_size=block_size, importance=importance, scale_rule=rule, out=out)
 
 

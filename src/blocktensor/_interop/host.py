@@ -223,7 +223,7 @@ def from_buffer(data: Any, spec: TensorSpec) -> Tensor:
     if isinstance(data, BlockTensor):
         raise TypeError(f"{op}: got a BlockTensor; pass the bytes that to_buffer makes of it")
     numbers = _numbers(op, data)
-    # A list has no item size, so its numbers are bytes. An array is taken as the memory that it is.
+    # A list has no item size, so each number is one byte. An array is read as raw memory.
     is_list = isinstance(data, (list, tuple)) or not len(numbers)
     stream = _converted(op, numbers, torch.uint8) if is_list else numbers.view(torch.uint8)
     if len(stream) != spec.nbytes:

@@ -47,7 +47,10 @@ def check_grid(op: str, layout: Layout) -> None:
 
 
 def _pairs(stream: Tensor, parts: Sequence[Tensor], width: int) -> list[tuple[Tensor, Tensor]]:
-    """For each part, its padded rows of bytes and its place in the tiles. A tile holds the parts in turn."""
+    """For each part, a view of its padded rows of bytes and the matching view of the tiles.
+
+    A tile stores its parts one after another.
+    """
     if len(stream) == 0:
         return []
     sizes = [_FACE_ROWS * part.shape[-1] * FACE // width for part in parts]
@@ -108,13 +111,16 @@ def from_packed(packed: Packed, pad_value: float) -> Tensor:
 
 
 def _with_rank(packed: Packed, layout: Layout) -> Packed:
-    """A vector as a matrix of one row, or back."""
+    """Reshape a vector to a matrix of one row, or back."""
     scale = packed.parts["scale"].reshape(*layout.shape[:-1], layout.grid[-1].blocks)
     return Packed(layout, packed.codes.reshape(layout.codes_shape), {"scale": scale})
 
 
 def _fill_shared_blocks(padded: Packed, shape: Sequence[int], pad_value: float) -> None:
-    """Padding that shares a block with values is rounded under their exponent, and saturates."""
+    """Encode the padding that shares a block with real values.
+
+    It uses their exponent, and saturates if it is too large.
+    """
     filler = padded.cut([*((0, size) for size in shape[:-1]), (shape[-1], -shape[-1] % FACE)])
     if 0 not in filler.layout.shape:
         largest = ((filler.parts["scale"].int() << 23) | 0x7FFFFF).view(torch.float32)

@@ -28,7 +28,7 @@ def _merge(merge: Any, layer: Any, args: Any, kwargs: Any) -> Any:
 
 
 def merge_into_dense(module: Any) -> None:
-    """Change peft's layers, for quantized weights only."""
+    """Patch the `merge` of peft's layers, so that it dequantizes a quantized weight first."""
     for name in ("Linear", "Embedding", "ParamWrapper"):
         if hasattr(module, name):
             wrapt.wrap_function_wrapper(module, f"{name}.merge", _merge)

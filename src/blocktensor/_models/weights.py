@@ -1,4 +1,4 @@
-"""Which parameters of a model are matrices to quantize, and which of their dims a product contracts."""
+"""Which parameters of a model are matrices to quantize, and which of their dims a matmul contracts."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 @dataclass
 class Weight:
-    """One parameter, with every place that holds it."""
+    """One parameter, with every name and module attribute that refers to it. Tied weights have several."""
 
     is_transposed: bool  # stored [..., in, out]
     names: list[str] = field(default_factory=list)
@@ -20,7 +20,7 @@ class Weight:
         return getattr(*self.slots[0])
 
     def assign(self, values: Tensor) -> None:
-        """Put frozen values in every place."""
+        """Replace the parameter by a frozen one with these values, wherever it is referred to."""
         parameter = nn.Parameter(values, requires_grad=False)
         for module, name in self.slots:
             setattr(module, name, parameter)
@@ -30,7 +30,7 @@ class Weight:
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
-    """Whether it is one of transformers, without importing that."""
+    """Whether this is a transformers model. It goes by class name, to avoid importing transformers."""
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
@@ -51,7 +51,7 @@ def find_weights(model: nn.Module) -> list[Weight]:
         for path, module in model.named_modules(remove_duplicate=False)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
-    # While transformers loads a model, the weights that it will tie are still apart.
+    # While transformers loads a model, the weights that it will tie later are still separate parameters.
     by_name = {place[0]: place[3] for place in places}
     for name, twin in (getattr(model, "all_tied_weights_keys", None) or {}).items():
         if name in by_name and twin in by_name and by_name[name].is_meta:

@@ -1,4 +1,4 @@
-"""The one core behind every rule: matching letters in einsum notation."""
+"""The inference that all rules share: propagating shardings through the letters of an einsum equation."""
 
 import inspect
 import math
@@ -127,7 +127,7 @@ class _Problem:
         return tuple(specs)
 
     def collect(self, operands: Iterable[tuple[str, DistSpec]]) -> dict[str, int]:
-        """A mesh dim per letter. In a conflict the largest tensor has its way, so that less data moves."""
+        """Assign a mesh dim to each sharded letter. In a conflict the largest tensor wins, so that less data moves."""
         sharding: dict[str, int] = {}
         for letters, spec in sorted(operands, key=lambda operand: -math.prod(operand[1].shape)):
             for letter, mesh_dim in zip(letters, spec.dims_mapping, strict=True):
@@ -141,7 +141,7 @@ class _Problem:
         return letter in self.sizes and not is_repeated and self.rule.divisible.get(letter, 0) % parts == 0
 
     def passing(self, mesh_dim: int) -> Sequence[int]:
-        """The inputs that stay Partial over a mesh dim which shards nothing."""
+        """The inputs that may stay Partial over a mesh dim that shards no letter, because the op is linear in them."""
         for group in self.rule.linear:
             kinds = {self.given[index].partial.get(mesh_dim) for index in group}
             if len(kinds) == 1 and kinds <= set(self.rule.passes):
@@ -152,7 +152,7 @@ class _Problem:
         contracted = {letter: mesh_dim for letter, mesh_dim in sharding.items() if letter not in "".join(self.outputs)}
         kind = self.rule.reduce
         if kind == "avg" and any(self.sizes[letter] % self.mesh[mesh_dim] for letter, mesh_dim in contracted.items()):
-            kind = "sum"  # a mean of means would be wrong, so each rank divides its sum by the global count
+            kind = "sum"  # with uneven shards a mean of means is wrong, so ranks divide their sums by the global count
         statistics = tuple(sorted(contracted.values())) if kind == "statistics" else ()
         pending = {} if statistics else dict.fromkeys(contracted.values(), kind)
         kept: list[dict[int, str]] = [{} for _ in self.given]

@@ -41,7 +41,7 @@ def _reshape(input: Shape, shape: Sequence[int] | None = None, size: Sequence[in
     if math.prod(result) != math.prod(input) or min(result, default=0) < 0:
         raise ValueError(f"shape {asked} does not fit an input of shape {input}; keep the number of elements")
     names, outputs, divisible = ["_"] * len(input), ["_"] * len(result), {}
-    # Two dims lead the same run of elements if the dims before them hold equally many.
+    # An input dim corresponds to an output dim if the sizes before each have the same product.
     leaders = {math.prod(result[:dim]): dim for dim, n in enumerate(result) if n > 1} if math.prod(input) else {}
     for dim, (name, n) in enumerate(zip(letters(len(input)), input, strict=True)):
         if n > 1 and (twin := leaders.get(math.prod(input[:dim]))) is not None:
@@ -111,5 +111,5 @@ def _pad(input: Shape, pad: Sequence[int], mode: str = "constant", value: float 
     pairs = {len(input) - 1 - i // 2: pad[i : i + 2] for i in range(0, len(pad), 2)}
     names = letters(len(input), whole=[dim for dim, pair in pairs.items() if any(pair)])
     shape = [size + sum(pairs.get(dim, ())) for dim, size in enumerate(input)]
-    # Every rank would add the constant.
+    # A Partial sum cannot pass through a nonzero pad value, because every rank would add it.
     return _moving([names], names, [shape], passes=("avg", "max", "min") if value else KINDS)

@@ -1,4 +1,4 @@
-"""Helpers for writing an op in letters."""
+"""Helpers for writing an op in einsum notation."""
 
 import string
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ def letters(rank: int, whole: Iterable[int] = ()) -> str:
 
 
 def wrap(dims: Dims, rank: int) -> list[int]:
-    """Dims from 0. A 0-d tensor accepts 0 and -1, as in torch, but has none."""
+    """Make dims non-negative. As in torch, a 0-d tensor accepts 0 and -1, though it has no dims."""
     listed, bound = [dims] if isinstance(dims, int) else list(dims), max(rank, 1)
     if not all(-bound <= dim < bound for dim in listed):
         raise IndexError(f"dim {dims} is out of range; use {-bound} to {bound - 1}")

@@ -1,4 +1,4 @@
-"""Rules for ops that compute: reductions, products, elementwise ops, normalizations and embeddings."""
+"""Rules for ops that compute: reductions, matmuls, elementwise ops, normalizations and embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ def _reduction(
     reduced = wrap(() if dim is None else dim, len(shape)) or range(len(shape))
     kept = [d for d in range(len(shape)) if keepdim or d not in reduced]
     output = "".join("_" if d in reduced else names[d] for d in kept)
-    # A change of dtype rounds, which is not linear. Otherwise a reduction commutes with more of its own kind.
+    # A Partial input may pass through a reduction of its own kind, unless a change of dtype rounds it first.
     passes = () if dtype is not None or kind == "statistics" else ("sum", "avg") if kind in ("sum", "avg") else (kind,)
     shapes = [[1 if d in reduced else shape[d] for d in kept]] * count
     return Rule(f"{names}->{','.join([output] * count)}", kind, [[0]], passes, shapes=shapes)

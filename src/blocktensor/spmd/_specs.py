@@ -1,4 +1,4 @@
-"""How a tensor lies on a mesh, and a plan for one op."""
+"""How a tensor is distributed over a mesh, and the plan for one op."""
 
 import operator
 from collections.abc import Mapping, Sequence

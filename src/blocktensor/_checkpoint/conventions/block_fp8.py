@@ -39,7 +39,7 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
 
 
 def tiled(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype, tile: tuple[int, ...]) -> Entry:
-    """E4M3 codes under a scale per tile."""
+    """An entry of E4M3 codes with one scale per tile."""
     codes, found = pool.take_matrix(owner.name, owner, E4M3), pool.tensors.get(scale_name, owner).dtype
     fmt = formats()["fp8" if tile[-1] == -1 else "fp8_block"]
     layout = layout_of(owner, fmt, codes.shape, tile, E8M0 if found == U8 else found)
@@ -48,7 +48,7 @@ def tiled(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype, tile: 
 
 
 def unblocked(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype) -> Entry:
-    """E4M3 codes under one scale, or one for each row."""
+    """An entry of E4M3 codes with one scale per tensor or per row."""
     stored = pool.tensors.get(scale_name)
     if stored is not None and stored.shape == owner.shape[:-1]:
         pool.tensors[scale_name] = stored._replace(shape=(*stored.shape, 1))
@@ -75,7 +75,7 @@ class BlockFp8(LinearOnly):
         return reason
 
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
-        return leaf_of(scale_name) in CACHE_SCALES  # with tiles, inputs are scaled on the fly
+        return leaf_of(scale_name) in CACHE_SCALES  # block FP8 scales its inputs dynamically
 
     def flatten(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         if not isinstance(tensor, BlockTensor):

@@ -112,7 +112,11 @@ def _read_weight(pool: Pool, name: str, owner: Stored, schemes: dict[Scheme, set
 def _choose(
     pool: Pool, name: str, owner: Stored, shape: tuple[int, ...], schemes: dict[Scheme, set[str]], settings: Settings
 ) -> Scheme:
-    """The scheme that fits the tensors. Targets may be regular expressions, which could run without end."""
+    """Pick a weight's scheme by the dtypes and shapes of its tensors.
+
+    The config's targets are compared only as plain names. They may be regular expressions, and one from a file could
+    backtrack without end.
+    """
 
     def holds_codes(scheme: Scheme) -> bool:
         if owner.dtype == torch.int32:
@@ -140,7 +144,7 @@ def _choose(
 
 
 def _drop_zeros(pool: Pool, name: str) -> None:
-    """Older files keep zero points for symmetric weights."""
+    """Discard the zero point that older files store even for a symmetric weight."""
     stored = pool.tensors.pop(f"{name}_zero_point", None)
     if stored is not None and bool(as_bytes(stored.read()).any()):
         raise stored.fault("is not zero, but the config says that the weights are symmetric")
@@ -174,6 +178,6 @@ def _integers(
 
 
 def _unpacked_zero_points(stored: Stored, count: int, rows: int) -> Tensor:
-    """They are packed down the columns."""
+    """Unpack integer zero points, which are packed along the output dim, unlike the codes."""
     columns = as_bytes(stored.read().t()).view(stored.shape[1], 4 * stored.shape[0])
     return (bits.unpack(columns, count, 0, rows) - (1 << (count - 1))).view(torch.int8).t().contiguous()

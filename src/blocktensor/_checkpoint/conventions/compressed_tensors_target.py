@@ -43,7 +43,7 @@ class _Form(NamedTuple):
 
 
 def _form(layout: Layout) -> _Form | None:
-    """How a matrix is stored with its codes and scales unchanged."""
+    """The compressed-tensors form that holds a matrix with its codes and scales unchanged."""
     fmt, (rows, columns) = layout.format, layout.grid
     is_mx = layout.scale_dtype == E8M0 and fmt.scale_dtype == E8M0
     if fmt.element == "e2m1" and (is_mx or layout.has_outer):
@@ -84,7 +84,7 @@ def _arguments(form: _Form) -> dict[str, Any]:
 
 
 def _words(rows: Tensor) -> Tensor:
-    """Rows of bytes as int32."""
+    """Reinterpret each row of bytes as int32 words."""
     if rows.shape[1] % 4 or rows.data_ptr() % 4 or rows.storage_offset() % 4:
         rows = F.pad(rows, (0, -rows.shape[1] % 4))
     return as_bytes(rows).view(torch.int32).view(len(rows), -1)
@@ -123,7 +123,7 @@ class CompressedTensors(LinearOnly):
         reason = super().dense_reason(name, entry, is_fresh)
         if reason is None and len(entry.shape) == 2 and (form := _form(entry.layout)):
             rows, columns = form.scheme.block_size
-            # vLLM takes a partial last row of tiles, unless it joins the weight to another.
+            # vLLM accepts a partial last row of tiles, unless it fuses the weight with another.
             if is_ragged(entry.shape, (rows if is_fused(name) else 1, columns)) or not entry.numel:
                 return "vLLM takes no partial groups"
         return reason
@@ -211,7 +211,8 @@ class CompressedTensors(LinearOnly):
             if form.format == _NVFP4:
                 inputs = _arguments(form) | {"dynamic": "local"}
             groups[f"group_{len(groups)}"] = {
-                # vLLM tries a class before the names of fused layers, so a class may not stand beside names.
+                # vLLM matches a class name before the names of fused layers, so "Linear" would override another group's
+                # names.
                 "targets": ["Linear"] if len(modules) == 1 else targets,
                 "format": form.format,
                 "weights": _arguments(form),

@@ -7,7 +7,7 @@ from ..safetensors.stored import Pool
 from ..target import Target
 
 NAME = "dense"
-# Conventions that we do not read, by the names that give them away.
+# Unsupported conventions, recognized by the names of their tensors.
 _OTHERS = {
     "GPTQ": (".g_idx",),
     "GPTQ or AWQ": (".qweight", ".qzeros"),

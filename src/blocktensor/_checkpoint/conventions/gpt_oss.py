@@ -23,7 +23,8 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
         scale = pool.take(f"{stem}scales", owner, [U8, E8M0], codes.shape[:-1])
         layout = layout_of(owner, formats()["mxfp4"], (*codes.shape[:-2], 32 * codes.shape[-2]), (32,))
         entry = quantized(layout, settings.dtype, codes.read, scale=partial(_scale, scale))
-        # transformers' parameter is [experts, in, out]. The names of the original files have no such twin.
+        # `*_blocks` names a transformers parameter, which is [experts, in, out]. The original release's `*.blocks`
+        # names none, so it keeps its stored order.
         entries[stem[:-1]] = entry.permuted([0, 2, 1]) if stem.endswith("_") and len(entry.shape) == 3 else entry
     pool.refuse_leftovers(MARKS)
     return entries

@@ -24,7 +24,7 @@ _AFFINE = {bits: Format(f"mlx_affine{bits}", f"uint{bits}", (64,), torch.float16
 
 
 def _format(values: dict[str, Any], module: str) -> tuple[Format, int]:
-    """A module's own settings replace the model's as a whole."""
+    """The format of one module. If the module has its own settings, they replace all of the model's."""
     values = own if isinstance(own := values.get(module), dict) else values
     mode = field(values, "mode", str, "affine")
     fmt = formats()[_MODES[mode]] if mode in _MODES else _AFFINE.get(positive(values, "bits"))

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt: NVFP4 under a multiplier, and FP8 per tensor or row."""
+"""NVIDIA ModelOpt: NVFP4 whose outer scale is a multiplier, and FP8 with a scale per tensor or per row."""
 
 from ..._formats import formats
 from ..entries import Entry

@@ -98,7 +98,10 @@ def read_header(path: Path, text: str) -> dict[str, Any]:
 
 
 def read(pool: Pool, settings: Settings | None = None) -> dict[str, Entry]:
-    """Takes the dense tensors too, since they may be tied."""
+    """Read all of the pool's tensors.
+
+    Unlike other conventions this takes the dense ones too, since they may be tied.
+    """
     kinds: dict[str, tuple[Path, _Kind]] = {}
     ties: dict[str, tuple[Path, Any]] = {}
     # transformers gives every shard the header of the whole model.
@@ -141,7 +144,10 @@ def _entry(pool: Pool, owner: Stored, kind: _Kind) -> Entry:
 
 
 def placeholder(name: str) -> Tensor:
-    """Stands under a quantized tensor's own name. A loader that does not know the convention trips on its shape."""
+    """What is stored under a quantized tensor's own name: that name's bytes.
+
+    A loader that does not know this convention then fails on the shape, rather than initializing the weight at random.
+    """
     return torch.tensor(list(name.encode()), dtype=U8, device="cpu")
 
 
@@ -157,7 +163,7 @@ class Native(Target):
     def __init__(self, source: Checkpoint, notes: Notes) -> None:
         super().__init__(source, notes)
         self._kinds: dict[str, _Kind] = {}
-        self.extra: dict[str, Any] = {}  # for the header
+        self.extra: dict[str, Any] = {}  # more keys for the header
 
     def flatten(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         if not isinstance(tensor, BlockTensor):
@@ -170,7 +176,7 @@ class Native(Target):
         self._kinds[name] = _Kind(layout, tensor.dtype, tensor.ndim == 0)
         rows = tensor._packed.permute(layout.packed_last())
         if rows.layout.start or rows.layout.shape[-1] * layout.format.bits % 8:
-            rows = rows.clone(rows.layout._replace(start=0))  # with zeros in the bits that belong to no code
+            rows = rows.clone(rows.layout._replace(start=0))  # the copy has zeros in its padding bits
         parts = {"codes": rows.codes, **rows.parts}
         return {name: placeholder(name)} | {f"{name}:{part}": values for part, values in parts.items()}
 

@@ -38,7 +38,7 @@ def _type_name(record: dict[str, Any], key: str) -> str:
 def _read_one(pool: Pool, path: Path, name: str, record: dict[str, Any]) -> dict[str, Entry]:
     kind, (module, _, leaf) = field(record, "_type", str), name.rpartition(".")
     prefix = f"{module}._{leaf}_"
-    # Every shard describes the whole model.
+    # The header of every shard describes the whole model.
     if kind == "Tensor" or not any(prefix + part in pool for part in ("qdata", "scale")):
         return {}
     if kind not in ("MXTensor", "NVFP4Tensor", "Float8Tensor"):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import NotFoundError, bad_file, blaming, brief
 
-# docs/checkpoints.md states these.
+# docs/checkpoints.md documents these limits.
 MAX_HEADER_BYTES = 16_000_000
 MAX_JSON_BYTES = 64_000_000
 MAX_JSON_VALUES = 3_000_000
@@ -30,7 +30,7 @@ _KINDS = {
 
 
 def first_bytes(path: Path, count: int) -> bytes:
-    """The start of a regular file that is really there."""
+    """The first `count` bytes of a file. Raises unless it is a readable regular file, and not a Git LFS pointer."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe would never end
             raise bad_file(path, "it is not a regular file", "pass a file or a folder on a disk")
@@ -75,7 +75,7 @@ def json_bytes(value: Any, is_compact: bool = False) -> bytes:
 
 
 def field(record: Mapping[str, Any], key: str, kind: type | tuple[type, ...], default: Any = REQUIRED) -> Any:
-    """A value of this type. A null counts as absent."""
+    """The value under `key`, which must have type `kind`. A null counts as absent."""
     value = record.get(key)
     if value is None:
         if default is REQUIRED:

@@ -18,7 +18,7 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _MAX_FILES = 10_000
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
-# What goes along with the weights. A model's own code is copied, and never run.
+# The side files, which are copied with the weights. A model's own code is copied too, but never run.
 _SIDE_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     *("*.model", "*.tiktoken", "generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*"),
@@ -74,7 +74,7 @@ def _series(path: Path) -> list[Path]:
 
 
 def _choose(names: Sequence[str]) -> list[str]:
-    """The files among these that a checkpoint may start from: one, unless that is not clear."""
+    """The candidates for a checkpoint's first file. There is exactly one, unless the folder is ambiguous."""
     for name in (WEIGHTS, INDEX):
         if name in names:
             return [name]
@@ -113,7 +113,7 @@ def _read_index(path: Path) -> dict[str, Path]:
         if len(files) > _MAX_FILES:
             raise ValueError(f"it names {len(files)} files, more than the limit of {_MAX_FILES}")
     for file in files:
-        # By name alone: the files of the hub's cache are links that lead out of their folder.
+        # Check the name, not the resolved path: files in the hub's cache are symlinks that lead out of their folder.
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or re.search(r"[\\:\0]", file):
             raise bad_file(path, f"it points outside its folder, to {brief(file)}", "do not trust this checkpoint")
     paths = {file: path.parent / file for file in files}
@@ -121,7 +121,7 @@ def _read_index(path: Path) -> dict[str, Path]:
 
 
 def _download(name: str, may_be_hub_name: bool) -> Path:
-    """The place in the hub's cache of `owner/model`, or of `owner/model/file`."""
+    """Download `owner/model` or `owner/model/file`, and return its path in the hub's cache."""
     parts = name.split("/", 2)
     repo, file = "/".join(parts[:2]), "".join(parts[2:])
     is_repo = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo, re.ASCII) and not repo.endswith(WEIGHT_SUFFIXES)
@@ -146,7 +146,7 @@ def _download(name: str, may_be_hub_name: bool) -> Path:
             fetch(*missing)
     except CheckpointError:
         raise
-    except Exception as error:  # the hub's client and its transports have many types
+    except Exception as error:  # the hub's client and its transports raise many exception types
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         cause = f"there is no such path, and the hub does not give it ({cause})"
         raise bad_file(name, cause, "check the name, your token and the network", NotFoundError) from error

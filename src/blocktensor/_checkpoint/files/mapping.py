@@ -13,24 +13,26 @@ from torch import Tensor
 
 from ..errors import bad_file
 
-# A process may have only some 65,000 mappings. Beyond this many of one file, a read makes a copy.
+# Linux allows a process about 65,000 mappings. Once a file has this many, further reads of it make copies.
 _MAX_MAPPINGS = 32
 
 Bytes = NDArray[np.uint8]
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether the tensor lies in a file, so that holding it costs no memory."""
+    """Whether the tensor is backed by a mapped file, so that holding it costs no memory."""
     return hasattr(tensor.untyped_storage(), "is_mapped")
 
 
 class MappedFile:
-    """Lends out ranges of a file as writable tensors that share no memory with each other.
+    """Hands out ranges of a file as writable tensors that share no memory with each other.
 
-    A write to a private mapping changes no file, but every later read of that mapping would see it. So a mapping lends
-    each range once, and a second read of the range comes from another mapping. A mapping ends with its last tensor.
+    A write to a private mapping does not change the file, but every later read of that mapping would see it. So each
+    mapping lends each range only once, and a second read of the range uses another mapping. A mapping is released with
+    its last tensor.
 
-    `data` is a mapping that is never lent. It keeps the contents within reach after the file is deleted or replaced.
+    `data` is a read-only mapping that is never lent. It keeps the contents readable after the file is deleted or
+    replaced.
     """
 
     def __init__(self, path: Path) -> None:
@@ -73,7 +75,7 @@ class MappedFile:
         return None
 
     def _check_size(self) -> None:
-        """Reading beyond the end of a file that was written over would kill the process."""
+        """Raise if the file was overwritten in place: reading a mapping past the end kills the process."""
         status = self._path.stat()
         if os.path.samestat(status, self._status) and status.st_size != self._status.st_size:
             raise bad_file(self._path, "it has been written over since it was opened", "load it again")

@@ -1,4 +1,4 @@
-"""Which outputs may be written, and how one appears whole or not at all."""
+"""Checking that an output path may be written, and writing it atomically."""
 
 import os
 import shutil
@@ -50,7 +50,7 @@ def _check_place(
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """Equal for all names of one file or folder."""
+    """The device and inode, which are equal for all names of one file or folder."""
     try:
         status = path.lstat()
     except OSError:

@@ -9,9 +9,9 @@ _LOG_SECONDS = 10
 
 
 class Bar(tqdm):
-    """A terminal gets it at once, and a log gets a line now and then."""
+    """A bar that shows at once on a terminal. If stderr is a log, it prints only every `_LOG_SECONDS`."""
 
-    def __init__(self, *args: Any, name: str = "", **options: Any) -> None:  # the hub's client names its bars
+    def __init__(self, *args: Any, name: str = "", **options: Any) -> None:  # the hub's client passes `name`
         wait = 0 if sys.stderr is not None and sys.stderr.isatty() else _LOG_SECONDS
         super().__init__(*args, **options | {"leave": False, "delay": wait, "mininterval": wait or 0.1})
 

@@ -15,9 +15,10 @@ from .fields import parse_json, read_json
 SideFiles = Mapping[str, Path | Callable[[], bytes]]
 
 _TEXT_FILES = (".json", ".jinja", "merges.txt", "vocab.txt")  # transformers reads these as plain UTF-8 only
-# These say what they are. A guess at a code page could change a token unnoticed, since a vocabulary is no prose.
+# Only encodings that identify themselves. A vocabulary is not prose, so a guessed code page could silently change a
+# token.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32"]
-_START = 4  # none of these files has a NUL so early, but UTF-16 and UTF-32 without a mark do, and pass for UTF-8
+_START = 4  # a NUL in so many first characters reveals UTF-16 or UTF-32 without a BOM, which also decodes as UTF-8
 
 
 def write_side_files(files: SideFiles, folder: Path) -> None:
@@ -40,7 +41,7 @@ def _text(file: Path) -> str:
 
 
 def side_json(files: SideFiles, name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Parse a JSON side file. The result is empty if there is no such file."""
     file = files.get(name)
     if file is None or isinstance(file, Path):
         return {} if file is None else read_json(file)
@@ -49,6 +50,6 @@ def side_json(files: SideFiles, name: str) -> dict[str, Any]:
 
 
 def side_text(files: SideFiles, name: str) -> str | None:
-    """With the line ends of Unix, as transformers reads it."""
+    """The text of a side file with Unix line endings, as transformers reads it, or None."""
     file = files.get(name)
     return io.StringIO(_text(file), newline=None).read() if isinstance(file, Path) else None

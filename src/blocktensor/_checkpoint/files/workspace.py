@@ -31,7 +31,7 @@ except ImportError:  # Windows
 
 _MARK = ".partial-"
 _RANDOM = "[a-z0-9_]{8}"  # what mkdtemp appends
-# A workspace takes this name while it fills a folder. Only one can have it, so writers take turns.
+# A workspace is renamed to this while it fills a folder. Only one can have the name, so it acts as a mutex.
 FILLING = f"{_MARK}swapping"
 _NEW, _OLD, _JOURNAL = "new", "old", "journal.json"
 _OF_THE_FILE_SYSTEM = "lost+found"
@@ -44,7 +44,10 @@ class Workspace:
         self.draft.mkdir()
 
     def fill(self, path: Path, check: Callable[[], None]) -> None:
-        """Put the draft's files in the place of all that `path` holds. `check` runs once it is this writer's turn."""
+        """Replace the contents of the folder `path` by the draft's files.
+
+        `check` runs once no other writer is filling it.
+        """
         filling = path / FILLING
         journal = {file.name: _signature(file) for file in self.draft.iterdir()}
         with (self._folder / _JOURNAL).open("w", encoding="ascii") as file:
@@ -82,7 +85,7 @@ def workspace_for(path: Path) -> Iterator[Workspace]:
 
 
 def contents(names: Iterable[str]) -> list[str]:
-    """The names in a folder, less those of workspaces and of what a new file system starts with."""
+    """The names in a folder, except workspaces and what a new file system starts with."""
     return [name for name in names if name != _OF_THE_FILE_SYSTEM and not _is_workspace(name, _MARK)]
 
 
@@ -117,7 +120,7 @@ def _is_workspace(name: str, prefix: str) -> bool:
 
 
 def _wait_for(filling: Path) -> None:
-    """Return when the writer that has its turn is done."""
+    """Wait until the writer that is filling the folder has finished, and undo its work if it was killed."""
     with suppress(FileNotFoundError), _locked(filling, waits=True) as is_ours:
         if not is_ours:
             cause = "another writer is filling it, or was killed while it did"
@@ -130,13 +133,17 @@ def _dismantle(folder: Path) -> None:
     if folder.name == FILLING:
         if (folder / _JOURNAL).exists() and _names(folder / _NEW):
             _undo(folder)
-        # Under another name, a removal that is cut short neither blocks the next turn nor looks like work to undo.
+        # Rename before removing, so that an interrupted removal neither blocks the next writer nor looks like work to
+        # undo.
         folder = folder.rename(folder.with_name(_MARK + secrets.token_hex(4)))
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def _undo(filling: Path) -> None:
-    """This may itself be cut short and repeated. Files that someone has put there since the kill are left alone."""
+    """Restore a folder's old contents from the journal.
+
+    It is safe to interrupt and repeat. Files that were added to the folder after the writer was killed are left alone.
+    """
     path, journal = filling.parent, json.loads((filling / _JOURNAL).read_bytes())
     present, waiting = set(contents(os.listdir(path))), _names(filling / _NEW)
     arrived = [name for name in present.difference(waiting) if journal.get(name) == _signature(path / name)]
@@ -173,7 +180,10 @@ def _is_at(status: os.stat_result, place: Path) -> bool:
 
 @contextmanager
 def _locked(folder: Path, waits: bool) -> Iterator[bool]:
-    """Yields whether this process got the lock. Raises FileNotFoundError if the folder has left its place by then."""
+    """Yields whether this process got the lock.
+
+    Raises FileNotFoundError if the folder was moved or removed meanwhile.
+    """
     if fcntl is None:
         yield False
         return

@@ -18,10 +18,10 @@ from ..errors import bad_file, blaming, brief
 from ..files.fields import check_sizes, first_bytes
 from ..files.mapping import MappedFile
 
-# docs/checkpoints.md states these.
+# docs/checkpoints.md documents these limits.
 MAX_HEADER_BYTES = 100_000_000
 MAX_STRINGS = 2_000_000
-MAX_ITEMS = 50_000  # keys, and tensors
+MAX_ITEMS = 50_000  # the limit on keys, and also on tensors
 MAX_RANK = 4
 
 _T = GGUFValueType
@@ -43,7 +43,7 @@ _LENGTH = struct.Struct("<Q")
 
 class Value(NamedTuple):
     type: GGUFValueType
-    item_type: GGUFValueType | None  # of an array
+    item_type: GGUFValueType | None  # set only for an array
     size: int
     data: memoryview
 
@@ -83,13 +83,13 @@ class GgufTensor(NamedTuple):
     path: Path
     name: str
     type: GGMLQuantizationType
-    shape: tuple[int, ...]  # slowest first, as in torch
+    shape: tuple[int, ...]  # outermost dim first, as in torch
     nbytes: int
     file: MappedFile
     start: int
 
     def read(self) -> Tensor:
-        """Its bytes."""
+        """The tensor's raw bytes."""
         return self.file.read(self.start, self.nbytes)
 
 

@@ -16,7 +16,7 @@ from ..files.locate import CONFIG
 from . import rope, tokenizer
 from .header import Metadata
 
-# By model_type. Mistral is Llama with a sliding window, which llama.cpp leaves out.
+# Keyed by model_type. Mistral is Llama with a sliding window, which llama.cpp ignores.
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _WAY_OUT = "use a model of the Llama, Qwen2 or Qwen3 family"
@@ -51,7 +51,10 @@ def _renamed(name: str, to_gguf: bool) -> str | None:
 
 
 def _with_rows_moved(name: str, entry: Entry, head_size: int, to_gguf: bool) -> Entry:
-    """Llama in GGUF pairs adjacent rows of q and k for the rope, where transformers pairs a head's two halves."""
+    """Permute the rows of q or k.
+
+    GGUF's Llama applies RoPE to adjacent rows, and transformers to a head's two halves.
+    """
     if not re.search(r"\.[qk]_proj\.(weight|bias)$", name):
         return entry
     if not entry.shape or entry.shape[0] % head_size or head_size % 2 or not entry.numel:
@@ -77,7 +80,7 @@ def _check_complete(names: Mapping[str, Entry], config: Mapping[str, Any], archi
 
 
 class ToGguf:
-    """A transformers model on its way into a GGUF file."""
+    """Translates a transformers model for writing as a GGUF file."""
 
     def __init__(self, source: Checkpoint) -> None:
         config, self._source = source.config or {}, source

@@ -68,13 +68,13 @@ def _quantized(tensor: GgufTensor, outer: GgufTensor | None, layout: Layout) -> 
     elif tensor.type == _Q.NVFP4 and scale.numel() and int(scale.max()) >= 0x7F:
         if int(scale.max()) > 0x7F:
             raise bad_file(tensor.path, f"{brief(tensor.name)} has a scale with a sign, which NVFP4 in GGUF lacks")
-        scale.masked_fill_(scale == 0x7F, 0)  # NaN in E4M3, but zero here
+        scale.masked_fill_(scale == 0x7F, 0)  # this byte is NaN in E4M3, but GGUF reads it as zero
     parts = {"scale": scale} | ({} if outer is None else {"outer_scale": _dense(outer).flatten()})
     return assemble(layout, torch.float32, codes, parts)
 
 
 def _dequantized(tensor: GgufTensor) -> Tensor:
-    """A piece at a time, as gguf needs several times the memory of its result."""
+    """Decode with the gguf package. It needs several times the memory of its result, so it gets a piece at a time."""
     block, size = gguf.GGML_QUANT_SIZES[tensor.type]
     records, values = tensor.read().view(-1, size), torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
     try:

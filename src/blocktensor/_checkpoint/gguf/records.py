@@ -1,4 +1,7 @@
-"""GGUF's blocks, which are records of scales and then codes, to and from separate codes and scales."""
+"""Converting GGUF's blocks to and from our separate tensors of codes and scales.
+
+GGUF stores each block as one record, with its scales followed by its codes.
+"""
 
 from typing import NamedTuple
 
@@ -45,7 +48,7 @@ class RecordType(NamedTuple):
             _kernels.move_records(records, scales.view(count, -1), codes.view(count, -1), half, to_records)
 
     def split(self, data: Tensor) -> tuple[Tensor, Tensor]:
-        """Flat codes and scales."""
+        """Split records into a flat tensor of codes and a flat tensor of scales."""
         records, width = data.view(-1, self.size), self.elements * self.format.bits // 8
         codes = torch.empty(len(records) * width, dtype=torch.uint8, device=data.device)
         scales = torch.empty(len(records) * (self.size - width), dtype=torch.uint8, device=data.device)

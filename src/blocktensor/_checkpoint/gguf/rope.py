@@ -1,4 +1,4 @@
-"""Rotary position settings, between GGUF and transformers."""
+"""Converting rotary position embedding (RoPE) settings between GGUF and transformers."""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ def _number(record: Mapping[str, Any], key: str, *default: float) -> float:
 
 
 def _llama3_factors(base: float, head_size: int, scaling: Mapping[str, Any]) -> Tensor:
-    """Short waves are left alone, long ones are stretched by `factor`, and those between by a blend."""
+    """Llama 3's RoPE scaling: 1 for short wavelengths, `factor` for long ones, and interpolated in between."""
     factor, (low, high, context) = _number(scaling, "factor"), (_number(scaling, key) for key in _LLAMA3)
     exponents = torch.arange(0, head_size, 2, dtype=torch.float64, device="cpu") / head_size
     turns = context / (2 * math.pi) * base**-exponents

@@ -45,7 +45,7 @@ def _record_type(layout: Layout) -> RecordType | None:
 
 
 def _outer_scales(tensor: BlockTensor) -> Tensor:
-    """A row for each matrix, or one row for all."""
+    """The outer scales, with a row for each matrix, or one row if all matrices share them."""
     multiplier, divisor = outer_parts(tensor._packed)
     scales, grid = multiplier / divisor, tensor._layout.outer_grid
     is_per_matrix = tensor.ndim == 3 and grid[0].blocks == grid[0].size
@@ -105,7 +105,7 @@ class Gguf(Target):
             _copy_metadata(self.source.gguf_metadata, writer)
         else:
             self.notes.add("there is no config, so the file holds tensors but no model that llama.cpp can run")
-        if self.source.gguf_metadata is not None:  # other types go back as they came
+        if self.source.gguf_metadata is not None:  # types that we read as dense are copied unchanged
             entries = {n: replace(e, read=e.stored.read) if e.stored else e for n, e in entries.items()}
         self._declare(entries, writer)
         try:

@@ -1,4 +1,4 @@
-"""A tokenizer, between GGUF's keys and the files of transformers: byte-level BPE, and SentencePiece's BPE."""
+"""Converting a tokenizer between GGUF's keys and transformers' files: byte-level BPE, and SentencePiece's BPE."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -54,7 +54,7 @@ def _essence(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def to_gguf(source: Checkpoint, size: int) -> dict[str, Any]:
-    """The keys for a model whose embedding has `size` rows."""
+    """The GGUF tokenizer keys for a model whose embedding has `size` rows."""
     files = source.side_files
     path = file if isinstance(file := files.get("tokenizer.json"), Path) else source.path
     if file is None:
@@ -158,7 +158,7 @@ def special_ids(metadata: Mapping[str, Any]) -> dict[str, int | None]:
 
 
 def from_gguf(path: Path, metadata: Mapping[str, Any]) -> SideFiles:
-    """The tokenizer's files. They are made when they are needed."""
+    """The tokenizer's files for transformers, as functions that generate them on demand."""
     if f"{_KEY}tokens" not in metadata:
         return {}
     makers = {"tokenizer.json": _tokenizer, "tokenizer_config.json": _config, "generation_config.json": _generation}

@@ -17,7 +17,7 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in LOGICAL_DTYPES}
 
 
 class Settings(NamedTuple):
-    path: Path  # the file that they come from
+    path: Path  # the file that holds the settings
     method: str | None
     values: dict[str, Any]
     dtype: torch.dtype  # the model's
@@ -32,7 +32,7 @@ def model_dtype(config: dict[str, Any] | None) -> torch.dtype | None:
 
 
 def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Less all that describes the files rather than the model."""
+    """The config without the keys that describe how the files are stored, such as the quantization settings."""
     kept = {key: value for key, value in config.items() if key not in (*_KEYS, "transformers_weights")}
     if isinstance(text := kept.get("text_config"), dict):
         kept["text_config"] = {key: value for key, value in text.items() if key not in _KEYS}
@@ -40,7 +40,7 @@ def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_settings(folder: Path) -> tuple[dict[str, Any] | None, Settings]:
-    """The model's config without the quantization settings, and those."""
+    """The model's config without its quantization settings, and those settings separately."""
     path = folder / CONFIG
     config = read_json(path) if path.exists() or path.is_symlink() else None
     dtype = model_dtype(config) or torch.float32

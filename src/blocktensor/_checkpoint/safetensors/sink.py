@@ -20,7 +20,7 @@ from ..files.fields import MAX_HEADER_BYTES, MAX_RANK
 from ..files.mapping import is_mapped
 from .stored import DTYPES, as_bytes
 
-# The safetensors package takes a file's tensors all at once. Those beyond this many bytes wait in a scratch file.
+# The safetensors package needs all of a file's tensors at once. Beyond this many bytes, tensors wait in a scratch file.
 MEMORY_BUDGET = 256 << 20
 _DTYPES = set(DTYPES.values())
 _EMPTY = 1  # the address of a tensor without elements, since Rust takes no null pointer
@@ -30,7 +30,7 @@ class _Waiting(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
-    data: Tensor | int  # or its place in the scratch file
+    data: Tensor | int  # the tensor, or its offset in the scratch file
 
 
 class Sink:

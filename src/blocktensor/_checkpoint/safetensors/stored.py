@@ -79,7 +79,10 @@ def _open(path: Path) -> Any:
 
 
 class Pool:
-    """The tensors of a checkpoint's files. A convention takes those that it knows, and the rest are dense."""
+    """The raw tensors of a checkpoint's files.
+
+    A convention removes those that it recognizes, and the rest are dense.
+    """
 
     def __init__(self, files: Sequence[Path], index: Mapping[str, Path] | None = None) -> None:
         self.tensors: dict[str, Stored] = {}
@@ -115,7 +118,10 @@ class Pool:
     def take(
         self, name: str, owner: Stored, dtypes: Collection[torch.dtype], shape: Sequence[int] | None = None
     ) -> Stored:
-        """A tensor that `owner` needs. A single number may have any rank."""
+        """Remove and return a tensor that `owner` needs, checking its dtype and shape.
+
+        A single number may have any rank.
+        """
         stored = self.tensors.pop(name, None)
         if stored is None:
             raise owner.fault(f"needs {brief(name)}, which is missing")
@@ -135,7 +141,7 @@ class Pool:
         return {name: Entry(stored.shape, stored.dtype, None, stored.read) for name, stored in self.tensors.items()}
 
     def refuse_leftovers(self, suffixes: Iterable[str]) -> None:
-        """Fail on a part that no weight has claimed, and on codes without a scale."""
+        """Raise if a scale or other part belongs to no weight, or if codes have no scale."""
         for stored in self.ending(*suffixes):
             raise stored.fault("belongs to no weight that this convention describes")
         for stored in self.ending(".weight"):
@@ -189,20 +195,23 @@ def scale_shape(layout: Layout) -> tuple[int, ...]:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Flat, in row-major order."""
-    # Even a contiguous tensor may have any stride along a dim of one element, and `view` minds that.
+    """The tensor's bytes as a flat uint8 tensor, in row-major order."""
+    # Even a contiguous tensor may have any stride along a dim of size 1, and `view(dtype)` rejects such strides.
     return tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1]).view(U8)
 
 
 def from_bytes(data: Tensor, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """The inverse of `as_bytes`. The result shares the memory of `data`, unless a writer did not align that."""
+    """The inverse of `as_bytes`. The result shares the memory of `data`, unless the file stores it misaligned."""
     if not data.numel():
         return torch.empty(shape, dtype=dtype, device=data.device)
     return (data.clone() if data.data_ptr() % dtype.itemsize else data).view(dtype).view(shape).detach()
 
 
 def assemble(layout: Layout, dtype: torch.dtype, codes: Tensor, parts: dict[str, Tensor]) -> BlockTensor:
-    """Rows of codes may be of any type and have padding at their end. The outer scale is 1 by default."""
+    """Build a quantized tensor from its stored parts.
+
+    The codes may have any dtype, and padding at the end of each row. A missing outer scale is 1.
+    """
     parts = {name: part.view(U8) if name == "scale" and part.itemsize == 1 else part for name, part in parts.items()}
     if layout.has_outer:
         parts.setdefault("outer_scale", torch.ones(counts(layout.outer_grid), dtype=F32, device=codes.device))
@@ -213,7 +222,7 @@ def assemble(layout: Layout, dtype: torch.dtype, codes: Tensor, parts: dict[str,
 
 
 def quantized(layout: Layout, dtype: torch.dtype, codes: Callable[[], Tensor], **parts: Callable[[], Tensor]) -> Entry:
-    """An entry from functions that read its parts."""
+    """A quantized entry, given a function to read each of its parts."""
     return Entry(layout.shape, dtype, layout, partial(_read, layout, dtype, codes, parts))
 
 
@@ -224,7 +233,7 @@ def _read(
 
 
 def without_top_exponent(path: Path, name: str, scale: Tensor) -> Tensor:
-    """gpt-oss and GGUF read the E8M0 byte 255 as 2^128, which is NaN in MX and beyond float32."""
+    """Guard against the E8M0 byte 255, which gpt-oss and GGUF read as 2^128. It is NaN in MX, and overflows float32."""
     if scale.numel() and int(scale.max()) == 255:
         raise bad_file(path, f"{brief(name)} has a scale of 2^128, which float32 cannot hold")
     return scale

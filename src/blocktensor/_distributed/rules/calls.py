@@ -33,7 +33,7 @@ _Reader = Callable[..., tuple[Sequence[Any], dict[str, Any]] | None]
 
 
 def _listed(values: Sequence[Any]) -> Any:
-    """`f(2, 3)` and `f((2, 3))` alike."""
+    """The sizes or dims of a call, whether it was `f(2, 3)` or `f((2, 3))`."""
     return values[0] if len(values) == 1 and isinstance(values[0], Sequence) else values
 
 
@@ -144,7 +144,7 @@ _READERS: dict[str, _Reader] = {
 
 
 def read(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
-    """None leaves the call to stock DTensor."""
+    """Parse a torch call. Returns None if it has no rule, which leaves it to stock DTensor."""
     name = getattr(func, "__name__", "")
     op = "norm" if name == "linalg_norm" else _ALIASES.get(name, name)
     if not has_rule(op) or kwargs.get("inplace") or (op == "slice" and name != "__getitem__"):
@@ -159,7 +159,7 @@ def read(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     if func is Tensor.where:
         values[:2] = values[1::-1]  # x.where(condition, y)
     if op in ELEMENTWISE:
-        # The position of a number matters where the op is linear in some operands.
+        # Python numbers stay among the operands, because a rule's `linear` groups refer to operands by position.
         operands = [
             value
             for index, value in enumerate(values)

@@ -33,12 +33,12 @@ def _substitute(value: Any, replace: Callable[[Tensor], Any]) -> Any:
 
 
 def _expressible(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
-    """A DTensor that a `DistSpec` can describe. A plain tensor counts as replicated."""
+    """Redistribute to placements that a `DistSpec` can describe. A plain tensor counts as replicated."""
     if not isinstance(tensor, DTensor):
         return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim)
     placements: list[Placement] = []
     for placement in tensor.placements:
-        # Partial kinds that are not linear would lose positions and gradients in a local op.
+        # A nonlinear Partial, such as max, is reduced now: a local op on it would lose indices and gradients.
         is_known = placement in (Partial("sum"), Partial("avg")) or (
             type(placement) is Shard and placement not in placements
         )
@@ -47,12 +47,18 @@ def _expressible(tensor: Tensor, mesh: DeviceMesh) -> DTensor:
 
 
 def groups_to_agree(mesh: DeviceMesh) -> Groups:
-    """There are none in a compiled graph, which cannot wait for an answer, or on a rank outside the mesh."""
+    """The groups over which to check a call.
+
+    It is empty under compile, which cannot wait, and on a rank outside the mesh.
+    """
     return [] if torch.compiler.is_compiling() or mesh.get_coordinate() is None else mesh.get_all_groups()
 
 
 def redistributed(tensor: DTensor, placements: Sequence[Placement], by_whole_mesh: bool = True) -> DTensor:
-    """If this sends anything, the ranks first agree on it: the whole mesh, or else only those that exchange values."""
+    """Redistribute a DTensor. If that communicates, the ranks first check that they agree on the call.
+
+    The check spans the whole mesh, or with `by_whole_mesh=False` only the mesh dims over which values move.
+    """
     if tuple(placements) == tuple(tensor.placements):
         return tensor
     sends = [old != new and not old.is_replicate() for old, new in zip(tensor.placements, placements, strict=True)]
@@ -85,7 +91,10 @@ def _placements(spec: spmd.DistSpec, mesh: DeviceMesh) -> list[Placement]:
 
 
 def local_as(tensor: DTensor, placements: Sequence[Placement], gradients: Sequence[Placement] | None = None) -> Tensor:
-    """The shard under `placements`. To become a Partial sum, a tensor is kept by the first rank alone."""
+    """The local shard under `placements`.
+
+    To turn a tensor into a Partial sum, rank 0 keeps it and the others hold zeros.
+    """
     new = [want.is_partial() and want != have for want, have in zip(placements, tensor.placements, strict=True)]
     reached = [Replicate() if is_new else want for want, is_new in zip(placements, new, strict=True)]
     local = redistributed(tensor, reached).to_local(grad_placements=gradients)
@@ -98,7 +107,7 @@ def local_as(tensor: DTensor, placements: Sequence[Placement], gradients: Sequen
 def _gradient_placements(
     plan: spmd.Plan, given: spmd.DistSpec, needed: spmd.DistSpec, mesh: DeviceMesh
 ) -> list[Placement]:
-    """How the gradients that the ranks compute for a shard make up the whole gradient."""
+    """The placements of an operand's gradient: how the ranks' local gradients combine into the whole one."""
     placements = _placements(needed, mesh)
     for mesh_dim, placement in enumerate(placements):
         kinds = [spec.partial.get(mesh_dim) for spec in plan.outputs]
@@ -122,7 +131,7 @@ class _ScaledGradient(torch.autograd.Function):
 
 
 def run_on_meta(func: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Call) -> Any:
-    """On the meta device, torch checks the arguments alike on every rank, and tells what the results are like."""
+    """Run the call on meta tensors of the global shapes, so that all ranks get the same errors and result dtypes."""
 
     def on_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -181,7 +190,8 @@ def _run_locally(
     if call.op == "embedding":
         first, rows = box(plan.inputs[1])[0][0], plan.inputs[1].shape[0]
         return [embed_shard(shards[0], shards[1], first, rows, call.attributes["padding_idx"])]
-    # These name global positions, which a dim that is taken whole and stays sharded does not have.
+    # These ops take global positions. If they keep a sharded dim whole, those positions do not apply to the local
+    # shard.
     if call.op in ("narrow", "split", "split_with_sizes", "chunk") and [spec.shape for spec in plan.outputs] == [
         plan.inputs[0].shape
     ]:
@@ -196,7 +206,7 @@ def _run_locally(
 
 
 def embed_shard(ids: Tensor, table: Tensor, first: int, rows: int, padding: int | None) -> Tensor:
-    """Zeros for the ids that another rank holds."""
+    """Look up `ids` in a shard of rows that starts at `first`. Ids that another rank holds give zeros."""
     if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < rows:
         raise IndexError(f"embedding: the ids run from {int(ids.min())} to {int(ids.max())}; use 0 to {rows - 1}")
     if len(table) == 0:
@@ -221,7 +231,7 @@ def _reduced_mesh_dims(call: Call, plan: spmd.Plan) -> list[int]:
 def _reduce(
     call: Call, plan: spmd.Plan, shard: Tensor, mesh: DeviceMesh, mesh_dims: list[int], samples: Sequence[Any]
 ) -> tuple[list[Tensor], spmd.DistSpec]:
-    """The results of a reduction over sharded dims, in the dtypes of `samples`, and how they lie."""
+    """The results of a reduction over sharded dims, in the dtypes of `samples`, and their `DistSpec`."""
     source, target, attributes = plan.inputs[0], plan.outputs[0], call.attributes
     dims = _reduced_dims(call, shard.ndim)
     if attributes.get("dtype") is not None:

@@ -19,7 +19,7 @@ from ..sharded import write_sharded
 from . import calls
 from .execute import execute, groups_to_agree, local_as, redistributed, run_on_meta
 
-# These hand a value to Python, so they need all of it.
+# These return a value to Python, so they need the whole tensor.
 _NEED_THE_VALUE = frozenset(
     ("item", "tolist", "numpy", "is_nonzero", "__array__", "__bool__", "__float__", "__index__", "__int__")
 )
@@ -82,7 +82,7 @@ def _check_out(op: str, result: Tensor, out: Tensor, mesh: DeviceMesh) -> None:
 
 
 def _store(op: str, result: DTensor, out: Tensor) -> Tensor:
-    """`out` keeps its placements. A plain tensor gets the whole result."""
+    """Write a result into `out`. A DTensor keeps its placements, and a plain tensor gets the whole result."""
     if not isinstance(out, DTensor):
         mark_written(deliver(op, _whole(result), out))
         return out

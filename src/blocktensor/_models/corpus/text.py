@@ -51,7 +51,10 @@ def _first_bytes(op: str, path: str | os.PathLike[str]) -> bytes:
         return data
 
     def safety(end: int) -> tuple[bool, ...]:
-        """Half a character would rule out the file's encoding, so the cut should split none in any of them."""
+        """Score a place to truncate the file.
+
+        Splitting a character would make the file's true encoding fail to decode.
+        """
         continues_utf8 = 0x80 <= data[end] < 0xC0
         may_be_low_surrogate = any(0xDC <= byte < 0xE0 for byte in data[end : end + 2])
         return not continues_utf8, end % 2 == 0, not may_be_low_surrogate, end % 4 == 0
@@ -69,7 +72,7 @@ def _is_text(reading: charset_normalizer.CharsetMatch) -> bool:
 
 
 def tokenize(tokenizer: Any, text: str) -> Tokens:
-    """The text as `windows` and `calibration_windows` take it. They do the work."""
+    """Wrap the text for `windows` and `calibration_windows`, which tokenize as much of it as they need."""
     return Tokens(tokenizer, text)
 
 
@@ -91,7 +94,7 @@ def windows(op: str, tokens: Tokens, config: Any, count: int, size: int = WINDOW
 
 
 def calibration_windows(op: str, tokens: Tokens, config: Any) -> list[Tensor]:
-    """A window from each of some equal parts of the text. The rest of a part is never tokenized."""
+    """One window from each of `CALIBRATION_WINDOWS` equal parts of the text. The rest of a part is never tokenized."""
     prefix, rows = tokens.prefix(), []
     edges = [len(tokens.text) * part // CALIBRATION_WINDOWS for part in range(CALIBRATION_WINDOWS + 1)]
     for start, stop in itertools.pairwise(edges):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _PIECE, _OVERLAP = 1 << 15, 1 << 11  # in characters
-_MARGIN = 8  # tokens next to a cut, which may be parts of a word
+_MARGIN = 8  # tokens to ignore next to a cut, which may be fragments of a word
 
 
 def _tensor(numbers: list[Any]) -> Tensor:
@@ -26,7 +26,7 @@ class Tokens:
 
     def whole(self) -> Tensor:
         """The ids that one call of the tokenizer on the whole text would give."""
-        if not self.tokenizer.is_fast:  # it tells no offsets, and so has none to hold
+        if not self.tokenizer.is_fast:  # a slow tokenizer has no offsets, so it needs little memory
             return _tensor(self._encode(0, len(self.text))["input_ids"])
         return torch.cat(list(self._pieces()))
 
@@ -51,16 +51,17 @@ class Tokens:
         return _tensor([places, encoded["input_ids"]]).t()
 
     def _pieces(self) -> Iterator[Tensor]:
-        """A cut changes the tokens near it, and not every text has spaces at which it is safe.
+        """Tokenize the text in pieces, with the same result as one call.
 
-        So neighbouring pieces overlap, and one takes over from the other in the middle of the overlap, if they agree
-        there. If they do not, the first one grows. It also grows over a run of one token, because a Unigram model
-        splits such a run by its whole length.
+        Cutting a text changes the tokens near the cut, and not every text has spaces at which cutting is safe. So
+        neighbouring pieces overlap, and the next piece takes over in the middle of the overlap if both have the same
+        tokens there. Otherwise the first piece is extended. It is also extended over a run of one repeated token,
+        because how a Unigram model splits such a run depends on its whole length.
         """
-        start, stop, done = 0, _PIECE, 0  # the tokens that begin before `done` have been given
+        start, stop, done = 0, _PIECE, 0  # the tokens that begin before `done` were already yielded
         piece = self._located(start, stop)
         while stop < len(self.text):
-            # The next piece starts where a token does, which keeps a repeating text in step.
+            # Start the next piece at a token boundary, so that both pieces split a repetitive text at the same places.
             earlier = _between(piece, start, stop - _OVERLAP)
             cut = int(earlier[-1, 0]) if len(earlier) else start
             following = self._located(cut, stop + _PIECE)

@@ -40,7 +40,7 @@ class Score(NamedTuple):
 
 
 def _log_probabilities(model: Any, window: Tensor) -> Iterator[Tensor]:
-    """For each token but the first, in runs."""
+    """The model's log probabilities for each token but the first, in `_RUNS_PER_WINDOW` consecutive runs."""
     with torch.inference_mode():
         logits = model(window, use_cache=False).logits[0, :-1]
     return (run.float().log_softmax(-1) for run in logits.tensor_split(_RUNS_PER_WINDOW))
@@ -50,9 +50,11 @@ def _log_probabilities(model: Any, window: Tensor) -> Iterator[Tensor]:
 def quality(
     model: Any, windows: Sequence[Tensor], original: Any, is_original: bool
 ) -> tuple[float, float, float, float]:
-    """`original` is a scratch file of log probabilities, which would not fit in memory for a large vocabulary.
+    """The KL divergence from the original model, its standard error, the perplexity and the top-1 agreement.
 
-    Every figure is NaN if the model's logits are not finite, apart from the -inf with which it may mask tokens.
+    `original` is a scratch file for the original's log probabilities, which would not fit in memory for a large
+    vocabulary. It is written if `is_original`, and read otherwise. Every figure is NaN if the model's logits are not
+    finite, apart from the -inf with which it may mask tokens.
     """
     original.seek(0)
     divergences, counts, surprise, agreeing = [], [], 0.0, 0

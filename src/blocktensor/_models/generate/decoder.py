@@ -1,7 +1,7 @@
-"""The forward pass of Llama and its kin for one sequence, in a fraction of the torch calls that transformers makes.
+"""A forward pass for one sequence of a Llama-like model, with far fewer torch calls than transformers makes.
 
-Each product empties the processor's caches, so the calls between two products cost several times what they usually do.
-`decoder_scope.suits` says for which models it gives what transformers does.
+Each matmul streams its weights through the CPU's caches and evicts all else, so the small torch calls between two
+matmuls cost several times what they usually do. `scope.suits` says for which models the result is that of transformers.
 """
 
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class _Layer:
         self.head_norms = []
         if hasattr(attention, "q_norm"):
             self.head_norms = [(_norm(attention.q_norm), 0, self.heads), (_norm(attention.k_norm), self.heads, groups)]
-        # The keys, and then the values.
+        # The KV cache: [keys or values, batch, KV heads, positions, head size].
         self.cache = torch.empty(2, 1, groups, length, attention.head_dim, dtype=torch.float32, device="cpu")
         self.by_position = self.cache.flatten(0, 2).transpose(0, 1)
 
@@ -61,7 +61,8 @@ class _Layer:
         self.by_position[start : start + count] = heads.narrow(1, self.heads, 2 * groups)
         keys, values = self.cache.narrow(3, 0, start + count).unbind()
         if count == 1 or only_last:
-            # The heads that share keys make a batch, or torch would read the keys once for each.
+            # With grouped-query attention, the query heads of a KV head are passed as its rows of queries. Otherwise
+            # torch would read the keys once per query head.
             x, queries = x[-1:], heads[-1, : self.heads].view(1, groups, -1, size)
             mixed = F.scaled_dot_product_attention(queries, keys, values, scale=self.scale)
         else:

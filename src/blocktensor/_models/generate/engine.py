@@ -20,9 +20,9 @@ from .joining import join_projections
 
 
 def best_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
-    """For activations, or None for the checkpoint's. GGUF has none.
+    """The dtype for activations, or None to use the checkpoint's. A GGUF file does not name one.
 
-    Quantized weights multiply fastest in bfloat16, and dense ones only where the processor has instructions for it.
+    Matmuls with quantized weights are fastest in bfloat16. Dense ones are so only if the CPU has bfloat16 instructions.
     """
     balance = sum(entry.numel if entry.layout else -entry.numel for entry in checkpoint.entries.values())
     is_faster = balance > 0 or _torch.cpu_has("avx512_bf16")
@@ -30,7 +30,7 @@ def best_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
 
 
 def prepare(model: Any, activations: Format | None, is_sharded: bool = False) -> None:
-    """Make a quantized model ready to generate, and good for nothing else."""
+    """Optimize a quantized model for generation, in place. Afterwards it is fit for nothing else."""
     if activations is not None:
         round_inputs(model, activations)
     if not is_sharded:
@@ -40,7 +40,7 @@ def prepare(model: Any, activations: Format | None, is_sharded: bool = False) ->
 class Timing(NamedTuple):
     tokens: int
     first_token_seconds: float
-    tokens_per_second: float | None  # after the first token, which also pays for the prompt
+    tokens_per_second: float | None  # excludes the first token, whose time includes the prefill
 
 
 @standard_defaults()
@@ -80,7 +80,7 @@ def _check_logits(model: Any, logits: torch.Tensor) -> None:
 
 
 def _check_scores(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """The last logits processor. The others may force a token with inf, or mask all but one."""
+    """Raise if every token is masked. This is the last logits processor, and the others may leave inf or one token."""
     if not float(scores.amax()) > -math.inf:
         raise NoTokenError(
             "the model's generation settings leave no token to choose; "
@@ -112,7 +112,7 @@ def _decode(
     stopping_criteria: Any,
     **unused: Any,
 ) -> torch.Tensor:
-    """The loop of `model.generate`, which has made the processors and criteria that the model's settings ask for."""
+    """The decoding loop that `model.generate` calls, once it has built the processors and stopping criteria."""
     step, new = decoder.Decoder(model, length), ids[0]
     while True:
         _check_logits(model, logits := step(new))

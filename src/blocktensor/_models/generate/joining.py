@@ -1,4 +1,4 @@
-"""For inference: linear layers that take the same input share one product."""
+"""Fusing linear layers that take the same input, such as q, k and v, into one matmul for inference."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,10 @@ from ..quantize.activations import rounder_of
 
 
 class _Joined:
-    """The first member to be called does the product. The others get their share if they have the same input."""
+    """A fused group of layers.
+
+    The first one called runs the matmul, and the others reuse it if their input is the same.
+    """
 
     def __init__(self, members: list[nn.Linear], weight: Tensor) -> None:
         self.sizes = [member.out_features for member in members]
@@ -35,7 +38,7 @@ class _Joined:
 
 
 def product_of(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """From the input of one layer, or of a whole group, to their outputs side by side."""
+    """A function from the input of one layer, or of a whole fused group, to their concatenated outputs."""
     if joined := vars(layers[0]).get("_joined"):
         return joined.product
     if len(layers) == 1:
@@ -50,7 +53,7 @@ def is_joined_forward(function: object) -> bool:
 
 @torch.no_grad()
 def join_projections(model: nn.Module) -> None:
-    """Join q, k and v, and gate and up, with the lossless `cat`. Their weights become views of the result."""
+    """Fuse q, k and v, and gate and up, with the lossless `cat`. Their weights become views of the result."""
     for parent in model.modules():
         for names in FUSED_GROUPS:
             members = [getattr(parent, name, None) for name in names]
@@ -65,5 +68,5 @@ def join_projections(model: nn.Module) -> None:
             for index, (layer, view) in enumerate(zip(layers, weight.split(joined.sizes), strict=True)):
                 layer.weight = nn.Parameter(view, requires_grad=False)
                 layer.forward = partial(joined.forward, index)  # type: ignore[method-assign]
-                if rounder := rounder_of(layer):
+                if (rounder := rounder_of(layer)) and rounder.handle:
                     rounder.handle.remove()

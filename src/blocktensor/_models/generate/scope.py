@@ -1,7 +1,7 @@
-"""Which models the lean decoder may run.
+"""Which models `decoder.Decoder` may run in place of transformers' own forward pass.
 
-The tables list what it is known to implement. Any other setting, module or hook, such as one that a later transformers
-adds, leaves the model to transformers. That costs some speed, and never gives a wrong token.
+The tables list what it is known to implement. With any other setting, module or hook, such as one that a later
+transformers adds, generation falls back to transformers. That costs some speed, but never gives a wrong token.
 """
 
 import re
@@ -19,7 +19,7 @@ from .joining import is_joined_forward
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe"}
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
-# The class of the module at each place. {0} is the prefix of the family's own classes.
+# The expected class of each submodule. {0} is the prefix of the model family's own classes.
 _LAYER = r"model\.layers\.\d+"
 _MODULES = {
     "": r"{0}ForCausalLM",
@@ -39,7 +39,7 @@ _INSIDE_A_MIXTURE = rf"{_LAYER}\.mlp\.(gate|experts)(\..*)?"
 
 # Settings of the config that may have any value.
 _CONFIG = {
-    # These shape the modules, from which the decoder takes them.
+    # These determine the modules, and the decoder reads them from there.
     *("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias", "tie_word_embeddings", "max_position_embeddings"),
     *("num_experts", "num_local_experts", "num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob"),
@@ -56,7 +56,7 @@ _CONFIG = {
     *("is_llama_config", "rope_interleaved", "transformers.js_config", "use_mrope", "unsloth_fixed", "unsloth_version"),
 }
 _FIXED_CONFIG = {"is_causal": True, "is_encoder_decoder": False}
-# The frequencies of these do not depend on the length of the sequence.
+# RoPE types whose frequencies do not depend on the length of the sequence.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 # Settings of generation that may have any value.
@@ -88,7 +88,10 @@ def suits(model: Any, length: int, **options: Any) -> bool:
 
 
 def _are_known(settings: Mapping[str, Any], free: set[str], fixed: Mapping[str, Any]) -> bool:
-    """A name with a leading underscore is a note of transformers on where the settings came from."""
+    """Whether all settings are known.
+
+    Names with a leading underscore are transformers' bookkeeping, and are ignored.
+    """
     return all(
         name in free or name.startswith("_") or (name in fixed and value == fixed[name])
         for name, value in settings.items()

@@ -1,4 +1,5 @@
 """Loading and saving models with transformers. Importing this package imports transformers."""
 
-# Importing this runs the hook that registers `.quantizer`, which could not happen while that module is half imported.
+# This import triggers the hook that registers `.quantizer`. It must come first: triggered from inside `.quantizer`, the
+# hook would find that module half imported.
 import transformers.quantizers.auto  # noqa: F401

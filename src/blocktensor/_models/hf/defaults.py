@@ -1,4 +1,4 @@
-"""Keeping torch's default dtype and device out of the code of transformers, which relies on both."""
+"""Shielding transformers from a user's default dtype and device, since its code assumes float32 and the CPU."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -32,7 +32,7 @@ def parameter_names(model: Any, names: Iterable[str]) -> dict[str, str]:
 
 
 def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names that the architecture's files have. `save_pretrained` is told that this is done."""
+    """Convert a state dict to the form of the architecture's files, and stop `save_pretrained` redoing that."""
     model._weight_conversions = None
     try:
         return revert_weight_conversion(model, state)

@@ -33,7 +33,7 @@ def _explained(checkpoint: Checkpoint, failure: str) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except Exception as error:  # transformers and its back ends have many types
+    except Exception as error:  # transformers and its back ends raise many exception types
         cause = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
         raise bad_file(checkpoint.path, f"{failure} ({cause})", "check its files") from error
 
@@ -50,7 +50,7 @@ def _config(checkpoint: Checkpoint) -> Any:
     if not is_known(checkpoint):
         cause = f"transformers does not know the model_type {brief(checkpoint.config.get('model_type'))}"
         raise bad_file(checkpoint.path, f"{cause}, and we run no code from a checkpoint", "upgrade transformers")
-    # These would have transformers fetch code, or build a model far larger than its files.
+    # The keys dropped here could make transformers fetch code, and a false layer count could build a huge model.
     values = {
         key: value for key, value in checkpoint.config.items() if "implementation" not in key and key != "auto_map"
     }
@@ -82,13 +82,16 @@ def skeleton(checkpoint: Checkpoint) -> Any:
 
 
 def _check_fit(checkpoint: Checkpoint, model: Any) -> None:
-    """Before transformers makes up the weights that are missing, which could take all memory."""
+    """Check the checkpoint against the config early.
+
+    transformers initializes missing weights, which could take all memory.
+    """
     state = model.state_dict()
     targets = internals.parameter_names(model, checkpoint.entries)
     for name in targets.keys() & state.keys():
         if targets[name] == name and (shape := checkpoint.entries[name].shape) != state[name].shape:
             cause = f"{brief(name)} has shape {list(shape)}, but the config gives {list(state[name].shape)}"
-            if sorted(shape) != sorted(state[name].shape) or len(shape) < 3:  # transformers turns some experts over
+            if sorted(shape) != sorted(state[name].shape) or len(shape) < 3:  # transformers transposes some experts
                 raise bad_file(checkpoint.path, cause, _COMPLETE)
     if sum(p.numel() for p in model.parameters()) > 2 * sum(entry.numel for entry in checkpoint.entries.values()):
         raise _lacking(checkpoint, sorted(state.keys() - targets.values()) or sorted(state))

@@ -51,7 +51,7 @@ class BlockTensorConfig(QuantizationConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        """A saved config only says how a model was made, so its formats need not be known here."""
+        """Skips validation: a saved config only records how a model was made, and may name unregistered formats."""
         config = cls.__new__(cls)
         vars(config).update(config_dict, quant_method=native.NAME)
         unused = config.update(**kwargs)
@@ -84,7 +84,7 @@ class _Quantize(_Step):
 
 
 class _Resolve(_Step):
-    """Puts the quantized tensors where their placeholders are, ahead of the steps that stack or split them."""
+    """Replaces each placeholder by its quantized tensor, before transformers stacks or splits that weight."""
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         model, name = kwargs["model"], kwargs["full_layer_name"].replace("*.", "0.")
@@ -101,7 +101,7 @@ class BlockTensorQuantizer(HfQuantizer):
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.activation_scales: dict[str, Tensor] = {}  # carried from the file that was loaded to those that are saved
-        # While a model loads.
+        # These are set only while a model loads.
         self.stored: dict[str, Entry] = {}
         self._weights: dict[str, tuple[Weight, Recipe]] = {}
 

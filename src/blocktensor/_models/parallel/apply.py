@@ -33,7 +33,11 @@ _OP = "parallelize"
 def shard_model(
     model: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str] | None, whole: nn.Module | None = None
 ) -> None:
-    """With `whole`, the same model on the meta device, parameters that are smaller than its own are already shards."""
+    """Shard `model` in place.
+
+    If it was loaded from one rank's file, pass the full model on the meta device as `whole`. Parameters that are
+    smaller than in `whole` are taken to be shards already.
+    """
     coordinate(_OP, mesh)
     if mesh.ndim != 1:
         raise ValueError(f"{_OP}: the mesh has shape {tuple(mesh.shape)}; pass one of its dims, such as mesh['tp']")
@@ -73,7 +77,10 @@ def shard_model(
 
 
 def _parameter_facts(model: nn.Module, whole: nn.Module) -> Facts:
-    """Parameters that are already shards have shapes and grids of their own."""
+    """What the ranks must agree on.
+
+    Parameters that are already shards differ by rank in shape and grid, so not those.
+    """
     facts: Facts = {}
     shapes = {name: tuple(parameter.shape) for name, parameter in whole.named_parameters(remove_duplicate=False)}
     for name, parameter in model.named_parameters():
@@ -85,7 +92,11 @@ def _parameter_facts(model: nn.Module, whole: nn.Module) -> Facts:
 
 
 def _sharded(local: Tensor, shape: torch.Size, mesh: DeviceMesh, cut: ParameterCut) -> DTensor:
-    """With `pairs`, the DTensor has gate and up as a dim of their own, and its shard is a view of them joined."""
+    """The DTensor of one parameter.
+
+    If one dim holds both gate and up (`cut.pairs`), each rank needs a slice of both, which `Shard` cannot express. So
+    the DTensor splits that dim in two, and its local shard is a view of the rank's concatenated slices.
+    """
     dim, pairs = cut
     spans = cut.spans(shape[dim], mesh.size(), mesh.get_local_rank())
     size = sum(length for _, length in spans)
@@ -107,7 +118,7 @@ def _local(parameter: Any) -> Any:
 
 
 def _shared(value: Any, mesh: DeviceMesh) -> Any:
-    """A replicated input of work that is shared out. Its gradient is the sum of the ranks'."""
+    """Mark a replicated input of a sharded computation, so that backward sums its gradient over the ranks."""
     if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
         return value
     summed = DTensor.from_local(value, mesh, [Replicate()])
@@ -136,9 +147,9 @@ def _embedding(module: Any, mesh: DeviceMesh, input: Tensor) -> Tensor:
 
 
 def _experts(
-    module: Any, twin: nn.Module, mesh: DeviceMesh, cuts: Mapping[str, Any], *args: Any, **kwargs: Any
+    module: Any, twin: nn.Module, mesh: DeviceMesh, cuts: Mapping[str, ParameterCut], *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The module's own code, run by a twin that is given the local shards as its parameters."""
+    """Run the module's own forward on `twin`, a shallow copy that gets the local shards as its parameters."""
     shards = {}
     for name, (dim, pairs) in cuts.items():
         local = _local(getattr(module, name))

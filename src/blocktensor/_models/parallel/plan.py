@@ -1,4 +1,4 @@
-"""Which weights of a model are cut for tensor parallelism, and how. No process group is needed to say."""
+"""Which weights of a model are sharded for tensor parallelism, and how. Planning needs no process group."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,7 +16,11 @@ EMBEDDING, REPLICATED, EXPERTS = "embedding_rowwise", "replicated_with_grad_allr
 
 
 class ParameterCut(NamedTuple):
-    """`pairs` is how a dim that holds gate and up splits: (2, -1) for gate then up, and (-1, 2) for interleaved."""
+    """How a parameter is sharded along `dim`.
+
+    If that dim holds both gate and up, `pairs` is its unflattened shape: (2, -1) for gate then up, (-1, 2) for
+    interleaved.
+    """
 
     dim: int
     pairs: tuple[int, int] | None = None
@@ -35,7 +39,7 @@ def module_styles(model: nn.Module, ranks: int, plan: Mapping[str, str] | None) 
     if not isinstance(plan, Mapping):
         raise TypeError(f"parallelize: plan is a {type(plan).__name__}; pass a dict from patterns of names to styles")
     modules = dict(model.named_modules())
-    # Siblings depend on one another's cuts, so they are sharded together or not at all.
+    # A row-parallel layer consumes the shards of its column-parallel siblings, so all are sharded or none is.
     families: dict[str, dict[str, str]] = defaultdict(dict)
     styles = {name: EXPERTS for name, module in modules.items() if _has_gated_experts(module)}
     for name in modules:
@@ -72,7 +76,7 @@ def _can_shard(module: nn.Module, style: str, ranks: int, head_size: int | None)
         return style == REPLICATED
     if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
         return False
-    # A cut may not run through an attention head.
+    # A shard must hold whole attention heads.
     return head_size is None or module.weight.shape[LINEAR_STYLES[style]] % (head_size * ranks) == 0
 
 
@@ -119,7 +123,7 @@ def parameter_cuts(model: nn.Module, styles: Mapping[str, str]) -> dict[str, Par
 
 
 def expert_cuts(module: nn.Module) -> dict[str, ParameterCut]:
-    """For each parameter that has the intermediate dim."""
+    """The cuts of stacked experts: each parameter that has the intermediate dim is sharded along it."""
     pairs = (2, -1) if module.is_concatenated else (-1, 2)
     inner, outer = (1, 2) if experts_are_transposed(module) else (2, 1)
     cuts = {"gate_up_proj": (outer, pairs), "gate_up_proj_bias": (1, pairs), "down_proj": (inner, None)}

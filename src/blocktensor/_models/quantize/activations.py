@@ -1,4 +1,4 @@
-"""Rounding the inputs of quantized layers, so that their products can run on integers."""
+"""Quantizing the inputs of quantized layers, so that their matmuls can run on integers."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from ... import _torch
 from ..._formats import Format
@@ -13,7 +14,7 @@ from ..._ops.quantization import quantize
 from ..._tensor import BlockTensor
 from ..weights import find_weights
 
-# The functions that take an input and then a weight.
+# The matmul functions whose arguments are an input and then a weight.
 PRODUCTS = (F.linear, torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__, *_torch.GROUPED_PRODUCTS)
 
 
@@ -22,7 +23,7 @@ class InputRounder:
 
     def __init__(self, fmt: Format) -> None:
         self.format = fmt
-        self.handle: Any = None
+        self.handle: RemovableHandle | None = None
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self.round(args[0]), *args[1:]) if args else args
@@ -47,7 +48,7 @@ class _RoundingProducts(TorchFunctionMode):
 
 
 class _ExpertRounder(InputRounder):
-    """Stacked experts make their own products, so those are caught while the module runs."""
+    """Stacked experts call matmul functions directly, so this hook intercepts those calls while the module runs."""
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         _RoundingProducts(self).__enter__()

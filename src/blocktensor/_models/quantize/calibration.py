@@ -137,7 +137,7 @@ def in_order_of_use(
         inside = set(layer.modules())
         return [weight for weight in pending.values() if any(module in inside for module, _ in weight.slots)]
 
-    def wait(layer: nn.Module, args: Any, kwargs: Any) -> None:
+    def wait(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if getcurrent() is not coordinator and due(layer):
             coordinator.switch((layer, args, kwargs))
 
