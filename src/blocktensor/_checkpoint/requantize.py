@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from .._weights.recipe import Recipe, amax
+from .._weights.recipe import Recipe, amax, row_order
 from .entries import Entry
 from .errors import CheckpointError, brief
 from .target import Target
@@ -49,7 +49,12 @@ def dense_values(entry: Entry) -> Tensor:
 
 
 def _quantized(source: Entry, recipe: Recipe) -> Entry:
-    return Entry(source.shape, source.dtype, recipe.layout(source.shape), lambda: recipe.apply(dense_values(source)))
+    # The entry is transposed back, not the tensor: a view that is empty or 1 x 1 would lose its packed dim.
+    order, upright = row_order(len(source.shape), recipe.is_transposed), recipe._replace(is_transposed=False)
+    shape = tuple(source.shape[dim] for dim in order)
+    layout, _ = upright.plan(shape)
+    rows = Entry(shape, source.dtype, layout, lambda: upright.apply(dense_values(source).permute(order)))
+    return rows.permuted(order)
 
 
 def _largest(entries: Sequence[Entry]) -> Tensor:

@@ -35,20 +35,14 @@ class Recipe(NamedTuple):
     def with_rule(self, scale_rule: str) -> "Recipe":
         return self._replace(rounding=self.rounding._replace(scale_rule=scale_rule))
 
-    def layout(self, shape: Sequence[int]) -> Layout:
-        """The layout that `apply` gives a weight of this shape. Raises if the block size or the rule does not fit."""
-        order = row_order(len(shape), self.is_transposed)
-        layout, _ = self._plan([shape[dim] for dim in order])
-        return layout.permute(order) if self.is_transposed else layout
-
     def apply(self, weight: Tensor) -> Tensor:
         rows = weight.mT if self.is_transposed else weight
         is_plain = type(rows) in (Tensor, nn.Parameter) and rows.layout == torch.strided
         result = self._by_kernels(rows.detach()) if is_plain and rows.dtype in LOGICAL_DTYPES else self._by_op(rows)
         return result.mT if self.is_transposed else result
 
-    def _plan(self, shape: Sequence[int]) -> tuple[Layout, str]:
-        """The layout and the scale rule for a weight stored [..., out, in]."""
+    def plan(self, shape: Sequence[int]) -> tuple[Layout, str]:
+        """The layout and the scale rule for a weight of shape [..., out, in]. Raises if the rounding does not fit."""
         fmt = self.rounding.format
         matrix = layout_for(_OP, fmt, shape[-2:], self.rounding.block_size)
         layout = Layout.of(fmt, make_grid(_OP, shape or [1], [axis.block for axis in matrix.grid]))
@@ -59,7 +53,7 @@ class Recipe(NamedTuple):
         return layout, check_rule(_OP, fmt, layout.scale_dtype, self.rounding.rule)
 
     def _by_kernels(self, rows: Tensor) -> Tensor:
-        layout, rule = self._plan(rows.shape)
+        layout, rule = self.plan(rows.shape)
         values, out = rows.reshape(layout.shape), Packed.empty(layout, rows.device)
         if layout.has_divisor and values.numel():
             largest = amax(values) if self.shared_amax is None else self.shared_amax()
