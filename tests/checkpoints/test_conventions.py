@@ -13,7 +13,7 @@ from ..helpers import assert_same_bits, assert_same_tensors, failure, run
 from ..tiny_models import logits
 from . import foreign
 from .test_defaults import assert_loads_alike_under_any_default
-from .test_lookups import assert_lookups_are_independent
+from .test_lookups import assert_lookups_never_mix
 
 FP4 = torch.float4_e2m1fn_x2
 CASES = {
@@ -80,7 +80,7 @@ def test_a_file_of_another_library(case, tmp_path):
 
     run("convert", tmp_path, tmp_path / "ours")
     assert_same_tensors(bt.load(tmp_path / "ours"), tensors)
-    assert_lookups_are_independent(tmp_path)
+    assert_lookups_never_mix(tmp_path)
     assert_loads_alike_under_any_default(tmp_path)
 
     model = bt.load_model(tmp_path, dtype=torch.float32)
