@@ -144,7 +144,7 @@ def backend(name: str) -> Iterator[None]:
     if name not in ("reference", "cpu", "triton"):
         raise ValueError(f"backend: unknown backend {name!r}; use 'reference', 'cpu' or 'triton'")
     if name == "triton" and _triton() is None:
-        raise ValueError("backend: 'triton' is not installed; install Triton 3.7 or later")
+        raise ValueError("backend: 'triton' is not installed; install Triton 3.6 or later")
     if name == "cpu" and _extension_error() is not None:
         raise ValueError(
             f"backend: 'cpu' is not installed ({_extension_error()}); install GCC or Clang and reinstall blocktensor"

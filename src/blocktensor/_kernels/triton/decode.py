@@ -86,11 +86,12 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
     """
     data, scale_part, extra_part, outer_part, divisor_part = operand
     CELL: tl.constexpr = KIND.cell
+    SCALE_TYPE: tl.constexpr = KIND.scale_type  # Triton 3.6 can pass on a string field only as a named constant.
     codes = tl.reshape(_codes(data, rows, has_row, first, COLUMNS, KIND.bits, CELL > 1), (ROWS, COLUMNS // CELL, CELL))
     cells = first + tl.arange(0, COLUMNS // CELL) * CELL
     has_cell = has_row[:, None] & ((cells + CELL > 0) & (cells < data[3]))[None, :]
     cells = tl.maximum(cells, 0)
-    scale = load_part(scale_part, rows, cells, has_cell, KIND.scale_type)
+    scale = load_part(scale_part, rows, cells, has_cell, SCALE_TYPE)
     if KIND.has_outer:
         scale *= load_part(outer_part, rows, cells, has_cell, "float32")
     if KIND.has_divisor:
@@ -106,7 +107,7 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
         values -= load_part(extra_part, rows, cells, has_cell, "int")[:, :, None]
     values *= scale
     if KIND.extra == "offset":
-        values += load_part(extra_part, rows, cells, has_cell, KIND.scale_type)[:, :, None]
+        values += load_part(extra_part, rows, cells, has_cell, SCALE_TYPE)[:, :, None]
     columns = first + tl.arange(0, COLUMNS)
     return tl.where(
         has_row[:, None] & ((columns >= 0) & (columns < data[3]))[None, :], tl.reshape(values, (ROWS, COLUMNS)), 0.0

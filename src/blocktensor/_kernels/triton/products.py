@@ -52,6 +52,11 @@ def matmul(
     If IS_TRANSPOSED, the operand's rows run along the depth. `lead` columns come before its first, so that tiles start
     where blocks do.
     """
+    # Triton 3.6 can pass on a string field only as a named constant.
+    X_TYPE: tl.constexpr = TYPES.x
+    OUT_TYPE: tl.constexpr = TYPES.out
+    BIAS_TYPE: tl.constexpr = TYPES.bias
+    DOT_TYPE: tl.constexpr = X_TYPE if X_TYPE == OUT_TYPE else "float32"
     down, tile = tl.cdiv(m, M), tl.program_id(0).to(tl.int64)
     n_lead, k_lead = (lead, 0) if IS_TRANSPOSED else (0, lead)
     batch, first_output = tile % down * M + tl.arange(0, M), tile // down * N - n_lead
@@ -62,7 +67,7 @@ def matmul(
         first = step * K - k_lead
         depth = first + tl.arange(0, K)
         has_depth = (depth >= 0) & (depth < k)
-        activations = _load_matrix(x, batch, depth, has_batch[:, None] & has_depth[None, :], TYPES.x)
+        activations = _load_matrix(x, batch, depth, has_batch[:, None] & has_depth[None, :], X_TYPE)
         if IS_TRANSPOSED:
             weights = decode_tile(operand, depth.to(tl.int64), has_depth, first_output, K, N, KIND)
         else:
@@ -70,9 +75,9 @@ def matmul(
         if M == 1:
             sums = tl.fma(tl.broadcast_to(tl.trans(activations), (K, N)), weights, sums)
         else:
-            sums += _dot(activations, weights, TYPES.x if TYPES.x == TYPES.out else "float32")
+            sums += _dot(activations, weights, DOT_TYPE)
     results = (tl.sum(sums, 0)[None, :] if M == 1 else sums) * alpha
     mask = has_batch[:, None] & has_output[None, :]
     if bias is not None:
-        results += _load_matrix(bias, batch, outputs, mask, TYPES.bias) * beta
-    store_float(out[0] + batch[:, None] * out[1] + outputs[None, :] * out[2], results, mask, TYPES.out)
+        results += _load_matrix(bias, batch, outputs, mask, BIAS_TYPE) * beta
+    store_float(out[0] + batch[:, None] * out[1] + outputs[None, :] * out[2], results, mask, OUT_TYPE)
