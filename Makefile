@@ -8,15 +8,24 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadgroup
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-slow test-gpu lint bench clean
 
 demo: .venv/installed
 	$(BIN)/blocktensor generate "$(MODEL)" --format "$(FORMAT)" --prompt "$(PROMPT)" --max-new-tokens 80
 
 test: .venv/dev-installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/dev-installed
+	$(PYTEST) -m slow
+	$(PYTEST) -m "not slow" --small-pieces tests/models
+
+# This uses the Python that the machine has, and installs nothing.
+test-gpu:
+	$(PYTHON) -m tests.gpu
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -1,7 +1,13 @@
-"""The Triton kernels beside dense bfloat16 and torchao. Without a GPU there are no rows."""
+"""The Triton kernels beside dense bfloat16 and torchao: `python -m benchmarks.gpu`.
+
+With TRITON_INTERPRET=1 it rehearses the same calls on a tiny weight on the CPU. Those times say nothing about a GPU.
+"""
 
 import importlib.util
-from collections.abc import Iterator
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,25 +15,54 @@ import torch.nn.functional as F
 
 import blocktensor as bt
 
-from .harness import COLUMNS, Row, weight
+from .harness import HEADER, Row, weight
+
+FORMATS = ("mxfp4", "nvfp4", "int4", "mxfp8", "fp8_block", "int8")
 
 
-def gpu(options) -> Iterator[Row]:
-    if not torch.cuda.is_available():
-        return
-    from triton.testing import do_bench  # it empties the cache between calls
-
-    dense = weight().to("cuda", torch.bfloat16)
-    for name in ("mxfp4", "nvfp4", "int4", "mxfp8", "fp8_block", "int8"):
+def rows(dense: torch.Tensor, milliseconds: Callable[[Callable[[], object]], float], device: str) -> Iterator[Row]:
+    for name in FORMATS:
         q = bt.quantize(dense, name)
         for batch in (1, 8, 256):
-            x = torch.randn(batch, COLUMNS).to(dense)
-            ours, work = do_bench(partial(F.linear, x, q)), f"{torch.cuda.get_device_name()}: linear, batch {batch}"
+            x = torch.randn(batch, dense.shape[1]).to(dense)
+            ours, work = milliseconds(partial(F.linear, x, q)), f"{device}: linear, batch {batch}"
             target = 1 / 3 if batch == 1 and q.format.bits == 4 else None
-            yield Row(work, name, ours, "torch bfloat16", do_bench(partial(F.linear, x, dense)), target)
+            yield Row(work, name, ours, "torch bfloat16", milliseconds(partial(F.linear, x, dense)), target)
             if name in ("mxfp4", "nvfp4", "mxfp8") and importlib.util.find_spec("torchao"):
-                yield Row(work, name, ours, "torchao", do_bench(partial(F.linear, x, bt.to_torchao(q))), None)
-        yield Row(
-            "quantize on the GPU", name, do_bench(partial(bt.quantize, dense, name)), "amax", do_bench(dense.amax), None
-        )
-        yield Row("dequantize on the GPU", name, do_bench(q.dequantize), "a copy", do_bench(dense.clone), None)
+                yield Row(work, name, ours, "torchao", milliseconds(partial(F.linear, x, bt.to_torchao(q))), None)
+        for work, call, peer, peer_call in (
+            ("quantize", partial(bt.quantize, dense, name), "amax", dense.amax),
+            ("dequantize", q.dequantize, "a copy", dense.clone),
+        ):
+            yield Row(f"{device}: {work}", name, milliseconds(call), peer, milliseconds(peer_call), None)
+
+
+def gpu(options: object = None) -> Iterator[Row]:
+    """Without a GPU there are no rows."""
+    if torch.cuda.is_available():
+        from triton.testing import do_bench  # It empties the cache between calls.
+
+        yield from rows(weight().to("cuda", torch.bfloat16), do_bench, torch.cuda.get_device_name())
+
+
+def rehearsal() -> Iterator[Row]:
+    def once(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        return (time.perf_counter() - start) * 1000
+
+    with bt.backend("triton"):
+        yield from rows(torch.randn(16, 128, dtype=torch.bfloat16), once, "Triton's interpreter")
+
+
+def main() -> None:
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not is_interpreted and not (torch.cuda.is_available() and bt.backend_info("cuda").name == "triton"):
+        sys.exit("this needs a CUDA device and Triton; set TRITON_INTERPRET=1 to rehearse on the CPU")
+    print(f"torch {torch.__version__}\n\n| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+    for row in rehearsal() if is_interpreted else gpu():
+        print(f"| {' | '.join(row.cells())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

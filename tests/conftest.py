@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 import blocktensor as bt
 from blocktensor._kernels import reference, select
 
+from . import tiers
 from .helpers import FORMATS
 from .settings import low_thresholds
 
@@ -44,9 +45,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("instruction_set", cpu.instruction_sets(), indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the marks
+def pytest_collection_modifyitems(items):
+    tiers.mark_slow_cases(items, bt.backend_info().instruction_set)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed also formats the stack, for CUDA's sake
 
 
 @pytest.fixture(autouse=True)

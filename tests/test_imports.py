@@ -1,6 +1,7 @@
 """What importing the package does, and that objects pickled before its modules moved still load."""
 
 import ast
+import importlib.metadata
 import subprocess
 import sys
 
@@ -23,13 +24,17 @@ def test_objects_pickled_by_the_first_release():
     assert loaded["quantizer"].quantization_config.to_dict() == bt.BlockTensorConfig("q4_0", skip="lm_head").to_dict()
 
 
+def test_the_version_is_that_of_the_distribution():
+    assert bt.__version__ == importlib.metadata.version("blocktensor")
+
+
 REGISTERED = (
     "from transformers.quantizers import auto\n"
     "assert auto.AUTO_QUANTIZATION_CONFIG_MAPPING['blocktensor'] is bt.BlockTensorConfig"
 )
 ORDERS = {
     "ours first": "import sys, blocktensor as bt\n"
-    "assert not {'transformers', 'peft', 'torch.distributed.tensor'} & set(sys.modules)\n"
+    "assert not {'transformers', 'peft', 'torch.distributed.tensor', 'gguf', 'greenlet'} & set(sys.modules)\n"
     "bt.BlockTensorConfig",
     "theirs first": "import transformers.quantizers.auto, blocktensor as bt",
 }

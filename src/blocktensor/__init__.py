@@ -1,6 +1,5 @@
 """A block-quantized tensor that behaves like a tensor."""
 
-from importlib.metadata import version as _version
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._checkpoint import load, save
@@ -21,7 +20,7 @@ if _TYPE_CHECKING:
 
 _install_all()
 
-__version__ = _version("blocktensor")
+__version__ = "0.1.0"  # Written out, so that a checkout imports without being installed.
 
 __all__ = [
     "BlockTensor",

@@ -119,6 +119,7 @@ def test_a_folder_in_a_read_only_parent(tmp_path):
 @pytest.mark.parametrize(
     ("start", "shards"), [("absent", 2), ("empty", 1), ("empty", 2), ("full", 1), ("full", 2)], ids=str
 )
+@pytest.mark.covering(start=["full"], shards=[2])
 def test_a_kill_at_any_step(start, shards, tmp_path):
     save(tmp_path / "new", 2, shards)
     out, old = tmp_path / "parent/out", None

@@ -143,12 +143,13 @@ SEEDS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_damaged_metadata(seed, tmp_path):
+@pytest.mark.parametrize("rounds", [25, pytest.param(ROUNDS, marks=pytest.mark.slow)], ids=["short", "long"])
+def test_damaged_metadata(seed, rounds, tmp_path):
     folder = made if isinstance(made := SEEDS[seed](tmp_path), os.PathLike) else tmp_path
     ignored = ("generation", "chat") if seed == "to gguf" else ("generation", "tokenizer")
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith(ignored))
     rng, refused = random.Random(seed), 0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         path = rng.choice(files)
         data = damaged(path, rng)
         original = path.rename(tmp_path / "original")  # mapped files may not be written over
@@ -169,4 +170,4 @@ def test_damaged_metadata(seed, tmp_path):
         except CheckpointError:
             refused += 1
         original.replace(path)
-    assert 0 < refused < ROUNDS
+    assert 0 < refused < rounds

@@ -237,6 +237,18 @@ def sweep(mesh, call):
 @pytest.mark.parametrize(
     ("call", "mesh"), [*((call, "3") for call in ON_ANY_MESH | ON_ONE_GROUP), *((call, "2x2") for call in ON_ANY_MESH)]
 )
+@pytest.mark.covering(
+    call=[
+        "broadcast",
+        "torch_distribute",
+        "full_tensor",
+        "aggregate",
+        "search",
+        "rules_gather",
+        "parallelize",
+        "fsdp_gather",
+    ]
+)
 def test_all_ranks_raise(ranks, call, mesh):
     ranks.run(sweep, mesh, call)
 

@@ -65,6 +65,7 @@ def every_pair(mesh, name):
 
 
 @every_mesh
+@pytest.mark.covering(mesh=["2", "3"], fmt=["nvfp4", "mxfp6_e2m3", "fp8_block"])
 def test_every_pair_of_placements(ranks, mesh, fmt):
     ranks.run(every_pair, mesh, fmt)
 
@@ -87,6 +88,7 @@ def awkward_tensors(mesh):
 
 
 @every_mesh
+@pytest.mark.covering(mesh=["3"])
 def test_awkward_tensors(ranks, mesh):
     ranks.run(awkward_tensors, mesh)
 
@@ -117,6 +119,7 @@ def quantize_sharded(mesh, record):
 
 @pytest.mark.parametrize("mesh", ["3", "2x2"])
 @pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+@pytest.mark.covering(mesh=["3"], record=["nvfp4", "q4_0"])
 def test_quantizing_shards_gives_the_bytes_of_the_whole(ranks, mesh, record):
     ranks.run(quantize_sharded, mesh, record)
 
@@ -277,6 +280,7 @@ def train_adapters(mesh, name):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8_block"])
+@pytest.mark.covering(name=["nvfp4"])
 def test_fsdp_trains_beside_frozen_weights(ranks, name):
     ranks.run(train_adapters, "3", name)
 

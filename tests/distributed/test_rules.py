@@ -71,6 +71,7 @@ def calls_agree(mesh, rows, quantized):
 @pytest.mark.parametrize(
     ("mesh", "rows", "quantized"), [("3", 4, False), ("3", 7, True), ("2x2", 4, True), ("2x2", 1, False)]
 )
+@pytest.mark.covering(mesh=["3"], quantized=[True])
 def test_values_and_gradients(ranks, mesh, rows, quantized):
     ranks.run(calls_agree, mesh, rows, quantized)
 

@@ -62,11 +62,13 @@ def loads(mesh, fmt, block_size):
 
 
 @pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+@pytest.mark.covering(record=["mxfp4", "affine4"])
 def test_every_format_arrives_bit_for_bit(ranks, record):
     ranks.run(loads, "4", record, None)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "int4"])
+@pytest.mark.covering(name=["nvfp4"])
 def test_shards_that_cut_blocks(ranks, name):
     ranks.run(loads, "4", name, (16, 16))
 

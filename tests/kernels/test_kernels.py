@@ -206,6 +206,7 @@ def test_joins_that_shift_codes_and_repeat_scales(instruction_set, record):
     ("name", "needs"),
     [("neon", ["/usr/bin/aarch64-linux-gnu-g++", "/usr/bin/qemu-aarch64"]), ("avx512", ["/usr/include/simde"])],
 )
+@pytest.mark.slow
 def test_instruction_sets_that_this_machine_lacks(name, needs):
     from blocktensor._kernels import cpu
 

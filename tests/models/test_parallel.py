@@ -54,12 +54,14 @@ def same_tokens(mesh, kind, name, options):
 @pytest.mark.parametrize(
     ("kind", "mesh"), [("llama", "2"), ("llama", "3"), ("gpt_oss", "3"), ("qwen3_moe", "2"), ("qwen3_moe", "3")]
 )
+@pytest.mark.covering(mesh=["3"])
 def test_tiny_models(ranks, kind, mesh, name):
     ranks.run(same_tokens, mesh, kind, name, {})
 
 
 @on_ranks
 @pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])
+@pytest.mark.covering(kind=["gpt_oss"])
 def test_experts_in_a_loop(ranks, kind):
     ranks.run(same_tokens, "3", kind, "nvfp4", {"experts_implementation": "eager"})
 
@@ -73,6 +75,7 @@ def real_tokens(mesh, hub_model, name):
 @on_ranks
 @pytest.mark.parametrize("name", ["mxfp4", "fp8_block"])
 @pytest.mark.parametrize("mesh", ["2", "3"])
+@pytest.mark.slow
 def test_a_real_model(ranks, hub_model, mesh, name):
     ranks.run(real_tokens, mesh, hub_model, name)
 
@@ -91,6 +94,7 @@ def gradients(mesh, kind):
 
 @on_ranks
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "qwen3_moe"])
+@pytest.mark.covering(kind=["llama"])
 def test_gradients(ranks, kind):
     ranks.run(gradients, "2", kind)
 
@@ -113,6 +117,7 @@ def load_model(mesh, kind, folder):
 
 @on_ranks
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "qwen3_moe"])
+@pytest.mark.covering(kind=["qwen3_moe"])
 def test_a_sharded_model_loads_on_another_world_size(ranks, kind, tmp_path):
     assert ranks.run(save_model, "2", kind, tmp_path) == ranks.run(load_model, "3", kind, tmp_path)
 
@@ -131,6 +136,7 @@ def from_rank_files(mesh, folder):
 
 @on_ranks
 @pytest.mark.parametrize(("kind", "mesh"), [("llama", "2"), ("qwen2", "2"), ("gpt_oss", "3"), ("qwen3_moe", "3")])
+@pytest.mark.covering(kind=["llama", "gpt_oss"])
 def test_a_rank_loads_from_its_own_file_alone(ranks, kind, mesh, tmp_path):
     run("quantize", save_tiny_model(tmp_path, kind), tmp_path / "whole", "--format", "nvfp4")
     run("shard", tmp_path / "whole", tmp_path / "ranks", "--ranks", mesh)
@@ -163,6 +169,7 @@ def compiled_run(name):
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), expected)
 
 
+@pytest.mark.slow
 def test_compiled_on_a_warm_cache(tmp_path):
     for number, name in enumerate(["mxfp8_e4m3", "mxfp8_e4m3", "mxfp8_e5m2"]):
         shared = {
@@ -184,6 +191,7 @@ def generate(tmp_path_factory):
     return [COMMAND, "generate", save_tiny_model(tmp_path_factory.mktemp("model")), "--format", "mxfp4"]
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_same_text_on_any_ranks(generate, tmp_path):
     run("quantize", generate[2], tmp_path / "whole", "--format", "mxfp4")
     run("shard", tmp_path / "whole", tmp_path / "ranks", "--ranks", 2)
@@ -198,6 +206,7 @@ def test_the_command_gives_the_same_text_on_any_ranks(generate, tmp_path):
     assert "of 2 ranks" in two[1]
 
 
+@pytest.mark.slow
 def test_an_error_in_a_rank_is_one_line(generate):
     result = subprocess.run([*generate, "--ranks", "2", "--format", "fp3"], capture_output=True, text=True)
     assert result.returncode == 1
@@ -221,6 +230,7 @@ def local_addresses(pid):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.covering(victim=["rank"])
 def test_ranks_stay_on_loopback_and_a_death_ends_them_all(generate, victim):
     command = [*generate, "--ranks", "2", "--max-new-tokens", "2000"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "no-such-interface", "CUDA_VISIBLE_DEVICES": ""}

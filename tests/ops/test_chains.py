@@ -6,13 +6,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, note, settings
+from hypothesis import note
 from hypothesis import strategies as st
 
 import blocktensor as bt
 
 from ..helpers import ALL_FORMATS, DTYPES, assert_same_bits, rebuilt, varied
 from ..settings import low_thresholds
+from ..tiers import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::blocktensor.GridWarning")
 
@@ -114,17 +115,15 @@ def write(rng, q, twin, record, alive):
     twin.copy_(q.dequantize())
 
 
-CHAINS = given(st.sampled_from(ALL_FORMATS), st.sampled_from(DTYPES), st.integers(0, 2**32))
+CHAINS = (st.sampled_from(ALL_FORMATS), st.sampled_from(DTYPES), st.integers(0, 2**32))
 
 
-@settings(max_examples=1200)
-@CHAINS
+@sweep(*CHAINS, fast=200, slow=1200)
 def test_chains(record, dtype, seed):
     check_chain(record, dtype, seed)
 
 
-@settings(max_examples=150)
-@CHAINS
+@sweep(*CHAINS, fast=40, slow=150)
 def test_chains_in_pieces(record, dtype, seed):
     with low_thresholds(piece=600):
         check_chain(record, dtype, seed)

@@ -15,9 +15,10 @@ from blocktensor._grid import Axis, refine
 from ..helpers import ALL_FORMATS, assert_same_bits, assert_same_parts, raw, varied
 from ..random_writes import random_case
 from ..settings import low_thresholds
+from ..tiers import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::blocktensor.GridWarning", "ignore:index_reduce")
-CASES = given(st.sampled_from(ALL_FORMATS), st.integers(0, 2**32))
+CASES = (st.sampled_from(ALL_FORMATS), st.integers(0, 2**32))
 
 
 def case(record, seed):
@@ -27,8 +28,7 @@ def case(record, seed):
     return q, write, is_exact
 
 
-@settings(max_examples=600)
-@CASES
+@sweep(*CASES, fast=150, slow=600)
 def test_a_write_rounds_its_own_places_and_keeps_the_rest(record, seed):
     q, write, is_exact = case(record, seed)
     before, expected = q.dequantize(), write(q.dequantize())
@@ -44,8 +44,7 @@ def test_a_write_rounds_its_own_places_and_keeps_the_rest(record, seed):
         assert ((raw(after) == raw(before)) | is_written).all() or "reduce" in write.kind
 
 
-@settings(max_examples=200)
-@CASES
+@sweep(*CASES, fast=50, slow=200)
 def test_a_write_in_pieces_equals_the_write_in_one(record, seed):
     q, write, _ = case(record, seed)
     whole = write(q.clone())

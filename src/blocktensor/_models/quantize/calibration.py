@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -128,6 +127,8 @@ def in_order_of_use(
     if samples is None:
         yield from ((weight, None) for weight in weights)
         return
+    from greenlet import getcurrent, greenlet  # Only calibration needs it, so the package imports without it.
+
     calls = _calls(op, model, samples)
     tables = [w for w in weights if any(isinstance(module, nn.Embedding) for module, _ in w.slots)]
     pending = {id(weight): weight for weight in weights if not any(weight is table for table in tables)}

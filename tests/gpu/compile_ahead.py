@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for sm_80 and sm_90, with no device: `python -m tests.triton_ahead [FORMAT ...]`."""
+"""Compiles the Triton kernels for sm_80 and sm_90, with no device: `python -m tests.gpu.compile_ahead [FORMAT ...]`."""
 
 import sys
 from functools import partial

@@ -1,6 +1,5 @@
 """The Triton kernels against the reference: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import importlib.util
 import math
 import os
 import subprocess
@@ -14,13 +13,10 @@ import blocktensor as bt
 from blocktensor._kernels import reference
 
 from ..helpers import ALL_FORMATS, DTYPES, ROOT, assert_same_bits, assert_same_parts, rebuilt, relative_error, varied
+from .conftest import DEVICE
 
-pytestmark = [
-    pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton, which is built for Linux"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning"),  # NumPy's, in the interpreter
-]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 every_format = pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
+SOME_FORMATS = ["nvfp4", "q4_0", "bfp4", "int3"]  # for the fast tier, as the interpreter is slow
 
 
 @pytest.fixture
@@ -39,6 +35,7 @@ def on_triton(monkeypatch):
 
 
 @every_format
+@pytest.mark.covering(record=SOME_FORMATS)
 def test_quantize(record, on_triton):
     x = varied(9, 150)
     x[0, :40], x[1, 3], x[1, 9], x[2] = 0, 99, -99, x[2] * 1e-38
@@ -59,6 +56,7 @@ def test_quantize(record, on_triton):
 
 
 @every_format
+@pytest.mark.covering(record=SOME_FORMATS)
 def test_dequantize(record, on_triton):
     q = bt.quantize(varied(20, 160), record, block_size=(2, 32))
     scale = torch.randint(256, (*q.scale.shape, q.scale.itemsize), dtype=torch.uint8).view(q.scale.dtype)[..., 0]
@@ -71,6 +69,7 @@ def test_dequantize(record, on_triton):
 
 
 @every_format
+@pytest.mark.covering(record=SOME_FORMATS)
 def test_products(record, on_triton):
     whole = bt.quantize(varied(24, 150), record)
     for number, (batch, q) in enumerate(
@@ -94,9 +93,10 @@ def test_nan_and_inf_and_quantized_activations(batch, on_triton):
     torch.testing.assert_close(on_triton(torch.addmm, c, x, q[:3].t(), alpha=2, beta=3), expected)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.triton_ahead", "nvfp4", "uint8"]
+    command = [sys.executable, "-m", "tests.gpu.compile_ahead", "nvfp4", "uint8"]
     result = subprocess.run(
         command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )
