@@ -10,13 +10,24 @@ import torch
 
 import blocktensor as bt
 
-from . import algebra, calibration_text, checkpoints, distribution, generation, gpu, kernels, places, products
+from . import (
+    algebra,
+    calibration_text,
+    checkpoints,
+    distribution,
+    generation,
+    gpu,
+    kernels,
+    places,
+    products,
+    small_calls,
+)
 from .harness import HEADER, Row
 
 PARTS = {
     part.__name__: part
     for part in (
-        *(products.products, products.batch_sizes, products.small_linear, generation.generation, gpu.gpu),
+        *(products.matmuls, small_calls.small_calls, generation.generation, gpu.gpu),
         *(kernels.quantize, kernels.dequantize),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
@@ -49,8 +60,8 @@ def main() -> None:
     torch.manual_seed(0)
 
     print(f"{processor()}, {options.threads} threads, torch {torch.__version__}, kernels: {bt.backend_info()}\n")
-    header = None
     for name in options.parts or PARTS:
+        header = None
         for row in PARTS[name](options):
             if isinstance(row, Row) and header is None:
                 print(header := f"\n| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")

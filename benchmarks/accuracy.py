@@ -48,7 +48,7 @@ def quantize_all(weights: list[torch.Tensor], name: str, rule: str | None) -> No
 def main() -> None:
     logging.disable(logging.WARNING)
     original, tokenizer = bt.load_model(MODEL, dtype=torch.float32), AutoTokenizer.from_pretrained(MODEL)
-    samples = text.calibration_windows("", text.tokenize(tokenizer, addresses(1982, 2000)), original.config)
+    samples = text.windows("", text.tokenize(tokenizer, addresses(1982, 2000)), original.config, 32)
     genres = [addresses(2001, 2020), (Path(__file__).parents[1] / "LICENSE").read_text()]
     windows = [text.windows("", text.tokenize(tokenizer, each), original.config, 8) for each in genres]
     weights = [each.detach() for name, each in original.named_parameters() if "layers.1" in name and each.ndim == 2][

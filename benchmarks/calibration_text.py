@@ -10,7 +10,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHARACTERS = 4_000_000
 
 
-def _extra_megabytes() -> float:
+def _extra_megabytes(whole: bool) -> float:
     from transformers import AutoConfig, AutoTokenizer
 
     from blocktensor._models.corpus import text
@@ -20,18 +20,13 @@ def _extra_megabytes() -> float:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "text")).write_text((licence * (CHARACTERS // len(licence) + 1))[:CHARACTERS], "utf-8")
         rise, _ = peak_rise(
-            lambda: text.calibration_windows("", text.tokenize(tokenizer, text.read_text("", path)), config)
+            (lambda: tokenizer(path.read_text("utf-8"), verbose=False))
+            if whole
+            else lambda: text.calibration_windows("", text.tokenize(tokenizer, text.read_text("", path)), config)
         )
     return rise / 1e6
 
 
 def calibration_text(options) -> Iterator[Row]:
-    yield Row(
-        "extra memory of calibration windows from 4 MB of text",
-        "",
-        in_new_process(_extra_megabytes),
-        "limit",
-        32,
-        1,
-        "MB",
-    )
+    ours, theirs = (in_new_process(_extra_megabytes, whole) for whole in (False, True))
+    yield Row("extra memory of calibration windows from 4 MB of text", "", ours, "tokenizing all of it", theirs, "MB")

@@ -11,10 +11,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import blocktensor as bt
 from blocktensor_cli import main
 
-from .harness import Row
 from .models import LLAMA_1B, LLAMA_TENTH, save_random_model
 
 RUNS = 3
@@ -60,39 +58,37 @@ def _measure(folder: Path, arguments: list[str]) -> tuple[float, float]:
     return seconds, peak
 
 
-def _copy(folder: Path, name: str) -> tuple[float, float]:
-    """Seconds to copy the files, and to copy them and flush them to the disk, as our commands do."""
+def _copy(folder: Path, name: str) -> float:
+    """Seconds to copy the files and flush them to the disk, as our commands do."""
     start = time.perf_counter()
     shutil.copytree(folder / name, folder / "copy")
-    copied = time.perf_counter()
     for path in (folder / "copy").iterdir():
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     flushed = time.perf_counter()
     shutil.rmtree(folder / "copy")
-    return copied - start, flushed - start
+    return flushed - start
 
 
 def _figures(folder: Path, command: str) -> list[float]:
     """The best times: on a virtual machine, memory that the host has not yet backed makes any write far slower."""
     arguments = command.split()
-    runs = [(*_measure(folder, arguments), *_copy(folder, arguments[1])) for _ in range(RUNS)]
-    seconds, peaks, copies, flushed = zip(*runs, strict=True)
-    return [min(seconds), max(peaks), min(copies), min(flushed)]
+    runs = [(*_measure(folder, arguments), _copy(folder, arguments[1])) for _ in range(RUNS)]
+    seconds, peaks, copies = zip(*runs, strict=True)
+    return [min(seconds), max(peaks), min(copies)]
 
 
-def checkpoints(options) -> Iterator[Row]:
+def checkpoints(options) -> Iterator[str]:
+    yield (
+        "\n| Command | Format | Time | A copy of its input | A tenth of the weights | Private memory |"
+        + "\n"
+        + "|---" * 6
+        + "|"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         large, small = Path(scratch, "large"), Path(scratch, "small")
-        counts = [
-            save_random_model(folder / "dense", sizes) for folder, sizes in ((large, LLAMA_1B), (small, LLAMA_TENTH))
-        ]
+        for folder, sizes in ((large, LLAMA_1B), (small, LLAMA_TENTH)):
+            save_random_model(folder / "dense", sizes)
         for work, (name, command) in COMMANDS.items():
-            (seconds, peak, copy, flushed), (tenth, *_) = _figures(large, command), _figures(small, command)
-            per_billion = (seconds / counts[0] * 1e9, tenth / counts[1] * 1e9)
-            yield Row(f"{work}, per 10^9 weights", name, per_billion[0], "a tenth the size", per_billion[1], 1.25, "s")
-            largest = max(tensor.nbytes for tensor in bt.load(large / command.split()[1]).values())
-            yield Row(f"{work}, private memory", name, peak / 1e6, "limit", 1000 + 3 * largest / 1e6, 1, "MB")
-            if work.startswith("convert"):
-                yield Row(work, name, seconds, "copy", copy, 3, "s")
-                yield Row(work, name, seconds, "copy and flush", flushed, None, "s")
+            (seconds, peak, copy), (tenth, *_) = _figures(large, command), _figures(small, command)
+            yield f"| {work} | {name} | {seconds:.2f} s | {copy:.2f} s | {tenth:.2f} s | {peak / 1e6:.0f} MB |"

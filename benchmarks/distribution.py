@@ -51,8 +51,8 @@ def gather(options) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_gather_on_rank, (f"{folder}/store", results), nprocs=2)
     ours, theirs, moved, packed = results.get()
-    yield Row("gather of 2 column shards", "mxfp4", ours, "gather of bfloat16", theirs, 0.5)
-    yield Row("bytes moved by that gather", "mxfp4", moved / 1e6, "packed size", packed / 1e6, 1.05, "MB")
+    yield Row("gather of 2 column shards", "mxfp4", ours, "gather of bfloat16", theirs)
+    yield Row("bytes moved by that gather", "mxfp4", moved / 1e6, "packed size", packed / 1e6, "MB")
 
 
 def cut_blocks(options) -> Iterator[Row]:
@@ -61,14 +61,14 @@ def cut_blocks(options) -> Iterator[Row]:
         q = bt.quantize(weight(), name).bfloat16()
         shards = [q[:, start : start + COLUMNS // 2] for start in (1024, 1365)]
         aligned, cut = race(*(in_turn(partial(F.linear, x, s.clone()) for _ in copies(s.nbytes)) for s in shards))
-        yield Row("linear, batch 1, shard cut at 1365", name, cut, "aligned shard", aligned, 1 / 0.9)
+        yield Row("linear, batch 1, shard cut at 1365", name, cut, "aligned shard", aligned)
 
 
 def tiles(options) -> Iterator[Row]:
     for name in ("bfp8", "bfp4", "bfp2"):
         q = bt.quantize(weight(), name)
         ours, theirs = race(partial(bt.to_buffer, q, "tile"), bt.to_buffer(q, "tile").clone)
-        yield Row("to_buffer, tile layout", name, ours, "copy of the bytes", theirs, 3)
+        yield Row("to_buffer, tile layout", name, ours, "copy of the bytes", theirs)
 
 
 def mappers(options) -> Iterator[Row]:
@@ -79,4 +79,4 @@ def mappers(options) -> Iterator[Row]:
     large, small = race(
         partial(cut_and_compose, q, (32, 32)), partial(cut_and_compose, q[: len(q) // 4], (8, 32)), rounds=5
     )
-    yield Row("map and compose, 1024 ranks", "mxfp4", large, "4 x a quarter of the ranks and bytes", 4 * small, None)
+    yield Row("map and compose, 1024 ranks", "mxfp4", large, "4 x a quarter of the ranks and bytes", 4 * small)

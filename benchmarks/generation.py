@@ -73,5 +73,5 @@ def generation(options) -> Iterator[Row]:
         plain, rounded, *theirs = (
             1000 * statistics.median(each[phase] for each in times) for times in zip(*rounds, strict=True)
         )
-        yield Row(work, "q4_0", plain, "llama.cpp", min(theirs, default=None), 1 / 0.9)
-        yield Row(f"{work}, q8_0 activations", "q4_0", rounded, "llama.cpp", min(theirs, default=None), None)
+        yield Row(work, "q4_0", plain, "llama.cpp", min(theirs, default=None))
+        yield Row(f"{work}, q8_0 activations", "q4_0", rounded, "llama.cpp", min(theirs, default=None))

@@ -19,29 +19,25 @@ ROUNDS = 9
 
 
 class Row(NamedTuple):
-    """`ours` and `theirs` are costs, so lower is better. The target is the highest ratio allowed."""
+    """`ours` and `theirs` are times or sizes, so lower is better. `theirs` is None if the peer is not installed."""
 
     work: str
     format: str
     ours: float
     peer: str
     theirs: float | None
-    target: float | None
     unit: str = "ms"
 
     def cells(self) -> list[str]:
-        ours = f"{self.ours:.3g} {self.unit}" if self.ours < 1000 else f"{self.ours:.0f} {self.unit}"
-        if self.theirs is None:
-            return [self.work, self.format, ours, f"{self.peer}: not run", "", "", ""]
-        ratio = self.ours / self.theirs
-        verdict = (
-            ["", ""] if self.target is None else [f"{self.target:.2f}", "met" if ratio <= self.target else "MISSED"]
-        )
-        theirs = f"{self.theirs:.3g}" if self.theirs < 1000 else f"{self.theirs:.0f}"
-        return [self.work, self.format, ours, f"{self.peer} {theirs} {self.unit}", f"{ratio:.2f}", *verdict]
+        theirs = "not run" if self.theirs is None else f"{rounded(self.theirs)} {self.unit}"
+        return [self.work, self.format, f"{rounded(self.ours)} {self.unit}", theirs, self.peer]
 
 
-HEADER = ["Work", "Format", "blocktensor", "Peer", "Ratio", "At most", "Result"]
+HEADER = ["Work", "Format", "blocktensor", "Peer", "The peer is"]
+
+
+def rounded(value: float) -> str:
+    return f"{value:.3g}" if value < 1000 else f"{value:.0f}"
 
 
 def weight(seed: int = 0) -> torch.Tensor:

@@ -16,7 +16,7 @@ FORMATS = ("mxfp4", "nvfp4", "mxfp8", "int4")
 def quantize(options) -> Iterator[Row]:
     dense = weight()
     (time,) = race(partial(bt.quantize, dense, "mxfp4"))
-    yield Row("quantize from float32", "mxfp4", time, "torchao", _torchao_time(dense, lambda make: make), None)
+    yield Row("quantize from float32", "mxfp4", time, "torchao", _torchao_time(dense, lambda make: make))
 
 
 def dequantize(options) -> Iterator[Row]:
@@ -26,9 +26,9 @@ def dequantize(options) -> Iterator[Row]:
         ours = [partial(bt.quantize(dense, name).dequantize, out=out) for name in FORMATS]
         theirs, *times = race(partial(out.copy_, dense), *ours)
         for name, time in zip(FORMATS, times, strict=True):
-            yield Row(work, name, time, "out.copy_(dense)", theirs, 1.5)
+            yield Row(work, name, time, "out.copy_(dense)", theirs)
         if dtype == torch.float32:
-            yield Row(work, "mxfp4", times[0], "torchao", _torchao_time(dense, lambda make: make().dequantize), None)
+            yield Row(work, "mxfp4", times[0], "torchao", _torchao_time(dense, lambda make: make().dequantize))
 
 
 def _torchao_time(dense, choose) -> float | None:

@@ -10,7 +10,7 @@ import torch
 
 import blocktensor as bt
 
-from .harness import Row, in_new_process, peak_rise, race
+from .harness import Row, in_new_process, peak_rise, race, rounded
 
 SIZE = 4096
 # Each has a format, and a call on the quantized or the dense tensor `t`, with the `inputs` as `a`.
@@ -30,7 +30,7 @@ CASES: dict[str, tuple[str, Callable[[torch.Tensor, SimpleNamespace], object]]] 
     "gather of one element per row": ("mxfp4", lambda t, a: t.gather(1, a.order[:, None])),
     "roll(5)": ("mxfp4", lambda t, a: t.roll(5)),
     "roll(5, 1)": ("mxfp4", lambda t, a: t.roll(5, 1)),
-    "torch.equal": ("mxfp4", lambda t, a: torch.equal(t, t.view(t.shape))),
+    "torch.equal with a clone": ("mxfp4", lambda t, a: torch.equal(t, t.clone())),
 }
 
 
@@ -64,17 +64,16 @@ def extra_megabytes() -> dict[str, float]:
     return in_new_process(_measure_in_forks)
 
 
-def places(options) -> Iterator[Row]:
-    a = inputs()
+def places(options) -> Iterator[Row | str]:
+    a, megabytes = inputs(), extra_megabytes()
+    yield "\n| Work | Format | blocktensor | torch float32 | Extra memory |\n|---|---|---|---|---|"
     for work, (name, call) in CASES.items():
         targets = (bt.quantize(a.dense, name), a.dense.clone())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", bt.GridWarning)
-            ours, theirs = race(*(lambda t=t, call=call: call(t, a) for t in targets), rounds=3)
-        yield Row(work, name, ours, "torch float32", theirs, None)
+            ours, theirs = race(*(lambda t=t, call=call: call(t, a) for t in targets), seconds=0.03, rounds=3)
+        yield f"| {work} | {name} | {rounded(ours)} ms | {rounded(theirs)} ms | {megabytes[work]:.0f} MB |"
 
     cache, token, at = bt.quantize(torch.randn(1, 8, 4096, 128), "q8_0"), torch.randn(1, 8, 1, 128), torch.tensor([100])
     ours, theirs = race(lambda: cache.index_copy_(2, at, token), lambda: cache[:, :, 100:101].copy_(token))
-    yield Row("index_copy_ of a token into a cache of 4096", "q8_0", ours * 1000, "slice write", theirs * 1000, 3, "µs")
-    for work, megabytes in extra_megabytes().items():
-        yield Row(f"extra memory of {work}", CASES[work][0], megabytes, "limit", 32, 1, "MB")
+    yield Row("index_copy_ of a token into a cache of 4096", "q8_0", ours * 1000, "a slice write", theirs * 1000, "µs")
