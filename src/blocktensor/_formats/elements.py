@@ -77,7 +77,8 @@ def element_type(name: str) -> Element:
     if match := re.fullmatch(r"(int|uint|sm)([2-8])", name):
         bits = int(match[2])
         if match[1] == "sm":
-            # Twice the usual values, under half the usual scale, so that the largest scale (2^128) fits in float32.
+            # The largest shared exponent, 2^128, overflows float32. So codes decode to twice their usual value,
+            # and scales to half of theirs.
             return Element("magnitude", bits, bias=-1)
         return Element("int", bits, bias=1 << (bits - 1) if match[1] == "int" else 0)
     raise ValueError(

@@ -1,4 +1,8 @@
-"""Grids for data that has moved: each is the coarsest regular grid that keeps every needed edge."""
+"""The grid of data that has been moved.
+
+An edge is a position where a new block starts. Moving data leaves edges at irregular positions, but a grid has one
+block size per dim. So each function here finds the coarsest regular axis that has all the edges that are needed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -102,7 +106,8 @@ def split(axis: Axis, start: int, dims: Sequence[tuple[int, int]]) -> list[Axis]
     axes = []
     for place, (size, step) in enumerate(dims):
         others = [dim for other, dim in enumerate(dims) if other != place]
-        # Longer steps move by whole cells, so only the position inside a cell matters. Shorter ones reach across it.
+        # The other dims shift this dim's walk. Those with longer steps shift it by multiples of `cell`, so edges can
+        # fall at any such multiple. Those with shorter steps make each of its elements span `reach` more positions.
         cell = math.gcd(axis.block, *(s for _, s in others if s > step))
         reach = sum((n - 1) * s for n, s in others if s <= step)
         origin = (start + axis.phase) % cell
@@ -129,7 +134,8 @@ def continues(left: Axis, right: Axis) -> bool:
 def join(axes: Sequence[Axis], healed: Sequence[bool]) -> Axis:
     """The axis of pieces laid end to end. None may be empty, unless it is the only one.
 
-    `healed` says, for each seam, whether it runs through a block whose halves have the same scales.
+    A seam is where two pieces meet. `healed` says, for each, whether it runs through a block whose halves have the same
+    scales, so that it needs no edge.
     """
     size = sum(axis.size for axis in axes)
     seams = zip(axes, axes[1:], healed, strict=False)

@@ -48,7 +48,11 @@ class Geometry(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A view as walks along runs of adjacent base dims, each run flattened."""
+    """Which dims of its base each dim of a view moves along.
+
+    The base's dims are grouped into runs of adjacent ones, and each run is treated as one flat dim. Each view dim then
+    steps through a single run. For a slice or a transpose every run is one dim; `view(-1)` makes one run of all.
+    """
 
     size: tuple[int, ...]
     runs: tuple[range, ...]  # base dims; a run is longer than one dim only where the view crosses from one to the next
@@ -106,12 +110,12 @@ def place(base: tuple[int, ...], view: Geometry) -> Placement:
         if crossed is None:
             break
         runs[crossed - 1 : crossed + 1] = [range(runs[crossed - 1].start, runs[crossed].stop)]
-    # A dim of size 1 goes nowhere, but its stride tells which base dim it was cut from, and so its block and phase.
+    # A dim of size 1 takes no step, but its stride tells which base dim it was cut from, and so its block and phase.
     for dim in reversed(range(len(view.size))):
         free = [run for run, unit in enumerate(units) if unit == view.stride[dim] and run not in run_of]
         if view.size[dim] == 1 and free:
             run_of[dim], steps[dim] = free[-1], 1
-    # `view` makes up new strides for such dims, so their position has to do.
+    # torch's `view` invents new strides for such dims. Then the dim at the same position is the best guess.
     for dim in range(len(runs)) if len(runs) == len(view.size) else ():
         if view.size[dim] == 1 and run_of[dim] is None and dim not in run_of:
             run_of[dim], steps[dim] = dim, 1

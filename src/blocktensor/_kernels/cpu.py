@@ -133,7 +133,8 @@ class Backend:
         layout = out.layout
         order, trials = layout.packed_last(), moves(layout.format, layout.scale_dtype) if rule == SEARCH else ()
         first_rule = rule_for(layout.format, layout.scale_dtype) if trials else rule
-        # The extension takes one outer scale per row. Importance, and ties of a signed scale, go by logical order.
+        # Three cases are left to the reference. The extension takes only one outer scale per row. And it walks the
+        # packed dim, whereas importance, and the tie-break of ggml's signed scale, follow the logical order.
         is_reordered = layout.dim != values.ndim - 1
         several_dims = (
             is_reordered
@@ -262,7 +263,7 @@ class Backend:
     def _matmul_by_torch(
         self, x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> None:
-        """torch's own product, with a panel of the weight at a time."""
+        """Dequantize a panel of the weight at a time, and let torch multiply it."""
         (rows, depth), x, flat = weight.layout.shape, x.flatten(0, -2), out.flatten(0, -2)
         step = max(_PANEL // depth // 64, 1) * 64
         memory = x.new_empty(min(step, rows) * depth)

@@ -69,7 +69,7 @@ def decode(packed: Packed, codes: Tensor) -> Tensor:
     element = layout.format._element
     values = torch.tensor(element.values, dtype=torch.float32, device=codes.device)[codes.int()]
     if element.kind == "magnitude":
-        # As in IEEE, what lies above infinity under the top exponent is NaN.
+        # As in IEEE 754, under the largest exponent the code for 1.0 is infinity, and larger codes are NaN.
         values = torch.where((spread(parts["scale"], layout.grid) == 255) & (values.abs() > 2), math.nan, values)
     if "zero_point" in parts:
         values = values - spread(parts["zero_point"], layout.grid)
@@ -110,7 +110,7 @@ def encode_under(values: Tensor, packed: Packed) -> Tensor:
 
 
 def encode_saturating(values: Tensor, packed: Packed) -> Tensor:
-    """As `encode_under`, for values that may lie beyond the range. Only the encoder of block floats minds that."""
+    """As `encode_under`, for values that may lie out of range. Only block floats have to be clamped first."""
     element = packed.layout.format._element
     if element.kind == "magnitude":
         most = element.max * element_scales(packed)

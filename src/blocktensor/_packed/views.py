@@ -36,7 +36,11 @@ def view_layout(base: Layout, view: Geometry) -> Layout:
 
 
 def _streamed_dim(base: Layout, view: Geometry) -> int | None:
-    """The view's packed dim, if the base's codes are one unbroken bit stream in which the view's rows start alike."""
+    """The view's packed dim, if a view that is no plain slice, such as a reshape, can share the base's codes.
+
+    That needs rows without padding, so that the codes are one bit stream, and view rows that all start at the same bit
+    of a byte.
+    """
     group = group_size(base.format.bits)
     if base.dim != len(base.grid) - 1 or base.start or base.shape[-1] % group:
         return None

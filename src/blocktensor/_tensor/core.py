@@ -25,7 +25,8 @@ LOGICAL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 serials = itertools.count()
 
-# These would round their own intermediate values. Eager calls catch such functions in the act; compiled ones cannot.
+# These functions write into a copy of their argument, which would quantize values that should stay dense. An eager call
+# is stopped at that write (see _ops/functions.py). Dynamo cannot do that, so it dequantizes their arguments first.
 _WRITE_TO_THEIR_OWN_COPY = (
     *(F.alpha_dropout, F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout, F.rrelu),
     *(F.gaussian_nll_loss, F.hinge_embedding_loss, torch.dropout, torch.index_fill, Tensor.index_fill),

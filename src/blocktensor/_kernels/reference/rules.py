@@ -53,18 +53,21 @@ class Blocks:
 
     @cached_property
     def leads_negative(self) -> Tensor:
-        """The sign of the first value of largest magnitude: the least of (position, sign) among those values."""
+        """Whether the first value of largest magnitude in each block is negative, which decides ggml's signed scale.
+
+        Each candidate gets the key `2 * position + sign`, so that the smallest key has the sign in its lowest bit.
+        """
         values = self.values
         order = torch.arange(values.numel(), dtype=torch.float64, device=values.device).view(values.shape)
         keys = torch.where(values.abs() == self.spread(self.amax), 2 * order + values.signbit(), math.inf)
         return self.reduce(keys, torch.amin, math.inf) % 2 == 1
 
     def poison(self, scale: Tensor) -> Tensor:
-        """NaN for each block that holds NaN or Inf."""
+        """`scale`, with NaN for each block that holds NaN or Inf."""
         return torch.where(self.amax.isfinite(), scale, math.nan)
 
     def store(self, scale: Tensor) -> Tensor:
-        """Round to the scale's type. Casts differ in the NaN that they give, so a constant takes its place."""
+        """Round scales to their stored type. Casts differ in the bits of a NaN, so a fixed NaN is stored instead."""
         finite = self.amax.isfinite() & ~scale.isnan()
         return torch.where(finite, scale.to(self.scale_dtype), _quiet_nan(self.scale_dtype, scale.device))
 
@@ -82,7 +85,10 @@ def _quiet_nan(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def exponent_carry(rule: str, element: Element) -> int:
-    """What an MX rule adds to the bits of amax before it reads the exponent: a carry out of the fraction rounds up."""
+    """The MX rules differ only in where they round amax up to the next power of two.
+
+    Each adds this constant to the float32 bits of amax. A carry out of the fraction then raises the exponent.
+    """
     largest_fraction = round((element.max / 2**element.emax - 1) * 2**23)
     width = element.mantissa_bits if element.kind == "float" else element.bits - 2
     return {"floor": 0, "ceil": 0x7FFFFF, "rceil": 0x7FFFFF - largest_fraction, "even": 1 << (22 - width)}[rule]

@@ -1,7 +1,7 @@
 """The scale rule "search": start from the published scales, try others, and keep what has the least squared error.
 
-Each squared error is scaled and cut to an integer, so that a block's sum does not depend on the order of its terms,
-and every backend makes the same choice. csrc/loops/search.h follows this operation for operation.
+A float sum depends on the order of its terms, so backends could choose different scales in a near tie. Each squared
+error is therefore converted to fixed point, where sums are exact. csrc/loops/search.h follows this operation for operation.
 """
 
 import math
@@ -17,7 +17,8 @@ from ..._packed import Packed
 from ..._packed.codec import decode_scale, divide, encode_saturating, exponent_field, outer_at_blocks, power_of_two
 from .rules import RULES, Blocks
 
-# A block's worst published error is scaled to this exponent. In a small block, an error at the cap outweighs them all.
+# The fixed point: a block's largest error under the published rule is scaled to this exponent. Errors saturate at a
+# cap, which in a small block exceeds the published total, so a scale with a saturated error cannot win.
 _ERROR_BITS, _CAP = 12, 2.0**20
 _LEAST_SCALE = 2.0**-100  # below it, subnormal numbers would make the errors wrong
 
@@ -33,9 +34,9 @@ def moves(fmt: Format, scale_dtype: torch.dtype) -> tuple[Move, ...]:
     element = fmt._element
     if scale_dtype.itemsize == 1:
         return tuple(map(Move, (-1, 1, 2, 3, 4, 5, 6, 7) if scale_dtype == torch.float8_e4m3fn else (-1, 1)))
-    if element.kind == "float":  # a larger scale costs a float little, and some round more luckily
+    if element.kind == "float":  # float elements lose little under a larger scale, which may round better
         return tuple(map(Move, (0.85, 0.92) * (element.mantissa_bits < 2) + (0.97, 1.05, 1.12, 1.25, 1.4, 1.6, 1.8)))
-    # Clip the range by so many steps on each side, coarsely and then finely.
+    # Shrink the range by some quantization steps on each side, in a coarse sweep and then a fine one.
     half = (element.max - element.min + 1) / 2
     coarse = [Move(half / (half + steps)) for steps in (-0.75, 0.75, 1.5, 2.5, 4)]
     fine = [Move(half / (half + steps), from_best=steps == -0.4) for steps in (-0.4, -0.2, 0.2, 0.4)]
@@ -65,7 +66,7 @@ def encode_searched(blocks: Blocks, importance: Tensor | None) -> None:
     worst = exponent_field(blocks.reduce(errors(best, 1.0), torch.amax))
     weight = blocks.spread(power_of_two((127 + _ERROR_BITS - worst).clamp(max=127)))
     least = blocks.reduce(errors(best, weight).long(), torch.sum).double()
-    # The margin covers what cutting and rounding can hide, so that a block never gets worse.
+    # A scale must win by more than the fixed point can be off, so that no block gets worse.
     least = least - least * 2.0**-16 - math.prod(min(axis.block, axis.size) for axis in layout.grid)
     size = _scale(target, best.stored).abs()
     least = torch.where(blocks.amax.isfinite() & size.isfinite() & (size >= _LEAST_SCALE), least, 0)
@@ -108,7 +109,7 @@ def _moved(target: Packed, base: _Choice, move: Move) -> _Choice:
 
 
 def _lost(blocks: Blocks, choice: _Choice) -> Tensor:
-    """Each value less the nearest that it could have, up to its sign."""
+    """The quantization error of each value, up to its sign."""
     element, x, scale = blocks.element, blocks.values, _scale(blocks.target, choice.stored)
     inverse, scale = blocks.spread(scale.reciprocal()), blocks.spread(scale)
     if element.kind != "int":

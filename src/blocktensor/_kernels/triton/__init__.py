@@ -41,7 +41,7 @@ class Kind(NamedTuple):
     extra: str
     has_outer: bool
     has_divisor: bool
-    cell: int  # columns that are sure to share their parts
+    cell: int  # the length of a cell: a run of columns that always lies in one block
 
 
 class Types(NamedTuple):
@@ -57,7 +57,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **const
 
 
 def _kind(layout: Layout) -> tuple[Kind, int]:
-    """Also how many columns before the first the first cell starts."""
+    """The constants to compile a kernel for, and how far the first cell starts before column 0."""
     axis, e = layout.grid[-1], layout.format._element
     cell = 32 if axis.blocks == 1 else math.gcd(axis.block, 32)
     lead = layout.start if axis.blocks == 1 else axis.phase % cell
@@ -135,7 +135,7 @@ def dequantize(packed: Packed, out: Tensor) -> None:
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:
     if packed.layout.dim == 0 or not _suits(out):
         return reference.gather(packed, index, out)
-    # Through torch's own check of the range.
+    # The kernel does not check the indices, so they go through torch's `index_select`, which does.
     _dequantize_rows(
         packed,
         torch.arange(packed.layout.shape[0], dtype=torch.int64, device=index.device).index_select(0, index),
@@ -179,7 +179,10 @@ def matmul(x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None,
 
 
 class _Statistics(Blocks):
-    """Blocks that are known by their extremes alone, as one value each. It notes what a rule multiplies values by."""
+    """Lets the reference's rules choose scales from the extremes that a kernel has found, without seeing the values.
+
+    Each block stands as a single value. The multiplier that a rule would apply is recorded for the encoding kernel.
+    """
 
     factor: Tensor | None = None
 

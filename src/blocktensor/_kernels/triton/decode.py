@@ -39,7 +39,7 @@ def store_float(pointers, values, mask, TYPE: tl.constexpr):
 
 @triton.jit
 def small_float(codes, BITS: tl.constexpr, EXPONENT_BITS: tl.constexpr, BIAS: tl.constexpr, HAS_NAN: tl.constexpr):
-    """Moved into place, the fields of a code are a float16, but for the bias."""
+    """Decode a small float: shift its sign, exponent and mantissa into a float16, and correct the bias."""
     magnitude = codes & ((1 << (BITS - 1)) - 1)
     half = magnitude << (11 - BITS + EXPONENT_BITS) | codes >> (BITS - 1) << 15
     if HAS_NAN:

@@ -37,7 +37,7 @@ def extremes(
 
 @triton.jit
 def _float_codes(x, KIND: tl.constexpr):
-    """Adding a number whose last place is the element's step rounds to it."""
+    """Round to nearest even by adding a constant whose last mantissa bit is worth one step of the element type."""
     SHIFT: tl.constexpr = 24 - KIND.bits + KIND.exponent_bits
     LEAST: tl.constexpr = (128 - KIND.bias) << 23
     magnitude = tl.minimum(tl.abs(x), KIND.max)

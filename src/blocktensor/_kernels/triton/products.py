@@ -1,4 +1,4 @@
-"""Fused products. Weights are decoded in registers, and sums are float32."""
+"""Fused matmuls. Weights are decoded in registers, and sums are float32."""
 
 import triton
 import triton.language as tl

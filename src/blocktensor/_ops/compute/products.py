@@ -1,4 +1,4 @@
-"""Matrix products and embeddings, on the fused kernels."""
+"""Matmuls and embeddings, on the kernels that decode the weight as they go."""
 
 import itertools
 from typing import Any, cast
@@ -55,7 +55,7 @@ def _product_meta(
 
 
 def _unrounded(tensor: Tensor) -> Tensor:
-    """Dense values for a product, which skips the rounding to a 16-bit logical dtype."""
+    """Dense values for a matmul, which uses them in float32 and not rounded to a 16-bit logical dtype."""
     return (
         DEQUANTIZE(tensor, torch.promote_types(tensor.dtype, torch.float32))
         if isinstance(tensor, BlockTensor)
@@ -64,7 +64,10 @@ def _unrounded(tensor: Tensor) -> Tensor:
 
 
 def _is_the_weight(a: BlockTensor, b: BlockTensor) -> bool:
-    """Of two quantized operands, 8-bit integers make the best activations, and otherwise the smaller one does."""
+    """Whether `a`, and not `b`, should take the role of the weight in the kernel.
+
+    The kernel is fastest with int8 activations. If that does not decide, the smaller operand is the activations.
+    """
     a_suits, b_suits = (each.format.element in ("int8", "fixed8") for each in (a, b))
     return a.numel() > b.numel() if a_suits == b_suits else b_suits
 
@@ -131,7 +134,7 @@ def _product(func: OpOverload, *operands: Tensor, alpha: float = 1, beta: float 
 
 @TABLE.handles("kernel", aten.linear.out)
 def _linear_into(func: OpOverload, input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor) -> Any:
-    """torch takes the functional form apart into products, but not this one."""
+    """torch decomposes the functional form into matmuls, but not this one."""
     if out.dtype != input.dtype:
         return NotImplemented
     return deliver("linear", _torch.decomposition(aten.linear.default)(input, weight, bias), out)

@@ -41,7 +41,7 @@ def _assign(op: str, target: Tensor, source: Tensor) -> Tensor:
             return target
     elif isinstance(target, BlockTensor) and target.numel() > pieces.PIECE and has_values(target):
         is_ready = type(source) is Tensor and source.is_contiguous() and target.is_contiguous()
-        if not (is_ready and source.dtype == target.dtype != torch.float64):  # or the kernel reads it as it lies
+        if not (is_ready and source.dtype == target.dtype != torch.float64):  # the kernel would copy it whole
             read = box_reader(source)
             write_computed(op, target, lambda box: read(box).to(target.dtype))
             return target

@@ -301,7 +301,7 @@ def _write_through_dense(func: OpOverload, target: BlockTensor, named: Arguments
     value = named[value_name]
     rest = {key: densify(item) for key, item in named.items() if key != "self"}
     result = func(DEQUANTIZE(target, target.dtype), **rest)
-    # NaN goes through every kind of scatter and reduction, so it marks the places written.
+    # To learn which places the op writes, run it again with NaN as its source: NaN survives every reduction.
     marker = torch.full_like(value, math.nan, dtype=target.dtype) if isinstance(value, Tensor) else math.nan
     written = func(torch.zeros_like(result), **{**rest, value_name: marker}).isnan()
 

@@ -1,4 +1,4 @@
-"""`cat` and `stack`, with the grid restored where the pieces allow it and refined where they do not."""
+"""`cat` and `stack`. Blocks that were cut are restored where the pieces allow it; otherwise the grid is refined."""
 
 import itertools
 from collections.abc import Sequence

@@ -65,7 +65,7 @@ def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = No
     if is_traced(target) or is_traced(values):
         check_writable(op, target)
         holder.unpadded = None
-        # A graph can change the tensors in the holder, but not the holder itself.
+        # A graph can overwrite the holder's tensors, but cannot give the holder a new layout.
         written = _WRITTEN(op, target, values, mask, rule)._holder.packed
         for old, new in zip(holder.packed.tensors(), written.tensors(), strict=True):
             old.copy_(new)
