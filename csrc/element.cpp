@@ -36,11 +36,17 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
     require(kind == "int" || (-1 <= bias && bias <= 15), "element", "has an exponent bias out of range");
     Element element{};
     element.kind = kind == "int" ? Element::integer : kind == "float" ? Element::floating : Element::magnitude;
-    element.bits = bits, element.exponent_bits = exponent_bits, element.bias = bias, element.flip = flip;
-    element.unit = unit, element.has_nan_code = has_nan_code;
+    element.bits = bits;
+    element.exponent_bits = exponent_bits;
+    element.bias = bias;
+    element.flip = flip;
+    element.unit = unit;
+    element.has_nan_code = has_nan_code;
     for (float value : values) {
-        if (std::isfinite(value))
-            element.min = std::min(element.min, value), element.max = std::max(element.max, value);
+        if (std::isfinite(value)) {
+            element.min = std::min(element.min, value);
+            element.max = std::max(element.max, value);
+        }
     }
     if (bits == 4) std::copy(values.begin(), values.end(), element.nibble_values);
     add_lookup(element, values);

@@ -34,7 +34,9 @@ void copy_within_byte(const Byte* from, Index from_bit, Byte* to, Index to_bit, 
 }
 
 void copy_bits(const Byte* from, Index from_bit, Byte* to, Index to_bit, Index count) {
-    const Index head = std::min(-to_bit & 7, count), bytes = (count - head) / 8, shift = (from_bit + head) % 8;
+    const Index head = std::min(-to_bit & 7, count);
+    const Index bytes = (count - head) / 8;
+    const Index shift = (from_bit + head) % 8;
     copy_within_byte(from, from_bit, to, to_bit, head);
     const Byte* const source = from + (from_bit + head) / 8;
     Byte* const target = to + (to_bit + head) / 8;
@@ -87,8 +89,8 @@ void write_band(const Byte* rows, Index row_stride, Byte* tiles, Index tile_stri
                     return std::uint16_t(from[row * row_stride] | from[row * row_stride + 1] << 8);
                 };
                 const Pairs pairs{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
-                const Column left = __builtin_convertvector(pairs, Column),
-                             right = __builtin_convertvector(pairs >> 8, Column);
+                const Column left = __builtin_convertvector(pairs, Column);
+                const Column right = __builtin_convertvector(pairs >> 8, Column);
                 std::memcpy(to, &left, 8);
                 std::memcpy(to + 16, &right, 8);
             } else if constexpr (Size == 4) {
@@ -97,7 +99,8 @@ void write_band(const Byte* rows, Index row_stride, Byte* tiles, Index tile_stri
                 for (Index row = 0; row < 8; row += 4) {
                     std::uint64_t pairs[4];
                     for (Index i = 0; i < 4; ++i) std::memcpy(pairs + i, from + (row + i) * row_stride, 8);
-                    const Four a = Four(Two{pairs[0], pairs[1]}), b = Four(Two{pairs[2], pairs[3]});
+                    const Four a = Four(Two{pairs[0], pairs[1]});
+                    const Four b = Four(Two{pairs[2], pairs[3]});
                     const Four left{a[0], a[2], b[0], b[2]}, right{a[1], a[3], b[1], b[3]};
                     std::memcpy(to + row * 4, &left, 16);
                     std::memcpy(to + (16 + row) * 4, &right, 16);
@@ -134,10 +137,12 @@ Bytes reorder_nibbles(Bytes b) {
 template <Index Head, Index Width, Index Half, bool ToRecords>
 void move_records_of(const Pool& pool, const Records& r) {
     for_each_row(pool, r.count, Head + Width, [r](Index i) {
-        Byte *const record = r.records + i * (Head + Width), *const scales = r.scales + i * Head;
+        Byte* const record = r.records + i * (Head + Width);
+        Byte* const scales = r.scales + i * Head;
         std::memcpy(ToRecords ? record : scales, ToRecords ? scales : record, Head);
         for (Index j = 0; j < Width; j += 16) {
-            Byte *const inside = record + Head + j, *const apart = r.codes + i * Width + j;
+            Byte* const inside = record + Head + j;
+            Byte* const apart = r.codes + i * Width + j;
             Bytes bytes;
             std::memcpy(&bytes, ToRecords ? apart : inside, 16);
             if constexpr (Half != 0) bytes = reorder_nibbles<Half, ToRecords>(bytes);

@@ -17,7 +17,10 @@ void add_x86(std::vector<InstructionSet>& sets) {
     sets.push_back({"avx2", avx2::kernels});
     [[maybe_unused]] const unsigned newer = __get_cpuid_count(7, 1, &a, &b, &c, &d) ? a : 0;
 #ifdef BT_AVX2_VNNI
-    if (newer & 1 << 4) sets.push_back({"avx2_vnni", avx2::kernels}), sets.back().kernels.matmul = avx2_vnni::product;
+    if (newer & 1 << 4) {
+        sets.push_back({"avx2_vnni", avx2::kernels});
+        sets.back().kernels.matmul = avx2_vnni::product;
+    }
 #endif
 #ifdef BT_AVX512
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

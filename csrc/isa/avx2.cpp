@@ -12,7 +12,8 @@ namespace bt::avx2 {
 #endif
 namespace {
 
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #include "types.h"
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -90,8 +91,9 @@ BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
 template <int Count, int Factor>
 BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
     const auto pairs = [=](int i) { return Shorts(_mm256_maddubs_epi16(__m256i(w[i]), __m256i(x[i]))); };
-    BT_UNROLL for (int i = 0; i < Count; i += 4) sum =
-        dot_shorts(sum, pairs(i) + pairs(i + 1) + pairs(i + 2) + pairs(i + 3), Shorts{} + std::int16_t(Factor));
+    BT_UNROLL
+    for (int i = 0; i < Count; i += 4)
+        sum = dot_shorts(sum, pairs(i) + pairs(i + 1) + pairs(i + 2) + pairs(i + 3), Shorts{} + std::int16_t(Factor));
     return sum;
 }
 #endif

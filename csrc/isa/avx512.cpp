@@ -12,7 +12,8 @@
 namespace bt::avx512 {
 namespace {
 
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #include "types.h"
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -8,7 +8,8 @@
 namespace bt::neon {
 namespace {
 
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #include "types.h"
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) {
@@ -63,7 +64,8 @@ struct Unpacker : ShuffledCodes {
 constexpr int kWideBias = 0;
 
 BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
-    const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
+    const int16x8_t left = int16x8_t(a);
+    const int16x8_t right = int16x8_t(b);
     return sum + Ints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 }
 

@@ -6,7 +6,8 @@
 namespace bt::portable {
 namespace {
 
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #include "types.h"
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -65,7 +66,10 @@ struct Unpacker {
     static constexpr int kReach = 8;  // bytes read
     int bits, shift;
 
-    void init(int code_bits, int first_bit) { bits = code_bits, shift = first_bit; }
+    void init(int code_bits, int first_bit) {
+        bits = code_bits;
+        shift = first_bit;
+    }
 
     BT_INLINE Halves operator()(const Byte* from) const {
         const std::uint64_t stream = load<std::uint64_t>(from) >> shift;

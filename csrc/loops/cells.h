@@ -16,7 +16,10 @@ class Cells {
             const Index padding = axis_.blocks == 1 ? op_.start : axis_.phase % candidate;
             const bool aligns =
                 p.quantized_x && are_inside(p.quantized_x->grid[p.quantized_x->rank - 1], candidate, padding);
-            if (aligns || candidate == size) size = candidate, lead = padding;
+            if (aligns || candidate == size) {
+                size = candidate;
+                lead = padding;
+            }
             if ((fit_activations = aligns)) break;
         }
         width = round_up(lead + p.k, kStep);
@@ -37,7 +40,8 @@ class Cells {
 
     // `count` padded activations from `first`. May write a vector too many.
     BT_INLINE void activations(Index m, Index first, Index count, float* out) const {
-        const Index begin = max<Index>(lead - first, 0), end = max(min(count, lead + p_.k - first), begin);
+        const Index begin = max<Index>(lead - first, 0);
+        const Index end = max(min(count, lead + p_.k - first), begin);
         if (begin < end) load_activations(p_, m, first + begin - lead, end - begin, out + begin);
         for (Index i = 0; i < begin; ++i) out[i] = 0;
         for (Index i = end; i < count; ++i) out[i] = 0;
@@ -60,7 +64,9 @@ class Cells {
             load_blocks(first / (4 * Cell), divide_up(cells, 4), values);
             spread(values, 4, 0, cells, out);
         } else {
-            const Index per_block = axis.block / Cell, cell = (first + axis.phase) / Cell, block = cell / per_block;
+            const Index per_block = axis.block / Cell;
+            const Index cell = (first + axis.phase) / Cell;
+            const Index block = cell / per_block;
             Buffer<float> values;
             load_blocks(block, (cell + cells - 1) / per_block - block + 1, values);
             spread(values, per_block, cell % per_block, cells, out);

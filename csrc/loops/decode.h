@@ -20,7 +20,10 @@ struct CodeReader {
         unpack.init(e.bits, first_bit);
         shift = integer ? 16 - e.bits : 5 - e.exponent_bits;
         const int kept = integer ? (1 << e.bits) - 1 : 0x8000 | ((1 << (e.bits - 1)) - 1) << (10 - mantissa_bits);
-        for (int i = 0; i < kPair; ++i) mask[i] = std::uint16_t(kept), flip[i] = std::uint16_t(e.flip);
+        for (int i = 0; i < kPair; ++i) {
+            mask[i] = std::uint16_t(kept);
+            flip[i] = std::uint16_t(e.flip);
+        }
         unit = splat(integer ? e.unit * 0x1p24f : float(1 << (15 - e.bias)));
         addend = splat(integer ? -float(e.bias) * e.unit : -0.0f);
     }
@@ -58,7 +61,10 @@ class Decoder {
 
     // Up to kChunk values of a row. May write a few vectors past out[count - 1].
     void operator()(const Row& row, Index first, Index count, float* out) const {
-        auto write = [out](Index i, Floats low, Floats high) { store(out + i, low), store(out + i + kLanes, high); };
+        auto write = [out](Index i, Floats low, Floats high) {
+            store(out + i, low);
+            store(out + i + kLanes, high);
+        };
         if (stream<true>(row, first, count, write)) return;
         const Axis& outer = op_.outer_grid[op_.rank - 1];
         while (count > 0) {
@@ -66,7 +72,9 @@ class Decoder {
             const Index run = min(count, (block + 1) * outer.block - outer.phase - first);
             if (op_.element.has_nan_code) decode<true>(row, block, first, run, out);
             else decode<false>(row, block, first, run, out);
-            first += run, count -= run, out += run;
+            first += run;
+            count -= run;
+            out += run;
         }
     }
 
@@ -75,13 +83,16 @@ class Decoder {
     template <bool Prefetch, class Use>
     BT_INLINE bool stream(const Row& row, Index first, Index count, Use use) const {
         const Axis& axis = op_.grid[op_.rank - 1];
-        const bool is_single = axis.blocks == 1, is_power_of_two = (axis.block & (axis.block - 1)) == 0;
+        const bool is_single = axis.blocks == 1;
+        const bool is_power_of_two = (axis.block & (axis.block - 1)) == 0;
         if (count % kPair || !(is_single || (is_power_of_two && (axis.block | (first + axis.phase)) % kLanes == 0)))
             return false;
         if (op_.outer_grid[op_.rank - 1].blocks > 1) return false;
         const int shift = is_single ? 62 : __builtin_ctzll(axis.block);
-        const Index position = is_single ? 0 : first + axis.phase, block = position >> shift,
-                    phase = position - (block << shift), blocks = ((phase + count - 1) >> shift) + 1;
+        const Index position = is_single ? 0 : first + axis.phase;
+        const Index block = position >> shift;
+        const Index phase = position - (block << shift);
+        const Index blocks = ((phase + count - 1) >> shift) + 1;
         Buffer<float> scales, extras;
         load_scales(op_, row, 0, block, blocks, scales);
         if (op_.element.kind == Element::magnitude) {
@@ -111,7 +122,8 @@ class Decoder {
     template <bool HasNanCode>
     void decode(const Row& row, Index outer, Index first, Index count, float* out) const {
         const Axis& axis = op_.grid[op_.rank - 1];
-        const Index block = block_of(axis, first), blocks = block_of(axis, first + count - 1) - block + 1;
+        const Index block = block_of(axis, first);
+        const Index blocks = block_of(axis, first + count - 1) - block + 1;
         Buffer<float> per_block, per_element;
         auto elements = [&]() -> const float* {
             if (axis.block == 1) return per_block;
@@ -150,20 +162,24 @@ class Decoder {
 
     template <bool HasNanCode, class Use>
     BT_INLINE void read_codes(const Row& row, Index first, Index count, Use use) const {
-        read_pairs<HasNanCode, true>(row, first, count,
-                                     [use](Index i, Floats low, Floats high) { use(i, low), use(i + kLanes, high); });
+        read_pairs<HasNanCode, true>(row, first, count, [use](Index i, Floats low, Floats high) {
+            use(i, low);
+            use(i + kLanes, high);
+        });
     }
 
     template <bool HasNanCode, bool Prefetch, class Use>
     BT_INLINE void read_pairs(const Row& row, Index first, Index count, Use use) const {
-        const Index position = (op_.start + first) * op_.element.bits, step = kPair * op_.element.bits / 8;
+        const Index position = (op_.start + first) * op_.element.bits;
+        const Index step = kPair * op_.element.bits / 8;
         const CodeReader reader = readers_[position % 8];
         auto read = [&](const Byte* from, Index i) __attribute__((always_inline)) {
             Floats pair[2];
             reader.values<HasNanCode>(from, pair);
             use(i, pair[0], pair[1]);
         };
-        const Byte *codes = row.codes + position / 8, *end = op_.codes_end;
+        const Byte* codes = row.codes + position / 8;
+        const Byte* end = op_.codes_end;
         Index i = 0;
         for (; i < count && end - codes >= Unpacker::kReach; i += kPair, codes += step) {
             if constexpr (Prefetch) prefetch_ahead(codes);

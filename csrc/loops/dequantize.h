@@ -3,7 +3,8 @@
 template <Number Type>
 void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
     const Decoder decode(op);
-    const Index chunks = divide_up(op.columns, kChunk), stride = out.stride[op.rank - 1];
+    const Index chunks = divide_up(op.columns, kChunk);
+    const Index stride = out.stride[op.rank - 1];
     const Index per_task = kTaskElements / min<Index>(op.columns, kChunk);
     for_each_task(pool, divide_up(rows * chunks, per_task), [&](Index task, int) {
         Buffer<float> values;

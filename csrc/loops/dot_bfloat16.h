@@ -42,7 +42,8 @@ class Bfloat16Dot {
     bool run() const {
         if (has_subnormals_) return false;
         for_each_task(pool_, divide_up(p_.n, kTaskRows), [&](Index task, int) {
-            const Index first = task * kTaskRows, count = min(kTaskRows, p_.n - first);
+            const Index first = task * kTaskRows;
+            const Index count = min(kTaskRows, p_.n - first);
             float sums[kMaxDotBatch][kTaskRows + kLanes];
             __builtin_memset(sums, 0, std::size_t(p_.m) * sizeof sums[0]);
             for (Index i = 0; i < count; i += kRows) multiply(first + i, &sums[0][i]);
@@ -57,8 +58,10 @@ class Bfloat16Dot {
     }
 
   private:
-    static constexpr int kRows = 3, kBatch = 8;
-    static constexpr Index kTaskRows = 16 * kRows, kSpan = 8192;
+    static constexpr int kRows = 3;
+    static constexpr int kBatch = 8;
+    static constexpr Index kTaskRows = 16 * kRows;
+    static constexpr Index kSpan = 8192;
 
     // The order in which `spread_nibbles` gives codes.
     struct ByNibble {
@@ -98,17 +101,21 @@ class Bfloat16Dot {
     template <int Batch>
     __attribute__((noinline)) void accumulate(const Rows& rows, const Ints* x, Index steps, float* sums) const {
         const CodeReader reader = reader_;
-        const Index step_bytes = Kind == Weights::nibbles ? 16 : 4 * op_.element.bits,
-                    ahead = kRows * op_.codes.stride[0];
-        const Floats table = load<Floats>(op_.element.nibble_values), unit = splat(op_.element.unit);
+        const Index step_bytes = Kind == Weights::nibbles ? 16 : 4 * op_.element.bits;
+        const Index ahead = kRows * op_.codes.stride[0];
+        const Floats table = load<Floats>(op_.element.nibble_values);
+        const Floats unit = splat(op_.element.unit);
         const bool has_offset = op_.offset.data;
         Halves shifts, second_cell;
-        for (int i = 0; i < 32; ++i)
-            shifts[i] = std::uint16_t(i / 8 * 4), second_cell[i] = std::uint16_t(i % 8 / 4 * 16);
+        for (int i = 0; i < 32; ++i) {
+            shifts[i] = std::uint16_t(i / 8 * 4);
+            second_cell[i] = std::uint16_t(i % 8 / 4 * 16);
+        }
         Floats totals[kRows][Batch] = {};
         for (Index step = 0; step < steps; ++step, x += Batch) {
             Ints w[kRows];
-            BT_UNROLL for (int r = 0; r < kRows; ++r) {
+            BT_UNROLL
+            for (int r = 0; r < kRows; ++r) {
                 const Byte* const codes = rows.codes[r] + step * step_bytes;
                 __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(codes) + ahead), 0, 2);
                 const auto scaled = [&](Floats values, int half) __attribute__((always_inline)) {
@@ -126,21 +133,25 @@ class Bfloat16Dot {
                                           Cell == 32 ? places : (places & 15) | second_cell);
                 } else {
                     Floats values[2];
-                    if constexpr (Kind == Weights::int8)
-                        values[0] = load_vector<Number::int8>(codes) * unit,
+                    if constexpr (Kind == Weights::int8) {
+                        values[0] = load_vector<Number::int8>(codes) * unit;
                         values[1] = load_vector<Number::int8>(codes + kLanes) * unit;
-                    else reader.values<Kind == Weights::any_with_nan>(codes, values);
+                    } else reader.values<Kind == Weights::any_with_nan>(codes, values);
                     w[r] = to_bfloat16(scaled(values[0], 0), scaled(values[1], 1));
                 }
             }
-            BT_UNROLL for (int m = 0; m < Batch; ++m) {
+            BT_UNROLL
+            for (int m = 0; m < Batch; ++m) {
                 const Ints activations = in_register(x[m]);
-                BT_UNROLL for (int r = 0; r < kRows; ++r) totals[r][m] = dot_bfloat16(totals[r][m], w[r], activations);
+                BT_UNROLL
+                for (int r = 0; r < kRows; ++r) totals[r][m] = dot_bfloat16(totals[r][m], w[r], activations);
             }
         }
         Floats lanes[2 * kLanes] = {};
-        BT_UNROLL for (int m = 0; m < Batch; ++m) {
-            BT_UNROLL for (int r = 0; r < kRows; ++r) lanes[m * kRows + r] = totals[r][m];
+        BT_UNROLL
+        for (int m = 0; m < Batch; ++m) {
+            BT_UNROLL
+            for (int r = 0; r < kRows; ++r) lanes[m * kRows + r] = totals[r][m];
         }
         float folded[2 * kLanes];
         for (int i = 0; i < kRows * Batch; i += kLanes)

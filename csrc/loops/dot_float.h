@@ -5,7 +5,8 @@ constexpr Index kMaxFloatBatch = 8;
 // Float32 activations in runs of eight vectors, [run][row], padded with zeros to 1, 2, 4 or 8 rows.
 class FloatActivations {
   public:
-    static constexpr int kVectors = 8, kRun = kVectors * kLanes;
+    static constexpr int kVectors = 8;
+    static constexpr int kRun = kVectors * kLanes;
 
     // `arrange(vectors)` may change each run in place.
     template <class Arrange>
@@ -24,8 +25,8 @@ class FloatActivations {
                 }
                 for (Index i = 0; i < count; i += kRun) {
                     Floats* const run = at(first + i) + m * kVectors;
-                    BT_UNROLL for (int v = 0; v < kVectors; ++v) run[v] =
-                        m < p.m ? load<Floats>(x + i + v * kLanes) : Floats{};
+                    BT_UNROLL
+                    for (int v = 0; v < kVectors; ++v) run[v] = m < p.m ? load<Floats>(x + i + v * kLanes) : Floats{};
                     arrange(run);
                 }
             }
@@ -50,7 +51,8 @@ class FloatActivations {
     // Adds a vector of scaled weights times the same vector of each row's run.
     template <int Batch>
     static BT_INLINE void meet(Floats w, const Floats* x, Floats* totals) {
-        BT_UNROLL for (int m = 0; m < Batch; ++m) totals[m] = fma(w, x[m * kVectors], totals[m]);
+        BT_UNROLL
+        for (int m = 0; m < Batch; ++m) totals[m] = fma(w, x[m * kVectors], totals[m]);
     }
 
   private:
@@ -74,7 +76,8 @@ enum class Codes { floats, integers, zero_point, offset };
 template <Codes Kind, int Cell>
 class FloatDot {
   public:
-    static constexpr int kCell = Cell, kTurn = FloatActivations::kRun;
+    static constexpr int kCell = Cell;
+    static constexpr int kTurn = FloatActivations::kRun;
     static constexpr int kPerAddition = Cell;  // elements for each time that a total grows
 
     FloatDot(const Product& p, const Cells& cells)
@@ -91,21 +94,25 @@ class FloatDot {
 
     template <bool Single>
     BT_INLINE void add(const Rows& rows, Totals& totals) const {
-        constexpr int kVectors = FloatActivations::kVectors, kPerCell = Cell / kLanes,
-                      kGroup = kPerCell > 2 ? kPerCell : 2;
+        constexpr int kVectors = FloatActivations::kVectors;
+        constexpr int kPerCell = Cell / kLanes;
+        constexpr int kGroup = kPerCell > 2 ? kPerCell : 2;
         const CodeReader reader = reader_;
         const Index pair_bytes = kPair * bits_ / 8;
         x_.in_turns<Single, Cell>(
             rows, kVectors / 2 * pair_bytes,
             totals, [&](auto batch, Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
                 Floats w[kVectors];
-                BT_UNROLL for (int first = 0; first < kVectors; first += kGroup) {
-                    BT_UNROLL for (int v = first; v < first + kGroup; v += 2, turn.codes += pair_bytes) {
+                BT_UNROLL
+                for (int first = 0; first < kVectors; first += kGroup) {
+                    BT_UNROLL
+                    for (int v = first; v < first + kGroup; v += 2, turn.codes += pair_bytes) {
                         if constexpr (Kind == Codes::floats) reader.finite_floats(turn.codes, w + v);
                         else reader.values<false>(turn.codes, w + v);
                     }
                     Floats sum;
-                    BT_UNROLL for (int v = first; v < first + kGroup; ++v) {
+                    BT_UNROLL
+                    for (int v = first; v < first + kGroup; ++v) {
                         const float scale = turn.scales[v / kPerCell];
                         if constexpr (Kind == Codes::zero_point) w[v] -= turn.extras[v / kPerCell];
                         if constexpr (Kind == Codes::offset) w[v] = w[v] * scale + turn.extras[v / kPerCell];
@@ -133,12 +140,17 @@ class FloatDot {
 template <int ExponentBits, int Cell>
 class Float8Dot {
   public:
-    static constexpr int kCell = Cell, kTurn = FloatActivations::kRun, kPerAddition = 4 * kLanes;
+    static constexpr int kCell = Cell;
+    static constexpr int kTurn = FloatActivations::kRun;
+    static constexpr int kPerAddition = 4 * kLanes;
 
     // One row meets the weights before their scales do, so it takes a part of the factor that undoes the tiny one.
     Float8Dot(const Product& p, const Cells& cells)
         : x_(p, cells,
-             [factor = p.m == 1 ? 0x1p96f : 1](Floats* run) { by_byte(run, factor), by_byte(run + 4, factor); }),
+             [factor = p.m == 1 ? 0x1p96f : 1](Floats* run) {
+                 by_byte(run, factor);
+                 by_byte(run + 4, factor);
+             }),
           factor_((ExponentBits == 4 ? 0x1p24f : 0x1p16f) * (p.m == 1 ? 1 : 0x1p96f)) {}
 
     bool could_underflow() const { return x_.could_underflow(); }
@@ -158,7 +170,8 @@ class Float8Dot {
         x_.in_turns<Single, Cell>(
             rows, FloatActivations::kRun,
             totals, [&](auto batch, Turn turn, const Floats* x, Floats* to) __attribute__((always_inline)) {
-                BT_UNROLL for (int first = 0; first < 8; first += 4) {
+                BT_UNROLL
+                for (int first = 0; first < 8; first += 4) {
                     const Halves pairs = load<Halves>(turn.codes + first * kLanes);
                     highest = max(highest, Bytes(pairs) | 0x80);
                     const Words even = Words(low_bytes_times<1 << ExponentBits>(pairs));
@@ -167,10 +180,12 @@ class Float8Dot {
                     const Floats scale = repeat_each<Cell / 4>(turn.scales + first * kLanes / Cell);
                     if constexpr (Single) {
                         Floats sum = Floats(fields[0] & kFields) * x[first];
-                        BT_UNROLL for (int v = 1; v < 4; ++v) sum = fma(Floats(fields[v] & kFields), x[first + v], sum);
+                        BT_UNROLL
+                        for (int v = 1; v < 4; ++v) sum = fma(Floats(fields[v] & kFields), x[first + v], sum);
                         *to = fma(sum, scale, *to);
                     } else {
-                        BT_UNROLL for (int v = 0; v < 4; ++v)
+                        BT_UNROLL
+                        for (int v = 0; v < 4; ++v)
                             FloatActivations::meet<batch>(Floats(fields[v] & kFields) * scale, x + first + v, to);
                     }
                 }
@@ -185,9 +200,9 @@ class Float8Dot {
     static BT_INLINE void by_byte(Floats* v, float factor) {
         const Floats even[] = {pick<EveryOther<1, 0>>(v[0], v[1]), pick<EveryOther<1, 0>>(v[2], v[3])};
         const Floats odd[] = {pick<EveryOther<1, 1>>(v[0], v[1]), pick<EveryOther<1, 1>>(v[2], v[3])};
-        v[0] = pick<EveryOther<1, 0>>(even[0], even[1]) * factor,
+        v[0] = pick<EveryOther<1, 0>>(even[0], even[1]) * factor;
         v[1] = pick<EveryOther<1, 0>>(odd[0], odd[1]) * factor;
-        v[2] = pick<EveryOther<1, 1>>(even[0], even[1]) * factor,
+        v[2] = pick<EveryOther<1, 1>>(even[0], even[1]) * factor;
         v[3] = pick<EveryOther<1, 1>>(odd[0], odd[1]) * factor;
     }
 

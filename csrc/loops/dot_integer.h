@@ -7,11 +7,14 @@
 // of 8 bits are widened, and meet 16-bit activations.
 template <int Bits, int Cell, int Planes>
 class IntegerDot {
-    static constexpr int kPerLane = Bits == 8 ? 16 : Cell, kLoads = kPerLane * Bits / 32;
+    static constexpr int kPerLane = Bits == 8 ? 16 : Cell;
+    static constexpr int kLoads = kPerLane * Bits / 32;
     static constexpr int kVectors = Bits == 8 ? 8 : Cell / 4;  // of decoded weights
 
   public:
-    static constexpr int kCell = Cell, kTurn = kLanes * kPerLane, kPerAddition = kTurn;
+    static constexpr int kCell = Cell;
+    static constexpr int kTurn = kLanes * kPerLane;
+    static constexpr int kPerAddition = kTurn;
 
     IntegerDot(const Pool& pool, const Product& p, const Cells& cells)
         : rows_(p.m),
@@ -97,22 +100,26 @@ class IntegerDot {
     template <bool IsPlain>
     BT_INLINE void decode(const Byte* codes, Ints* w) const {
         Ints lanes[kLoads];
-        BT_UNROLL for (int i = 0; i < kLoads; ++i) lanes[i] = load<Ints>(codes + i * sizeof(Ints));
+        BT_UNROLL
+        for (int i = 0; i < kLoads; ++i) lanes[i] = load<Ints>(codes + i * sizeof(Ints));
         deal_within_quads<kLoads>(lanes);
         if constexpr (Bits == 8) {
             if constexpr (!IsPlain) {
-                BT_UNROLL for (int i = 0; i < kLoads; ++i) lanes[i] =
-                    bytes_.is_magnitude ? from_magnitudes(lanes[i]) : lanes[i] ^ flip_;
+                BT_UNROLL
+                for (int i = 0; i < kLoads; ++i)
+                    lanes[i] = bytes_.is_magnitude ? from_magnitudes(lanes[i]) : lanes[i] ^ flip_;
             }
-            BT_UNROLL for (int i = 0; i < kLoads; ++i) {
+            BT_UNROLL
+            for (int i = 0; i < kLoads; ++i) {
                 w[2 * i] = Ints(low_bytes_times<1>(Halves(lanes[i])));
                 w[2 * i + 1] = Ints(Shorts(lanes[i]) >> 8);
             }
         } else {
-            BT_UNROLL for (int i = 0; i < kVectors; ++i) w[i] =
-                field_of_bytes<Bits>(lanes[i / (8 / Bits)], i % (8 / Bits));
+            BT_UNROLL
+            for (int i = 0; i < kVectors; ++i) w[i] = field_of_bytes<Bits>(lanes[i / (8 / Bits)], i % (8 / Bits));
             if constexpr (IsPlain) return;
-            BT_UNROLL for (int i = 0; i < kVectors; ++i) w[i] = look_up(table_, w[i]);
+            BT_UNROLL
+            for (int i = 0; i < kVectors; ++i) w[i] = look_up(table_, w[i]);
         }
     }
 
@@ -140,15 +147,17 @@ class IntegerDot {
                                                     : plane_of<false>(from),
                                           order);
                     }
-                    BT_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+                    BT_UNROLL
+                    for (int lane = 0; lane < kLanes; ++lane) {
                         const Byte* const from = reinterpret_cast<const Byte*>(runs) + run_of(lane) * 4 * kVectors;
                         Byte* const to = reinterpret_cast<Byte*>(x.values[plane]) + 4 * lane;
-                        BT_UNROLL for (int v = 0; v < kVectors; ++v)
-                            store(to + v * sizeof(Ints), load<int>(from + 4 * v));
+                        BT_UNROLL
+                        for (int v = 0; v < kVectors; ++v) store(to + v * sizeof(Ints), load<int>(from + 4 * v));
                     }
                 }
                 const Ints sums = x.dot(ones, Ints{});
-                x.corrections = sums * -bias, x.minus_sums = to_floats(-sums);
+                x.corrections = sums * -bias;
+                x.minus_sums = to_floats(-sums);
                 x.units = by_lane(units + k / Cell) * step;
             }
         }

@@ -19,8 +19,11 @@ struct Encoder {
     // `high` and `low` are the largest magnitudes among the positive and the negative values. `first_is_negative`
     // says which of them comes first, where they are equal.
     BT_INLINE Choice choose(Floats high, Floats low, Ints first_is_negative, float outer) const {
-        const Ints amax_bits = max(Ints(high), Ints(low)), finite = amax_bits < 0x7F800000;
-        const Floats amax = Floats(amax_bits), nan = splat(kNan), zero{};
+        const Ints amax_bits = max(Ints(high), Ints(low));
+        const Ints finite = amax_bits < 0x7F800000;
+        const Floats amax = Floats(amax_bits);
+        const Floats nan = splat(kNan);
+        const Floats zero{};
         auto stored = [&](Floats scale) { return finite ? round_to(scale_type, scale) : nan; };
         const Floats least = splat(scale_type == Number::float16 ? 0x1p-14f : 0x1p-126f);
         auto positive = [&](Floats scale) { return stored(max(scale, least)); };
@@ -30,8 +33,8 @@ struct Encoder {
         };
         switch (rule) {
             case Rule::power_of_two: {
-                const Ints bits = amax_bits & finite,
-                           normalized = bits < 0x800000 ? 2 * (bits & 0x7FFFFF) - 0x800000 : bits;
+                const Ints bits = amax_bits & finite;
+                const Ints normalized = bits < 0x800000 ? 2 * (bits & 0x7FFFFF) - 0x800000 : bits;
                 const int emax = (load<int>(&element.max) >> 23) - 127;
                 const Ints byte = min(max(((normalized + carry) >> 23) - emax, Ints{}), splat(254));
                 return {finite ? to_floats(byte) : splat(255.0f), finite ? power_of_two(254 - byte) : nan, zero};
@@ -42,7 +45,8 @@ struct Encoder {
                 return {to_floats(byte), 1.0f / outer / from_e4m3(byte), zero};
             }
             case Rule::absmax: {
-                const Floats rounded = stored(amax / element.max), scale = rounded == 0 ? least : rounded;
+                const Floats rounded = stored(amax / element.max);
+                const Floats scale = rounded == 0 ? least : rounded;
                 return {scale, scale, zero};
             }
             case Rule::symmetric: {
@@ -80,11 +84,13 @@ struct Encoder {
             for (Index first = 0; first < count; first += kEncoded, next += kEncoded * ahead_step) {
                 for (int byte = 0; byte < 4 * kEncoded; byte += 64) prefetch_ahead(next, byte);
                 Ints wholes[4], signs[4];
-                BT_UNROLL for (int v = 0; v < 4; ++v) {
+                BT_UNROLL
+                for (int v = 0; v < 4; ++v) {
                     const Index i = first + v * kLanes;
-                    const Floats factor = load<Floats>(factors + i),
-                                 value = scaled(load<Floats>(values + i), factor, i);
-                    wholes[v] = whole(value, factor, i), signs[v] = Ints(value);
+                    const Floats factor = load<Floats>(factors + i);
+                    const Floats value = scaled(load<Floats>(values + i), factor, i);
+                    wholes[v] = whole(value, factor, i);
+                    signs[v] = Ints(value);
                 }
                 store(codes + first, finish(saturate_to_chars(wholes), saturate_to_chars(signs) < 0));
             }
@@ -93,8 +99,10 @@ struct Encoder {
         const auto times = [=](Floats x, Floats factor, Index) { return number(x * factor); };
         const auto over = [=](Floats x, Floats scale, Index) { return number(x / scale); };
         const Element e = element;
-        const int mantissa_bits = e.bits - 1 - e.exponent_bits, sign = 1 << (e.bits - 1);
-        const Chars sign_bit = Chars{} + std::int8_t(sign), highest = Chars{} + std::int8_t(sign - 1);
+        const int mantissa_bits = e.bits - 1 - e.exponent_bits;
+        const int sign = 1 << (e.bits - 1);
+        const Chars sign_bit = Chars{} + std::int8_t(sign);
+        const Chars highest = Chars{} + std::int8_t(sign - 1);
 
         if (e.kind == Element::floating) {
             const auto whole = [round = FloatRounder(e.max, e.bias, mantissa_bits)](Floats v, Floats, Index) {
@@ -111,7 +119,8 @@ struct Encoder {
             // The significand is shifted down to the shared exponent, and what is left of it is rounded.
             const auto whole = [magic = power_of_two(splat(127 + 23 + 24 - mantissa_bits))](Floats x, Floats shared,
                                                                                             Index) {
-                const Ints bits = Ints(abs(x)), lowered = bits - Ints(Words(shared + (0x1p23f + 512 - 150)) << 23);
+                const Ints bits = Ints(abs(x));
+                const Ints lowered = bits - Ints(Words(shared + (0x1p23f + 512 - 150)) << 23);
                 const Ints aligned = truncate(Floats(max(lowered, Ints{}) & (bits > 0x7FFFFF)));
                 return Ints(to_floats(aligned) + magic) - Ints(magic);
             };
@@ -168,7 +177,8 @@ struct ThreeOfFour {
 inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Index first) {
     auto put = [&](Index i) {
         const Index position = (first + i) * bits;
-        const unsigned mask = ((1u << bits) - 1) << position % 8, code = unsigned(codes[i]) << position % 8;
+        const unsigned mask = ((1u << bits) - 1) << position % 8;
+        const unsigned code = unsigned(codes[i]) << position % 8;
         Byte* const to = row + position / 8;
         to[0] = Byte((to[0] & ~mask) | code);
         if (mask >> 8) to[1] = Byte((to[1] & ~(mask >> 8)) | code >> 8);
@@ -181,19 +191,22 @@ inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Inde
         for (; i + kCodes <= count; i += kCodes, to += kCodes) store(to, load<Longs>(codes + i));
     } else if (bits == 4) {
         for (; i + kCodes <= count; i += kCodes, to += kCodes / 2) {
-            const Words pairs = load<Words>(codes + i), bytes = (pairs | pairs >> 4) & 0x00FF00FF;
+            const Words pairs = load<Words>(codes + i);
+            const Words bytes = (pairs | pairs >> 4) & 0x00FF00FF;
             narrow<std::uint16_t>(to, Ints((bytes | bytes >> 8) & 0xFFFF));
         }
     } else if (bits == 2) {
         for (; i + kCodes <= count; i += kCodes, to += kCodes / 4) {
-            const Words fours = load<Words>(codes + i), pairs = fours | fours >> 6;
+            const Words fours = load<Words>(codes + i);
+            const Words pairs = fours | fours >> 6;
             narrow<Byte>(to, Ints((pairs | pairs >> 12) & 0xFF));
         }
     } else if (bits == 6) {
         for (; i + kCodes <= count; i += kCodes, to += kCodes / 4 * 3) {
-            const Words fours = load<Words>(codes + i), pairs = (fours & 0x003F003F) | (fours >> 2 & 0x0FC00FC0);
-            const Bytes triples = Bytes((pairs & 0xFFF) | pairs >> 16 << 12),
-                        packed = pick<ThreeOfFour>(triples, triples);
+            const Words fours = load<Words>(codes + i);
+            const Words pairs = (fours & 0x003F003F) | (fours >> 2 & 0x0FC00FC0);
+            const Bytes triples = Bytes((pairs & 0xFFF) | pairs >> 16 << 12);
+            const Bytes packed = pick<ThreeOfFour>(triples, triples);
             __builtin_memcpy(to, &packed, kCodes / 4 * 3);
         }
     }

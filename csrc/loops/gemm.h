@@ -7,7 +7,8 @@ constexpr Index kRowsPerBlock = 6;
 
 // Memory that a task will need next, fetched a little in each turn of a loop that computes.
 struct Lookahead {
-    std::uintptr_t at = 0, step = 0;
+    std::uintptr_t at = 0;
+    std::uintptr_t step = 0;
 
     BT_INLINE void operator()() { __builtin_prefetch(reinterpret_cast<const void*>(at += step), 0, 2); }
 
@@ -42,7 +43,10 @@ struct Float32Lanes {
     static constexpr int kValues = 1;
     static constexpr bool kFlushesSubnormals = false;
 
-    static BT_INLINE void put(Byte* to, Floats low, Floats high) { store(to, low), store(to + sizeof low, high); }
+    static BT_INLINE void put(Byte* to, Floats low, Floats high) {
+        store(to, low);
+        store(to + sizeof low, high);
+    }
     static BT_INLINE Ints join(Floats first, Floats) { return Ints(first); }
     static BT_INLINE Floats add(Floats sum, Ints w, Ints x) { return fma(Floats(w), Floats(x), sum); }
 };
@@ -102,10 +106,12 @@ class Gemm {
     }
 
   private:
-    static constexpr int kValues = Lanes::kValues, kVectors = kRegisters / 8;
-    static constexpr Index kPanel = kVectors * kLanes, kWidest = 512;  // outputs
-    static constexpr Index kDepth = 256,
-                           kRowBytes = 4 * kDepth + 64;  // in lanes; rows stay out of each other's cache sets
+    static constexpr int kValues = Lanes::kValues;
+    static constexpr int kVectors = kRegisters / 8;
+    static constexpr Index kPanel = kVectors * kLanes;
+    static constexpr Index kWidest = 512;  // outputs
+    static constexpr Index kDepth = 256;
+    static constexpr Index kRowBytes = 4 * kDepth + 64;  // in lanes; rows stay out of each other's cache sets
 
     Byte* packed(Index chunk, Index m) const {
         return static_cast<Byte*>(packed_.data) + (chunk * p_.m + m) * kRowBytes;
@@ -113,7 +119,8 @@ class Gemm {
 
     // `count` floats as lanes, with zeros up to a whole pair of vectors.
     static BT_INLINE void put(float* values, Index count, Byte* to) {
-        store(values + count, Floats{}), store(values + count + kLanes, Floats{});
+        store(values + count, Floats{});
+        store(values + count + kLanes, Floats{});
         for (Index i = 0; i < count; i += kPair)
             Lanes::put(to + i * 4 / kValues, load<Floats>(values + i), load<Floats>(values + i + kLanes));
     }
@@ -135,8 +142,8 @@ class Gemm {
 
     // False, with nothing written, if the results are so small that the lanes may have lost a part of them.
     bool multiply(Ints* tile, float* sums, Index n, Index width) const {
-        const Index panels = divide_up(width, kPanel),
-                    turns = divide_up(p_.k, kValues) * divide_up(p_.m, kRowsPerBlock);
+        const Index panels = divide_up(width, kPanel);
+        const Index turns = divide_up(p_.k, kValues) * divide_up(p_.m, kRowsPerBlock);
         Lookahead ahead =
             p_.transposed || !turns ? Lookahead{std::uintptr_t(tile)} : Lookahead::after(op_, n, kPanel, turns);
         __builtin_memset(sums, 0, std::size_t(p_.m * width_) * sizeof(float));
@@ -189,7 +196,8 @@ class Gemm {
     void decode_across(Ints* tile, Index n, Index width, Index k, Index count) const {
         constexpr Index kRowsAhead = 8;
         Buffer<float> values[kValues];
-        const Index padded = round_up(width, kPanel), bits = op_.element.bits;
+        const Index padded = round_up(width, kPanel);
+        const Index bits = op_.element.bits;
         for (Index j = 0; j * kValues < count; ++j) {
             for (Index i = 0, r = k + j * kValues; i < kValues; ++i, ++r) {
                 const Row later = Row::of_matrix(op_, min(r + kRowsAhead, p_.k - 1));
@@ -214,14 +222,18 @@ class Gemm {
 #pragma GCC unroll 2
         for (const Byte* const end = x + 4 * depth; x < end; x += 4, w += kVectors) {
             ahead();
-            BT_UNROLL for (int r = 0; r < Rows; ++r) {
+            BT_UNROLL
+            for (int r = 0; r < Rows; ++r) {
                 const Ints value = splat(load<int>(x + r * kRowBytes));
-                BT_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Lanes::add(totals[r][v], w[v], value);
+                BT_UNROLL
+                for (int v = 0; v < kVectors; ++v) totals[r][v] = Lanes::add(totals[r][v], w[v], value);
             }
         }
         lookahead = ahead;
-        BT_UNROLL for (int r = 0; r < Rows; ++r) {
-            BT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        BT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+            BT_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
                 float* const sum = sums + r * width_ + v * kLanes;
                 store(sum, load<Floats>(sum) + totals[r][v]);
             }

@@ -31,9 +31,11 @@ class IntegerGemm {
     }
 
   private:
-    static constexpr int kRows = 4, kVectors = kRegisters == 32 ? 2 : 1;
+    static constexpr int kRows = 4;
+    static constexpr int kVectors = kRegisters == 32 ? 2 : 1;
     static constexpr Index kPanel = kVectors * kLanes;  // outputs
-    static constexpr Index kDepth = 512, kCells = kDepth / Cell;
+    static constexpr Index kDepth = 512;
+    static constexpr Index kCells = kDepth / Cell;
     static constexpr Index kSpan = 4096;  // elements whose scales are loaded together
 
     // A cell of an activation row, with its bytes in the order in which codes come out of a lane.
@@ -73,7 +75,9 @@ class IntegerGemm {
                 for (int i = 0; i < Cell; ++i) sum += values[c * Cell + i];
                 for (int plane = 0; plane < Planes; ++plane)
                     __builtin_memcpy(record->planes[plane], planes[plane] + c * Cell, Cell);
-                record->unit = units[c], record->sum = float(sum), record->correction = -bias * sum;
+                record->unit = units[c];
+                record->sum = float(sum);
+                record->correction = -bias * sum;
             }
         }
         return row.is_accurate();
@@ -83,7 +87,8 @@ class IntegerGemm {
         Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.width / 8 * Planes * divide_up(p_.m, kRows));
         __builtin_memset(space.sums, 0, std::size_t(p_.m) * sizeof space.sums[0]);
         for (Index first = 0; first < cells_.width; first += kDepth) {
-            const Index count = min(kDepth, cells_.width - first), cell = first % kSpan / Cell;
+            const Index count = min(kDepth, cells_.width - first);
+            const Index cell = first % kSpan / Cell;
             if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.width - first));
             if constexpr (Wide) decode<8>(space, n, width, first, count);
             else
@@ -124,9 +129,11 @@ class IntegerGemm {
     __attribute__((noinline)) void decode(Workspace& space, Index n, Index width, Index first, Index count) const {
         constexpr int kPerByte = 8 / Bits;
         constexpr Index kBytes = sizeof(Ints);
-        const Ints table = repeat_table(op_.element.lookup), flip = Ints(Bytes{} + Byte(bytes_.flip));
+        const Ints table = repeat_table(op_.element.lookup);
+        const Ints flip = Ints(Bytes{} + Byte(bytes_.flip));
         const Ints bias = Ints(Bytes{} + Byte(kWideBias));
-        const Index stride = op_.codes.stride[0], size = op_.codes_end - op_.codes.data;
+        const Index stride = op_.codes.stride[0];
+        const Index size = op_.codes_end - op_.codes.data;
         const bool is_magnitude = bytes_.is_magnitude;
         for (Index v = 0; v < kVectors; ++v) {
             for (Index byte = 0; byte < count / kPerByte; byte += kBytes) {
@@ -136,7 +143,9 @@ class IntegerGemm {
                 const bool is_inside =
                     start >= 0 && start + (kLanes - 1) * stride + kBytes <= size && (v + 1) * kLanes <= width;
                 for (Index i = 0; !is_inside && i < kLanes; ++i) {
-                    const Index at = start + i * stride, begin = max<Index>(-at, 0), end = min(kBytes, size - at);
+                    const Index at = start + i * stride;
+                    const Index begin = max<Index>(-at, 0);
+                    const Index end = min(kBytes, size - at);
                     store(staged[i], Ints{});
                     if (v * kLanes + i < width && begin < end)
                         __builtin_memcpy(staged[i] + begin, op_.codes.data + at + begin, std::size_t(end - begin));
@@ -149,8 +158,10 @@ class IntegerGemm {
                               if constexpr (Wide) {
                                   out[i * kVectors] = (is_magnitude ? from_magnitudes(lanes) : lanes ^ flip) ^ bias;
                               } else {
-                                  BT_UNROLL for (int j = 0; j < kPerByte; ++j) out[(i * kPerByte + j) * kVectors] =
-                                      look_up(table, field_of_bytes<Bits>(lanes, j));
+                                  BT_UNROLL
+                                  for (int j = 0; j < kPerByte; ++j)
+                                      out[(i * kPerByte + j) * kVectors] =
+                                          look_up(table, field_of_bytes<Bits>(lanes, j));
                               }
                           });
             }
@@ -165,24 +176,33 @@ class IntegerGemm {
         const Ints* w = space.tile[0];
         for (const Index end = cell + cells; cell < end; ++cell, ++x, w += Cell / 4 * kVectors) {
             Ints dots[Rows][kVectors] = {};
-            BT_UNROLL for (int plane = Planes - 1; plane >= 0; --plane) {
-                BT_UNROLL for (int r = 0; r < Rows; ++r) {
+            BT_UNROLL
+            for (int plane = Planes - 1; plane >= 0; --plane) {
+                BT_UNROLL
+                for (int r = 0; r < Rows; ++r) {
                     if (plane != 0) break;
-                    BT_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] =
-                        (dots[r][v] << 8) + x[r * kCells].correction;
+                    BT_UNROLL
+                    for (int v = 0; v < kVectors; ++v) dots[r][v] = (dots[r][v] << 8) + x[r * kCells].correction;
                 }
-                BT_UNROLL for (int i = 0; i < Cell / 4; i += 2) {
+                BT_UNROLL
+                for (int i = 0; i < Cell / 4; i += 2) {
                     ahead();
-                    BT_UNROLL for (int r = 0; r < Rows; ++r) {
+                    BT_UNROLL
+                    for (int r = 0; r < Rows; ++r) {
                         const Byte* const bytes = x[r * kCells].planes[plane] + 4 * i;
-                        const Ints a = splat(load<int>(bytes)), b = splat(load<int>(bytes + 4));
-                        BT_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] =
-                            dot_bytes(dot_bytes(dots[r][v], w[i * kVectors + v], a), w[(i + 1) * kVectors + v], b);
+                        const Ints a = splat(load<int>(bytes));
+                        const Ints b = splat(load<int>(bytes + 4));
+                        BT_UNROLL
+                        for (int v = 0; v < kVectors; ++v)
+                            dots[r][v] =
+                                dot_bytes(dot_bytes(dots[r][v], w[i * kVectors + v], a), w[(i + 1) * kVectors + v], b);
                     }
                 }
             }
-            BT_UNROLL for (int r = 0; r < Rows; ++r) {
-                BT_UNROLL for (int v = 0; v < kVectors; ++v) {
+            BT_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+                BT_UNROLL
+                for (int v = 0; v < kVectors; ++v) {
                     Floats dot = to_floats(dots[r][v]);
                     if constexpr (HasExtras) dot = fma(space.extras[cell][v], splat(x[r * kCells].sum), dot);
                     totals[r][v] = fma(dot * x[r * kCells].unit, space.scales[cell][v], totals[r][v]);
@@ -190,8 +210,10 @@ class IntegerGemm {
             }
         }
         lookahead = ahead;
-        BT_UNROLL for (int r = 0; r < Rows; ++r) {
-            BT_UNROLL for (int v = 0; v < kVectors; ++v) {
+        BT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+            BT_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
                 float* const sum = space.sums[m + r] + v * kLanes;
                 store(sum, load<Floats>(sum) + totals[r][v]);
             }

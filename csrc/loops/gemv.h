@@ -25,17 +25,20 @@ class Gemv {
         const Index per_task = min(round_up(divide_up(2 * kTaskElements, kStreams * width_ * p_.m), kLanes), kMaxRows);
         for_each_task(pool, divide_up(quarter, per_task), [&](Index task, int) {
             Stream streams[kStreams];
-            const Index first = task * per_task, count = min(per_task, quarter - first);
+            const Index first = task * per_task;
+            const Index count = min(per_task, quarter - first);
             for (int s = 0; s < kStreams; ++s) {
                 Stream& stream = streams[s];
-                stream.first = s * quarter + first, stream.count = min(count, p_.n - stream.first);
+                stream.first = s * quarter + first;
+                stream.count = min(count, p_.n - stream.first);
                 for (Index m = 0; m < p_.m; ++m) {
                     for (Index i = 0; i < count; i += kLanes) store(stream.sums[m] + i, Floats{});
                 }
             }
             for (Index i = 0; i < count; i += group_) {
                 for (Index k = 0; k < width_; k += kSpan) {
-                    const Index end = min(i + group_, count), length = min(kSpan, width_ - k);
+                    const Index end = min(i + group_, count);
+                    const Index length = min(kSpan, width_ - k);
                     p_.m == 1 ? multiply<true>(streams, i, end, k, length)
                               : multiply<false>(streams, i, end, k, length);
                 }
@@ -85,7 +88,8 @@ class Gemv {
             const Index blocks = rows * op_.grid[1].blocks;
             load_scales(op_, row, 0, 0, blocks, parts.scales);
             if (extras) load_part(op_, extras_, extras, 0, blocks, parts.extras);
-            store(parts.scales + blocks, Floats{}), store(parts.extras + blocks, Floats{});
+            store(parts.scales + blocks, Floats{});
+            store(parts.extras + blocks, Floats{});
             cells += blocks - op_.grid[1].blocks;
         }
         dot_.prepare(parts.scales, parts.extras, cells);
@@ -102,10 +106,12 @@ class Gemv {
     __attribute__((noinline)) void multiply(Stream* streams, Index first_row, Index end_row, Index k,
                                             Index count) const {
         Parts parts[kStreams];
-        const Index stride = op_.codes.stride[0], batch = Single ? 1 : p_.m;
+        const Index stride = op_.codes.stride[0];
+        const Index batch = Single ? 1 : p_.m;
         bool is_regular = true;
         for (int s = 0; s < kStreams; ++s) {
-            const Index n = streams[s].first + first_row, rows = min(end_row, streams[s].count) - first_row;
+            const Index n = streams[s].first + first_row;
+            const Index rows = min(end_row, streams[s].count) - first_row;
             if (rows < end_row - first_row) parts[s] = {};
             if (rows > 0) load_parts(parts[s], n, rows, k, count);
             is_regular &= rows == end_row - first_row && cells_.can_read(n * stride, (rows - 1) * stride + reach_);
@@ -152,7 +158,8 @@ inline void exact_gemv(const Pool& pool, const Product& p) {
     constexpr Index kRows = 32;
     for_each_task(pool, divide_up(p.n, kRows), [&](Index task, int) {
         float sums[kMaxGemvBatch][kRows + kLanes];
-        const Index first = task * kRows, count = min(kRows, p.n - first);
+        const Index first = task * kRows;
+        const Index count = min(kRows, p.n - first);
         for (Index i = 0; i < count; ++i)
             exact_dot(decode, Row::of_matrix(*p.weight, first + i), p.k, p.m, activations, sums[0] + i, kRows + kLanes);
         for (Index m = 0; m < p.m; ++m) finish(p, m, first, count, sums[m]);

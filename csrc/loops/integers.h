@@ -7,7 +7,8 @@ BT_INLINE bool is_int8(const Element& e) { return e.flip == 0x80 && e.bias == 12
 // Per 32-bit lane, adds the products of 16-bit integers in `Count` pairs of vectors.
 template <int Count>
 BT_INLINE Ints dot_shorts(Ints sum, const Ints* w, const Ints* x) {
-    BT_UNROLL for (int i = 0; i < Count; ++i) sum = dot_shorts(sum, Shorts(w[i]), Shorts(x[i]));
+    BT_UNROLL
+    for (int i = 0; i < Count; ++i) sum = dot_shorts(sum, Shorts(w[i]), Shorts(x[i]));
     return sum;
 }
 
@@ -16,7 +17,8 @@ BT_INLINE Ints dot_shorts(Ints sum, const Ints* w, const Ints* x) {
 template <int Count, int Factor>
 BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
     Ints products{};
-    BT_UNROLL for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
+    BT_UNROLL
+    for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
     return sum + products * Factor;
 }
 #endif
@@ -57,8 +59,8 @@ class IntegerRow {
     void from_codes(Index first, Index count, std::int16_t* values, float* units) {
         const Operand& x = *p_.quantized_x;
         const Row row(x, p_.first_row + m_);
-        const Index begin = max<Index>(cells_.lead - first, 0),
-                    end = max(min(count, cells_.lead + p_.k - first), begin);
+        const Index begin = max<Index>(cells_.lead - first, 0);
+        const Index end = max(min(count, cells_.lead + p_.k - first), begin);
         const auto* const codes =
             reinterpret_cast<const std::int8_t*>(row.codes) + x.start + first + begin - cells_.lead;
         for (Index i = 0; i < begin; ++i) values[i] = 0;
@@ -86,14 +88,17 @@ class IntegerRow {
             const Ints amax = max_of_each(largest);
             const Ints exponent = amax != 0 ? (min(amax, splat(0x7F000000)) + (1 << 16)) >> 23 : splat(127);
             error_ += Floats((exponent < 127 - 60) | (exponent > 127 + 40));  // all ones is a NaN
-            const Floats unit = power_of_two(exponent - 14), inverse = power_of_two(254 + 14 - exponent);
+            const Floats unit = power_of_two(exponent - 14);
+            const Floats inverse = power_of_two(254 + 14 - exponent);
             store(units + c, unit * (1 / kOverflowProbe));
             for (int j = 0; j < cells; ++j) {
                 for (Index i = (c + j) * Cell; i < (c + j + 1) * Cell; i += kLanes) {
-                    const Floats value = load<Floats>(x + i), shifted = value * inverse[j] + 0x1.8p23f;
+                    const Floats value = load<Floats>(x + i);
+                    const Floats shifted = value * inverse[j] + 0x1.8p23f;
                     const Floats lost = value - (shifted - 0x1.8p23f) * unit[j];
                     narrow<std::uint16_t>(reinterpret_cast<Byte*>(values + i), Ints(shifted) & 0xFFFF);
-                    error_ = fma(lost, lost, error_), losses_ += abs(lost);
+                    error_ = fma(lost, lost, error_);
+                    losses_ += abs(lost);
                     energy_ += Ints(abs(value)) == amax[j] ? Floats{} : value * value;
                 }
             }
@@ -109,7 +114,8 @@ class IntegerRow {
 // A vector of the low or the high bytes of 16-bit integers, where an integer is 256 * high + low with both signed.
 template <bool High>
 BT_INLINE Ints plane_of(const std::int16_t* values) {
-    const Shorts a = load<Shorts>(values), b = load<Shorts>(values + kPair);
+    const Shorts a = load<Shorts>(values);
+    const Shorts b = load<Shorts>(values + kPair);
     return Ints(pick<EveryOther<1, High>>(Bytes(High ? a + 128 : a), Bytes(High ? b + 128 : b)));
 }
 

@@ -7,7 +7,8 @@ BT_INLINE void in_batches(const Product& p, Index most, Body body) {
     Product part = p;
     const Index rows = divide_up(p.m, divide_up(p.m, most));
     for (Index m = 0; m < p.m; m += rows) {
-        part.first_row = p.first_row + m, part.m = min(rows, p.m - m);
+        part.first_row = p.first_row + m;
+        part.m = min(rows, p.m - m);
         body(part);
     }
 }

@@ -106,7 +106,8 @@ inline void load_floats(Number type, const Byte* from, Index stride, Index count
     with_type(type, [&](auto tag) {
         if (stride == tag.size && count >= kLanes) {
             const Index last = count - kLanes;
-            BT_UNROLL_4 for (Index i = 0; i < last; i += kLanes)
+            BT_UNROLL_4
+            for (Index i = 0; i < last; i += kLanes)
                 store(out + i, load_vector<decltype(tag)::type>(from + i * tag.size));
             return store(out + last, load_vector<decltype(tag)::type>(from + last * tag.size));
         }
@@ -157,8 +158,8 @@ inline void spread(const float* values, Index block, Index phase, Index count, f
         return;
     }
     if (phase == 0 && block == 4) {
-        BT_UNROLL_4 for (Index i = 0; i < count; i += kLanes, values += kLanes / 4)
-            store(out + i, repeat_each<4>(values));
+        BT_UNROLL_4
+        for (Index i = 0; i < count; i += kLanes, values += kLanes / 4) store(out + i, repeat_each<4>(values));
         return;
     }
     for (Index i = 0, edge = block - phase; i < count; i = edge, edge += block) {

@@ -15,7 +15,8 @@ class Band {
 
     // The operand's row that is our i-th.
     BT_INLINE Index row(Index i) const {
-        Index row = 0, unit = 1;
+        Index row = 0;
+        Index unit = 1;
         for (int dim = op_.rank - 2; dim >= 0; unit *= op_.grid[dim--].size) {
             row += (first_[dim] + (i ? i % size_[dim] : 0)) * unit;
             if (i) i /= size_[dim];
@@ -32,7 +33,8 @@ class Band {
 
 class TileQuantizer {
   public:
-    static constexpr int kMaxBlocks = 128, kSlots = kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks;
+    static constexpr int kMaxBlocks = 128;
+    static constexpr int kSlots = kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks;
 
     static Index blocks_per_tile(const Axis& axis) {
         return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
@@ -55,7 +57,8 @@ class TileQuantizer {
 
     // A tensor that is one block, with its rows shared out among the threads.
     void quantize_whole(const Pool& pool, const Band& band) {
-        const Index per_task = divide_up(8 * kTaskElements, axis_.size), tasks = divide_up(band.rows, per_task);
+        const Index per_task = divide_up(8 * kTaskElements, axis_.size);
+        const Index tasks = divide_up(band.rows, per_task);
         auto in_parallel = [&](auto body) {
             for_each_task(pool, tasks, [&](Index task, int) {
                 TileQuantizer part(values_, op_, encoder_, search_);
@@ -67,15 +70,19 @@ class TileQuantizer {
         Ints* const extremes = static_cast<Ints*>(memory.data);
         in_parallel([&](TileQuantizer& part, Index task) {
             part.measure();
-            extremes[2 * task] = part.high_[0], extremes[2 * task + 1] = encoder_.needs_signs() ? part.low_[0] : Ints{};
+            extremes[2 * task] = part.high_[0];
+            extremes[2 * task + 1] = encoder_.needs_signs() ? part.low_[0] : Ints{};
         });
         select(band, 0, 1, 0, band.rows);
         for (int i = 0; i < kLanes; ++i) high_[i] = low_[i] = Ints{};
-        for (Index task = 0; task < tasks; ++task)
-            high_[0] = max(high_[0], extremes[2 * task]), low_[0] = max(low_[0], extremes[2 * task + 1]);
+        for (Index task = 0; task < tasks; ++task) {
+            high_[0] = max(high_[0], extremes[2 * task]);
+            low_[0] = max(low_[0], extremes[2 * task + 1]);
+        }
         choose();
         in_parallel([&](TileQuantizer& part, Index) {
-            part.factors_[0] = factors_[0], part.extras_[0] = extras_[0];
+            part.factors_[0] = factors_[0];
+            part.extras_[0] = extras_[0];
             part.encode();
         });
     }
@@ -84,7 +91,11 @@ class TileQuantizer {
     friend class ScaleSearch<TileQuantizer>;
 
     void select(const Band& band, Index first_block, Index blocks, Index first_row, Index end_row) {
-        band_ = &band, first_block_ = first_block, blocks_ = blocks, first_row_ = first_row, end_row_ = end_row;
+        band_ = &band;
+        first_block_ = first_block;
+        blocks_ = blocks;
+        first_row_ = first_row;
+        end_row_ = end_row;
         begin_ = max<Index>(first_block * axis_.block - axis_.phase, 0);
         end_ = min((first_block + blocks) * axis_.block - axis_.phase, axis_.size);
     }
@@ -126,7 +137,8 @@ class TileQuantizer {
             for (; (slot + 1) * size <= count; ++slot) {
                 const auto fold = start([slot](const float* part) { return splat(part[slot]); });
                 Ints total{};
-                BT_UNROLL for (int i = 0; i < size.value; i += kLanes) total = fold(total, slot * size + i, splat(-1));
+                BT_UNROLL
+                for (int i = 0; i < size.value; i += kLanes) total = fold(total, slot * size + i, splat(-1));
                 totals[slot] = total;
             }
         };
@@ -149,7 +161,8 @@ class TileQuantizer {
         const bool in_whole_vectors = (axis_.block | axis_.phase) % kLanes == 0 && count % kEncoded == 0;
         if (values_.type == Number::float32 && in_whole_vectors) return reinterpret_cast<const float*>(from);
         if (from != staged_from_ || count != staged_count_) load_floats(values_.type, from, stride_, count, staged_);
-        staged_from_ = from, staged_count_ = count;
+        staged_from_ = from;
+        staged_count_ = count;
         return staged_;
     }
 
@@ -169,13 +182,16 @@ class TileQuantizer {
         const Index next_row = band_->rows > 1 ? values_.stride[op_.rank - 2] : 0;
         for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = fetch(row, first, count);
-            Index slot = 0, i = 0;
+            Index slot = 0;
+            Index i = 0;
             // `vector(j)` for j below `vectors` goes into the slot.
             const auto include = [&](auto vectors, auto vector) __attribute__((always_inline)) {
                 Ints high = high_[slot];
                 Words low = Words(vector(0));
-                BT_UNROLL for (int j = 0; j < vectors.value; ++j) {
-                    high = max(high, Signs ? vector(j) : vector(j) & 0x7FFFFFFF), low = max(low, Words(vector(j)));
+                BT_UNROLL
+                for (int j = 0; j < vectors.value; ++j) {
+                    high = max(high, Signs ? vector(j) : vector(j) & 0x7FFFFFFF);
+                    low = max(low, Words(vector(j)));
                 }
                 high_[slot] = high;
                 if constexpr (Signs) low_[slot] = max(low_[slot], Ints(low) ^ INT32_MIN);
@@ -207,7 +223,8 @@ class TileQuantizer {
         const Band& band = *band_;
         const Row row(op_, band.row(0), &values_);
         const float multiplier = row.outer_scale ? load<float>(row.outer_scale) : 1;
-        const float divisor = row.outer_divisor ? load<float>(row.outer_divisor) : 1, outer = multiplier / divisor;
+        const float divisor = row.outer_divisor ? load<float>(row.outer_divisor) : 1;
+        const float outer = multiplier / divisor;
         const bool has_signs = encoder_.needs_signs();
         Buffer<float> amax;
         for (Index b = 0; b < blocks_; b += kLanes) {
@@ -245,7 +262,8 @@ class TileQuantizer {
 
     // The sign of the first value in a block that has this magnitude.
     bool first_is_negative(const Band& band, Index block, float magnitude) const {
-        const Index begin = block * axis_.block - axis_.phase, end = min(begin + axis_.block, axis_.size);
+        const Index begin = block * axis_.block - axis_.phase;
+        const Index end = min(begin + axis_.block, axis_.size);
         for (Index r = 0; r < band.rows; ++r) {
             const Row row(op_, band.row(r), &values_);
             for (Index first = max<Index>(begin, 0); first < end; first += kLanes) {
@@ -303,13 +321,15 @@ inline void quantize(const Pool& pool, const Array& values, const Operand& out, 
         return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
     // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
     const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
-    const Index per_piece = splits ? 32 * per_tile : axis.blocks, pieces = divide_up(axis.blocks, per_piece);
+    const Index per_piece = splits ? 32 * per_tile : axis.blocks;
+    const Index pieces = divide_up(axis.blocks, per_piece);
     const Index per_task = max<Index>(kTaskElements / (out.rows / bands * divide_up(axis.size, pieces)), 1);
     for_each_task(pool, divide_up(bands * pieces, per_task), [&](Index task, int) {
         TileQuantizer quantize_tile(values, out, encoder, search);
         for (Index i = task * per_task; i < min((task + 1) * per_task, bands * pieces); ++i) {
             const Band band(out, i / pieces);
-            const Index begin = i % pieces * per_piece, end = min(begin + per_piece, axis.blocks);
+            const Index begin = i % pieces * per_piece;
+            const Index end = min(begin + per_piece, axis.blocks);
             for (Index block = begin; block < end; block += per_tile)
                 quantize_tile(band, block, min(per_tile, end - block));
         }
@@ -325,7 +345,8 @@ inline float amax(const Pool& pool, const Array& values, Index count) {
     Slot* const slots = static_cast<Slot*>(memory.data);
     for (int worker = 0; worker < pool.threads; ++worker) slots[worker].bits = Ints{};
     // A core fetches four streams much faster than one.
-    constexpr Index kRun = 32, kPerTask = kTaskElements / 4;
+    constexpr Index kRun = 32;
+    constexpr Index kPerTask = kTaskElements / 4;
     const Index quarter = count / (4 * kRun) * kRun;
     with_type(values.type, [&](auto tag) {
         for_each_task(pool, divide_up(quarter, kPerTask), [&](Index task, int worker) {

@@ -31,7 +31,8 @@ struct Row {
           outer_divisor(op.outer_divisor.data),
           dense(array ? array->data : nullptr) {
         for (int dim = rank - 2; dim >= 0; --dim) {
-            const Index i = dim ? row % op.grid[dim].size : row, block = block_of(op.grid[dim], i);
+            const Index i = dim ? row % op.grid[dim].size : row;
+            const Index block = block_of(op.grid[dim], i);
             if (dim) row /= op.grid[dim].size;
             codes += i * op.codes.stride[dim];
             scale += block * op.scale.stride[dim];

@@ -23,7 +23,8 @@ class ScaleSearch {
     void run(const float* amax, float* stored, float* extra, float* scale) {
         for (Index b = 0; b < blocks_; b += kLanes) {
             const Ints exponent = min(max(load<Ints>(amax + b) >> 23, splat(1)), splat(253));
-            store(unit_ + b, power_of_two(254 - exponent)), store(weight_ + b, splat(1.0f));
+            store(unit_ + b, power_of_two(254 - exponent));
+            store(weight_ + b, splat(1.0f));
             set(b, load<Floats>(stored + b), load<Floats>(extra + b));
         }
         measure<true>();
@@ -57,7 +58,8 @@ class ScaleSearch {
 
   private:
     // A block's worst published error has this exponent. In a small block, an error at the cap outweighs all of them.
-    static constexpr int kErrorBits = 12, kSmallBlock = 128;
+    static constexpr int kErrorBits = 12;
+    static constexpr int kSmallBlock = 128;
     static constexpr float kCap = 0x1p20f;
     static constexpr float kLeastScale = 0x1p-100f;  // below it, subnormal numbers would make the errors wrong
 
@@ -77,16 +79,18 @@ class ScaleSearch {
 
     BT_INLINE void set(Index b, Floats stored, Floats extra) {
         const Floats scale = decoded(stored);
-        store(trial_.stored + b, stored), store(trial_.extra + b, extra);
-        store(trial_.scale + b, scale), store(trial_.inverse + b, 1.0f / scale);
+        store(trial_.stored + b, stored);
+        store(trial_.extra + b, extra);
+        store(trial_.scale + b, scale);
+        store(trial_.inverse + b, 1.0f / scale);
     }
 
     BT_INLINE void apply(const Move& move, Index b, Floats stored, Floats extra) {
         const Number type = encoder_.scale_type;
         const Element& e = encoder_.element;
         if (type == Number::e8m0 || type == Number::e4m3 || type == Number::exponent) {
-            const Floats least = splat(type == Number::e8m0 ? 0.0f : 1.0f),
-                         most = splat(type == Number::e4m3 ? 126.0f : 254.0f);
+            const Floats least = splat(type == Number::e8m0 ? 0.0f : 1.0f);
+            const Floats most = splat(type == Number::e4m3 ? 126.0f : 254.0f);
             return set(b, min(max(stored + move.scale, least), most), extra);
         }
         // The middle of the range stays where it is.
@@ -106,14 +110,17 @@ class ScaleSearch {
         const Element& e = encoder_.element;
         if (e.kind != Element::integer) {
             const Floats largest = splat(e.max);
-            const Ints least = splat((128 - e.bias) << 23), step = splat((23 - (e.bits - 1 - e.exponent_bits)) << 23);
+            const Ints least = splat((128 - e.bias) << 23);
+            const Ints step = splat((23 - (e.bits - 1 - e.exponent_bits)) << 23);
             return measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats) {
-                const Floats size = min(abs(x) * inverse, largest),
-                             magic = Floats(max(Ints(size) & 0x7F800000, least) + step);
+                const Floats size = min(abs(x) * inverse, largest);
+                const Floats magic = Floats(max(Ints(size) & 0x7F800000, least) + step);
                 return abs(x) - ((size + magic) - magic) * scale;
             });
         }
-        const Floats low = splat(e.min), high = splat(e.max), magic = splat(0x1.8p23f * e.unit);
+        const Floats low = splat(e.min);
+        const Floats high = splat(e.max);
+        const Floats magic = splat(0x1.8p23f * e.unit);
         auto nearest = [=](Floats v, Floats zero) { return (min(max(v, low - zero), high - zero) + magic) - magic; };
         if (encoder_.rule == Rule::offset) {
             return measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats offset) {
@@ -134,8 +141,11 @@ class ScaleSearch {
             const float* const importance = search_.importance + first;
             Ints slots[Tile::kSlots];
             tile_.for_each_slot(first, count, slots, [&](auto part) {
-                const Floats scale = part(trial_.scale), inverse = part(trial_.inverse), extra = part(trial_.extra);
-                const Floats unit = part(unit_), weight = part(weight_);
+                const Floats scale = part(trial_.scale);
+                const Floats inverse = part(trial_.inverse);
+                const Floats extra = part(trial_.extra);
+                const Floats unit = part(unit_);
+                const Floats weight = part(weight_);
                 return [=](Ints total, Index i, Ints mask) {
                     const Floats lost = error(load<Floats>(x + i), scale, inverse, extra) * unit;
                     const Floats term = min(lost * lost * load<Floats>(importance + i) * weight, splat(kCap));

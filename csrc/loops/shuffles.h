@@ -48,7 +48,8 @@ template <int Count = kLanes, class Vector, class Fold>
 BT_INLINE Vector fold_each(const Vector* v, Fold fold) {
     if constexpr (Count == 1) return v[0];
     else {
-        const Floats a = Floats(fold_each<Count / 2>(v, fold)), b = Floats(fold_each<Count / 2>(v + Count / 2, fold));
+        const Floats a = Floats(fold_each<Count / 2>(v, fold));
+        const Floats b = Floats(fold_each<Count / 2>(v + Count / 2, fold));
         if constexpr (Count <= 4) return fold(Vector(pick<Unzipped<0>>(a, b)), Vector(pick<Unzipped<1>>(a, b)));
         else return fold(Vector(pick<EveryOther<4, 0>>(a, b)), Vector(pick<EveryOther<4, 1>>(a, b)));
     }
@@ -62,13 +63,18 @@ BT_INLINE Ints max_of_each(const Ints* v) {
 template <int Count>
 BT_INLINE void deal_within_quads(Ints* v) {
     if constexpr (Count == 2) {
-        const Floats a = Floats(v[0]), b = Floats(v[1]);
-        v[0] = Ints(pick<Unzipped<0>>(a, b)), v[1] = Ints(pick<Unzipped<1>>(a, b));
+        const Floats a = Floats(v[0]);
+        const Floats b = Floats(v[1]);
+        v[0] = Ints(pick<Unzipped<0>>(a, b));
+        v[1] = Ints(pick<Unzipped<1>>(a, b));
     } else if constexpr (Count == 4) {
         const Ints ab[] = {pick<Zipped<1, 0>>(v[0], v[1]), pick<Zipped<1, 1>>(v[0], v[1])};
         const Ints cd[] = {pick<Zipped<1, 0>>(v[2], v[3]), pick<Zipped<1, 1>>(v[2], v[3])};
-        BT_UNROLL for (int half = 0; half < 2; ++half) v[2 * half] = pick<Zipped<2, 0>>(ab[half], cd[half]),
-                                                             v[2 * half + 1] = pick<Zipped<2, 1>>(ab[half], cd[half]);
+        BT_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            v[2 * half] = pick<Zipped<2, 0>>(ab[half], cd[half]);
+            v[2 * half + 1] = pick<Zipped<2, 1>>(ab[half], cd[half]);
+        }
     }
 }
 
@@ -77,24 +83,31 @@ template <class Row, class Use>
 BT_INLINE void transpose(Row row, Use use) {
     constexpr int kQuads = kLanes / 4;
     Ints quads[4][kQuads];
-    BT_UNROLL for (int q = 0; q < kQuads; ++q) {
+    BT_UNROLL
+    for (int q = 0; q < kQuads; ++q) {
         Ints rows[] = {row(4 * q), row(4 * q + 1), row(4 * q + 2), row(4 * q + 3)};
         deal_within_quads<4>(rows);
-        BT_UNROLL for (int j = 0; j < 4; ++j) quads[j][q] = rows[j];
+        BT_UNROLL
+        for (int j = 0; j < 4; ++j) quads[j][q] = rows[j];
     }
-    BT_UNROLL for (int j = 0; j < 4; ++j) {
+    BT_UNROLL
+    for (int j = 0; j < 4; ++j) {
         Ints* const v = quads[j];
         if constexpr (kQuads > 1) {
-            BT_UNROLL for (int round = 1; round < kQuads; round *= 2) {
+            BT_UNROLL
+            for (int round = 1; round < kQuads; round *= 2) {
                 Ints next[kQuads];
-                BT_UNROLL for (int q = 0; q < kQuads / 2; ++q) {
+                BT_UNROLL
+                for (int q = 0; q < kQuads / 2; ++q) {
                     next[q] = pick<EveryOther<4, 0>>(v[2 * q], v[2 * q + 1]);
                     next[kQuads / 2 + q] = pick<EveryOther<4, 1>>(v[2 * q], v[2 * q + 1]);
                 }
-                BT_UNROLL for (int q = 0; q < kQuads; ++q) v[q] = next[q];
+                BT_UNROLL
+                for (int q = 0; q < kQuads; ++q) v[q] = next[q];
             }
         }
-        BT_UNROLL for (int q = 0; q < kQuads; ++q) use(4 * q + j, v[q]);
+        BT_UNROLL
+        for (int q = 0; q < kQuads; ++q) use(4 * q + j, v[q]);
     }
 }
 

@@ -38,14 +38,16 @@ BT_INLINE void take_turns(const Rows& rows, Index bytes, const X* x, Index x_ste
     constexpr Index kAhead = 1024;
     const Byte* codes[kStreams];
     Floats single[kStreams] = {};
-    BT_UNROLL for (int s = 0; s < kStreams; ++s) {
+    BT_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
         codes[s] = rows.codes[s];
         for (Index m = 0; m < (Batch ? Batch : rows.batch); ++m) totals[s][m] = Floats{};
     }
     const Byte* const parts = reinterpret_cast<const Byte*>(rows.parts->scales.data + rows.first_cell);
     const auto turn = [&](int s, Index i, Floats* to) __attribute__((always_inline)) {
         const Byte* const at = codes[s] + i * bytes;
-        BT_UNROLL for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_ahead(at, kAhead + byte);
+        BT_UNROLL
+        for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_ahead(at, kAhead + byte);
         const auto part = [&](Index offset) {
             return reinterpret_cast<const float*>(parts + s * sizeof(Parts) + offset) + i * (Length / Cell);
         };
@@ -54,21 +56,30 @@ BT_INLINE void take_turns(const Rows& rows, Index bytes, const X* x, Index x_ste
     const Index turns = rows.count / Length;
     if constexpr (Batch == 1) {
         for (Index i = 0; i < turns; ++i) {
-            BT_UNROLL for (int s = 0; s < kStreams; ++s) turn(s, i, single + s), reload_memory();
+            BT_UNROLL
+            for (int s = 0; s < kStreams; ++s) {
+                turn(s, i, single + s);
+                reload_memory();
+            }
         }
-        BT_UNROLL for (int s = 0; s < kStreams; ++s) totals[s][0] = single[s];
+        BT_UNROLL
+        for (int s = 0; s < kStreams; ++s) totals[s][0] = single[s];
     } else if constexpr (Batch == kAnyBatch) {
         for (Index i = 0; i < turns; ++i) {
-            BT_ROLLED for (int s = 0; s < kStreams; ++s) turn(s, i, totals[s]);
+            BT_ROLLED
+            for (int s = 0; s < kStreams; ++s) turn(s, i, totals[s]);
         }
     } else {
         constexpr Index kTogether = 512 / Length;  // turns that add up in registers
         for (Index first = 0; first < turns; first += kTogether) {
-            BT_ROLLED for (int s = 0; s < kStreams; ++s) {
+            BT_ROLLED
+            for (int s = 0; s < kStreams; ++s) {
                 Floats held[Batch] = {};
                 const Index end = min(first + kTogether, turns);
-                BT_ROLLED for (Index i = first; i < end; ++i) turn(s, i, held);
-                BT_UNROLL for (int m = 0; m < Batch; ++m) totals[s][m] += held[m];
+                BT_ROLLED
+                for (Index i = first; i < end; ++i) turn(s, i, held);
+                BT_UNROLL
+                for (int m = 0; m < Batch; ++m) totals[s][m] += held[m];
             }
         }
     }

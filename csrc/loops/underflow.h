@@ -16,14 +16,13 @@ class Magnitudes {
     BT_INLINE void include(const float* values, Index count) {
         for (Index i = 0; i < count; i += kLanes) {
             const Words bits = Words(abs(load<Floats>(values + i)));
-            least_ = min(least_, bits - 1), most_ = max(most_, bits);  // zero wraps around, and so is never the least
+            least_ = min(least_, bits - 1);
+            most_ = max(most_, bits);  // zero wraps around, and so is never the least
         }
     }
 
     // Zeros do not count.
-    bool has_any_below(float limit) const {
-        return sum_lanes(to_floats(Ints(least_ < Words(splat(limit)) - 1))) != 0;
-    }
+    bool has_any_below(float limit) const { return sum_lanes(to_floats(Ints(least_ < Words(splat(limit)) - 1))) != 0; }
 
     // The size from which a bfloat16 product of a row of `k` such activations has lost nothing that matters.
     float least_sure_result(Index k) const {
@@ -33,7 +32,8 @@ class Magnitudes {
     }
 
   private:
-    Words least_ = ~Words{}, most_{};
+    Words least_ = ~Words{};
+    Words most_{};
 };
 
 // Whether all `count` sums are smaller than `limit`. With ordinary values, the first one says that they are not.
