@@ -125,7 +125,7 @@ namespace avx2 {
 extern const Kernels kernels;
 }
 namespace avx2_vnni {
-extern void (*const product)(const Pool&, const Product&);
+extern void (*const matmul_kernel)(const Pool&, const Product&);
 }
 namespace avx512 {
 extern const Kernels kernels;

@@ -19,7 +19,7 @@ void add_x86(std::vector<InstructionSet>& sets) {
 #ifdef BT_AVX2_VNNI
     if (newer & 1 << 4) {
         sets.push_back({"avx2_vnni", avx2::kernels});
-        sets.back().kernels.matmul = avx2_vnni::product;
+        sets.back().kernels.matmul = avx2_vnni::matmul_kernel;
     }
 #endif
 #ifdef BT_AVX512

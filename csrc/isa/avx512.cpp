@@ -1,113 +1,12 @@
-// AVX-512 with VNNI and VBMI: Ice Lake, Zen 4 and later. portable.cpp and avx2.cpp say what each function does.
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own intrinsics
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#endif
-#include <immintrin.h>
+// The kernels for AVX-512. The set's own header must come first: see Note [One namespace per instruction set].
+#include "avx512.h"
 
-#include <utility>
+#include "../loops/dequantize.h"
+#include "../loops/matmul.h"
+#include "../loops/quantize.h"
 
-#include "../kernels.h"
+namespace bt::BT_ISA {
 
-namespace bt::avx512 {
-namespace {
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>};
 
-constexpr int kLanes = 16;
-constexpr int kRegisters = 32;
-#include "types.h"
-
-BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-
-BT_INLINE float sum_lanes(Floats v) {
-    const auto eight = __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
-                       __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
-    auto four = __builtin_shufflevector(eight, eight, 0, 1, 2, 3) + __builtin_shufflevector(eight, eight, 4, 5, 6, 7);
-    four += __builtin_shufflevector(four, four, 2, 3, 2, 3);
-    return four[0] + four[1];
-}
-
-template <class T>
-BT_INLINE Ints widen(const Byte* from) {
-    if constexpr (sizeof(T) == 2) return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from)));
-    else return Ints(T(-1) < 0 ? _mm512_cvtepi8_epi32(load<__m128i>(from)) : _mm512_cvtepu8_epi32(load<__m128i>(from)));
-}
-
-template <class T>
-BT_INLINE void narrow(Byte* to, Ints values) {
-    if constexpr (sizeof(T) == 2) store(to, _mm512_cvtepi32_epi16(__m512i(values)));
-    else store(to, _mm512_cvtepi32_epi8(__m512i(values)));
-}
-
-BT_INLINE Chars saturate_to_chars(const Ints* v) {
-    const auto shorts = [v](int i) { return _mm512_packs_epi32(__m512i(v[i]), __m512i(v[i + 1])); };
-    const __m512i chars = _mm512_packs_epi16(shorts(0), shorts(2));
-    return Chars(_mm512_permutexvar_epi32(__m512i(Ints{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), chars));
-}
-
-BT_INLINE Floats load_halves(const Byte* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-BT_INLINE void store_halves(Byte* to, Floats values) { store(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
-
-BT_INLINE void halves_to_floats(Halves h, Floats* out) {
-    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(h)));
-    out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(h), 1));
-}
-
-template <int Factor>
-BT_INLINE Halves low_bytes_times(Halves pairs) {
-    return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(Factor), __m512i(pairs)));
-}
-
-struct Unpacker : ShuffledCodes {
-    static constexpr int kReach = 32;
-
-    BT_INLINE Halves operator()(const Byte* from) const {
-        return Halves(_mm512_permutexvar_epi8(__m512i(bytes), _mm512_castsi256_si512(load<__m256i>(from)))) * factors;
-    }
-};
-
-#define BT_INTEGER_PRODUCTS
-#define BT_BYTE_PRODUCTS
-constexpr int kWideBias = 128;
-
-BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
-    return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-}
-BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(places))); }
-BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
-}
-
-// Products of bfloat16 pairs, for loops/gemm.h. They run only where Pool::has_bfloat16 says so.
-#define BT_BFLOAT16_PRODUCTS
-
-// Rounds two vectors to bfloat16, in order.
-BT_INLINE Ints to_bfloat16(Floats low, Floats high) { return Ints(_mm512_cvtne2ps_pbh(high, low)); }
-
-// Per 32-bit lane, adds the two products of bfloat16 halves.
-BT_INLINE Floats dot_bfloat16(Floats sum, Ints a, Ints b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
-
-// 32 codes of 4 bits in the low bits of 16-bit lanes, under junk. Lane i gets 16-bit word i % 8, shifted down.
-BT_INLINE Halves spread_nibbles(const Byte* from, Halves shifts) {
-    return Halves(_mm512_srlv_epi16(_mm512_broadcast_i32x4(load<__m128i>(from)), __m512i(shifts)));
-}
-
-// The low five bits of each place pick one of the table's 16-bit lanes.
-BT_INLINE Ints look_up_halves(Ints table, Halves places) {
-    return Ints(_mm512_permutexvar_epi16(__m512i(places), __m512i(table)));
-}
-
-// Keeps the compiler from loading a value anew for each use.
-BT_INLINE Ints in_register(Ints value) {
-#ifdef __AVX512F__
-    asm("" : "+v"(value));
-#endif
-    return value;
-}
-
-#include "../loops/all.h"
-
-}  // namespace
-
-const Kernels kernels = {amax, quantize, dequantize, matmul};
-
-}  // namespace bt::avx512
+}  // namespace bt::BT_ISA

@@ -1,87 +1,13 @@
-// Four lanes in the compiler's generic vectors, for any little-endian processor.
-#include <utility>
+// The kernels for any little-endian processor. The set's own header must come first: see Note [One namespace per
+// instruction set].
+#include "portable.h"
 
-#include "../kernels.h"
+#include "../loops/dequantize.h"
+#include "../loops/matmul.h"
+#include "../loops/quantize.h"
 
-namespace bt::portable {
-namespace {
+namespace bt::BT_ISA {
 
-constexpr int kLanes = 4;
-constexpr int kRegisters = 16;
-#include "types.h"
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>};
 
-BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-BT_INLINE float sum_lanes(Floats v) { return (v[0] + v[1]) + (v[2] + v[3]); }
-
-template <class T>
-BT_INLINE Ints widen(const Byte* from) {
-    auto at = [from](int i) { return int(load<T>(from + i * sizeof(T))); };
-    return Ints{at(0), at(1), at(2), at(3)};
-}
-
-template <class T>
-BT_INLINE void narrow(Byte* to, Ints values) {
-    for (int i = 0; i < kLanes; ++i) store(to + i * sizeof(T), T(values[i]));
-}
-
-// Four vectors, in order, each value clamped to a signed byte.
-BT_INLINE Chars saturate_to_chars(const Ints* v) {
-    Chars chars;
-    for (int i = 0; i < 4; ++i)
-        narrow<Byte>(reinterpret_cast<Byte*>(&chars) + 4 * i, min(max(v[i], splat(-128)), splat(127)));
-    return chars;
-}
-
-BT_INLINE Floats from_half_bits(Ints half) {
-    const Ints magnitude = half & 0x7FFF;
-    const Ints normal = (magnitude << 13) + (magnitude >= 0x7C00 ? splat(224 << 23) : splat(112 << 23));
-    const Ints subnormal = Ints(to_floats(magnitude) * 0x1p-24f);
-    return Floats((magnitude < 0x400 ? subnormal : normal) | Ints(Words(half & 0x8000) << 16));
-}
-
-BT_INLINE Floats load_halves(const Byte* from) { return from_half_bits(widen<std::uint16_t>(from)); }
-
-BT_INLINE void store_halves(Byte* to, Floats values) {
-    const Floats magnitude = min(abs(values), splat(65536.0f));
-    const Ints bits = Ints(magnitude);
-    const Ints normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
-    const Ints subnormal = Ints(magnitude + 0.5f) - Ints(splat(0.5f));
-    const Ints half = values != values ? splat(0x7E00) : magnitude < 0x1p-14f ? subnormal : normal;
-    narrow<std::uint16_t>(to, half | (Ints(values) >> 16 & 0x8000));
-}
-
-BT_INLINE void halves_to_floats(Halves h, Floats* out) {
-    out[0] = from_half_bits(Ints{h[0], h[1], h[2], h[3]});
-    out[1] = from_half_bits(Ints{h[4], h[5], h[6], h[7]});
-}
-
-// The signed low byte of each lane, times a small power of two.
-template <int Factor>
-BT_INLINE Halves low_bytes_times(Halves pairs) {
-    return Halves(Shorts(pairs << 8) >> (8 - __builtin_ctz(Factor)));
-}
-
-// Reads 2 * kLanes codes that start `shift` bits into a byte. Each lands at the top of a 16-bit lane, over junk.
-struct Unpacker {
-    static constexpr int kReach = 8;  // bytes read
-    int bits, shift;
-
-    void init(int code_bits, int first_bit) {
-        bits = code_bits;
-        shift = first_bit;
-    }
-
-    BT_INLINE Halves operator()(const Byte* from) const {
-        const std::uint64_t stream = load<std::uint64_t>(from) >> shift;
-        auto at = [&](int i) { return std::uint16_t(stream >> i * bits); };
-        return Halves{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)} << (16 - bits);
-    }
-};
-
-#include "../loops/all.h"
-
-}  // namespace
-
-const Kernels kernels = {amax, quantize, dequantize, matmul};
-
-}  // namespace bt::portable
+}  // namespace bt::BT_ISA

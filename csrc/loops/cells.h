@@ -1,8 +1,15 @@
 // How products cut the contracted dim of a weight: into cells of 16 or 32 elements, each inside one block.
 // Activations are padded with zeros at both ends so that cells start where blocks do: a cut block costs nothing.
+#pragma once
+
+#include "decode.h"
+#include "epilogue.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Elements per turn of a dot loop.
-constexpr int kStep = kLanes > 8 ? 8 * kLanes : 64;
+constexpr int kStep = 8 * kLanes > 64 ? 8 * kLanes : 64;
 
 // A scale that can take a weight to Inf overflows when multiplied by this, and sends its row to the exact path.
 constexpr float kOverflowProbe = 0x1p16f;
@@ -150,3 +157,6 @@ inline void redo_what_is_not_finite(const Product& p, Index n, Index count, floa
         }
     }
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

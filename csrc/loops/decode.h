@@ -1,4 +1,10 @@
 // Codes to values, for every element type and grid.
+#pragma once
+
+#include "rows.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Codes decoded at a time. They always fill whole bytes.
 constexpr int kPair = 2 * kLanes;
@@ -195,3 +201,6 @@ class Decoder {
     const Operand& op_;
     CodeReader readers_[8];  // by the bit at which the first code starts
 };
+
+}  // namespace
+}  // namespace bt::BT_ISA

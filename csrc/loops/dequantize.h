@@ -1,4 +1,10 @@
 // Whole rows to a dense array.
+#pragma once
+
+#include "decode.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 template <Number Type>
 void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
@@ -34,3 +40,6 @@ inline void dequantize(const Pool& pool, const Operand& op, const Index* index, 
     else if (out.type == Number::bfloat16) dequantize_as<Number::bfloat16>(pool, op, index, rows, out);
     else dequantize_as<Number::float16>(pool, op, index, rows, out);
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

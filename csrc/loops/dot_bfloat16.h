@@ -1,8 +1,17 @@
 // Products with a few rows of bfloat16 activations, where the processor multiplies them. Three weight rows are decoded
 // in registers and meet up to eight activation rows, so that decoding runs beside the multiplications.
-#ifdef BT_BFLOAT16_PRODUCTS
+#pragma once
 
-constexpr Index kMaxDotBatch = 40;
+#include "cells.h"
+#include "integers.h"
+#include "micro_kernel.h"
+#include "underflow.h"
+
+namespace bt::BT_ISA {
+namespace {
+
+constexpr Index kMaxDotBatch = kTuning.skinny_cheap_codes.most;
+static_assert(kTuning.skinny_other_codes.most <= kMaxDotBatch);
 
 enum class Weights { nibbles, int8, any, any_with_nan };
 
@@ -184,4 +193,5 @@ bool bfloat16_dot(const Pool& pool, const Product& p, const Cells& cells) {
     return Bfloat16Dot<Weights::any, Cell, false>(pool, p, cells).run();
 }
 
-#endif
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,4 +1,12 @@
 // Dot products in float32, for any weight and any activations. gemv.h drives any class of this shape.
+#pragma once
+
+#include "cells.h"
+#include "turns.h"
+#include "underflow.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 constexpr Index kMaxFloatBatch = 8;
 
@@ -209,3 +217,6 @@ class Float8Dot {
     FloatActivations x_;
     float factor_;
 };
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,7 +1,13 @@
 // Dot products of integer-valued weights with integer activations, in the shape that dot_float.h describes.
 // Packed codes are shuffled so that each 32-bit lane sees one cell. A whole turn then adds up in integers, and takes
 // one conversion and one vector of scales.
-#ifdef BT_INTEGER_PRODUCTS
+#pragma once
+
+#include "integers.h"
+#include "turns.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Codes of 2 or 4 bits become small unsigned bytes, which meet activations that are split into `Planes` of bytes. Codes
 // of 8 bits are widened, and meet 16-bit activations.
@@ -52,7 +58,7 @@ class IntegerDot {
         Floats minus_sums, units;
 
         BT_INLINE Ints dot(const Ints* w, Ints sum) const {
-            if constexpr (Bits == 8) return dot_shorts<kVectors>(sum, w, values[0]);
+            if constexpr (Bits == 8) return dot_short_vectors<kVectors>(sum, w, values[0]);
             if constexpr (Planes == 2) sum = dot_small_bytes<kVectors, 256>(sum, w, values[1]);
             return dot_small_bytes<kVectors, 1>(sum, w, values[0]);
         }
@@ -172,4 +178,5 @@ class IntegerDot {
     Scratch memory_;       // [turn][row]
 };
 
-#endif
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,4 +1,10 @@
 // The scale rules, and values to codes. blocktensor/_kernels/rules.py is the definition, operation for operation.
+#pragma once
+
+#include "numbers.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // What a rule chooses for a vector of blocks.
 struct Choice {
@@ -220,3 +226,6 @@ inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Inde
     }
     for (; i < count; ++i) put(i);
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

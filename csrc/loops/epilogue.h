@@ -1,4 +1,10 @@
 // The first and the last step of a product: reading activations, and writing results.
+#pragma once
+
+#include "decode.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // The most activation rows that a loop takes at a time.
 constexpr Index kMaxBatch = 512;
@@ -45,3 +51,6 @@ BT_INLINE void load_activations(const Product& p, Index m, Index k, Index count,
     if (p.quantized_x) return decode_activations(*p.quantized_x, m, k, count, out);
     load_floats(p.x.type, p.x.data + m * p.x.stride[0] + k * p.x.stride[1], p.x.stride[1], count, out);
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,43 +1,17 @@
 // Products with many activation rows, in either orientation. Weights are decoded into a tile whose vectors run along
 // the outputs, and activations are broadcast. A 32-bit lane holds one float32, or two bfloat16 that are adjacent in
 // depth.
+#pragma once
+
+#include "epilogue.h"
+#include "micro_kernel.h"
+#include "underflow.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Activation rows whose sums are in registers together.
 constexpr Index kRowsPerBlock = 6;
-
-// Memory that a task will need next, fetched a little in each turn of a loop that computes.
-struct Lookahead {
-    std::uintptr_t at = 0;
-    std::uintptr_t step = 0;
-
-    BT_INLINE void operator()() { __builtin_prefetch(reinterpret_cast<const void*>(at += step), 0, 2); }
-
-    // For the rows that follow `rows` rows from `first`, in as many turns.
-    static Lookahead after(const Operand& op, Index first, Index rows, Index turns) {
-        const Index stride = op.codes.stride[0];
-        if (stride > 2 * op.columns) return {std::uintptr_t(op.codes.data), 0};
-        return {std::uintptr_t(op.codes.data) + (first + rows) * stride,
-                std::uintptr_t(min<Index>(divide_up(rows * stride, turns), 64))};
-    }
-};
-
-template <int Most, class Body>
-BT_INLINE void with_constant(Index count, Body body) {
-    if constexpr (Most > 1) {
-        if (count < Most) return with_constant<Most - 1>(count, body);
-    }
-    body(Constant<Most>{});
-}
-
-// Calls `body(first, length)` for runs of at most Most rows, as even as can be. The length is a constant.
-template <int Most, class Body>
-BT_INLINE void in_runs(Index count, Body body) {
-    for (Index first = 0, runs = divide_up(count, Most); runs; --runs) {
-        const Index length = divide_up(count - first, runs);
-        with_constant<Most>(length, [&](auto tag) { body(first, tag); });
-        first += length;
-    }
-}
 
 struct Float32Lanes {
     static constexpr int kValues = 1;
@@ -51,7 +25,6 @@ struct Float32Lanes {
     static BT_INLINE Floats add(Floats sum, Ints w, Ints x) { return fma(Floats(w), Floats(x), sum); }
 };
 
-#ifdef BT_BFLOAT16_PRODUCTS
 struct Bfloat16Lanes {
     static constexpr int kValues = 2;
     static constexpr bool kFlushesSubnormals = true;  // see Note [Underflow in bfloat16 products]
@@ -66,7 +39,6 @@ struct Bfloat16Lanes {
     }
     static BT_INLINE Floats add(Floats sum, Ints w, Ints x) { return dot_bfloat16(sum, w, x); }
 };
-#endif
 
 template <class Lanes>
 class Gemm {
@@ -107,7 +79,8 @@ class Gemm {
 
   private:
     static constexpr int kValues = Lanes::kValues;
-    static constexpr int kVectors = kRegisters / 8;
+    static constexpr int kVectors = kTuning.gemm_vectors;
+    static_assert((kRowsPerBlock + 1) * kVectors < kIsa.registers, "the micro-kernel must fit the registers");
     static constexpr Index kPanel = kVectors * kLanes;
     static constexpr Index kWidest = 512;  // outputs
     static constexpr Index kDepth = 256;
@@ -219,7 +192,7 @@ class Gemm {
                                               Lookahead& lookahead) const {
         Floats totals[Rows][kVectors] = {};
         Lookahead ahead = lookahead;
-#pragma GCC unroll 2
+        BT_UNROLL_2
         for (const Byte* const end = x + 4 * depth; x < end; x += 4, w += kVectors) {
             ahead();
             BT_UNROLL
@@ -250,12 +223,14 @@ class Gemm {
     float least_sure_results_[kMaxBatch];  // for each activation row, if the lanes flush subnormals
 };
 
-#ifdef BT_BFLOAT16_PRODUCTS
-inline void bfloat16_gemm(const Pool& pool, const Product& p) {
-    Gemm<Bfloat16Lanes> gemm(pool, p);
+template <class Lanes>
+void gemm_with_float32_fallback(const Pool& pool, const Product& p) {
+    Gemm<Lanes> gemm(pool, p);
     const Scratch memory(gemm.tasks() * Index(sizeof(bool)));
     bool* const is_done = static_cast<bool*>(memory.data);
     for (Index task = 0; task < gemm.tasks(); ++task) is_done[task] = false;
     if (!gemm.run(is_done)) Gemm<Float32Lanes>(pool, p).run(is_done);
 }
-#endif
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,7 +1,13 @@
 // Products of integer-valued weights with many rows of integer activations. Codes are transposed while they are still
 // packed, so that vectors run along the outputs. Each lane then holds four bytes of a row, which meet four broadcast
 // bytes of activations. 16-bit activations are two planes of bytes.
-#ifdef BT_BYTE_PRODUCTS
+#pragma once
+
+#include "integers.h"
+#include "micro_kernel.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 template <int Cell, int Planes, bool Wide>
 class IntegerGemm {
@@ -32,7 +38,7 @@ class IntegerGemm {
 
   private:
     static constexpr int kRows = 4;
-    static constexpr int kVectors = kRegisters == 32 ? 2 : 1;
+    static constexpr int kVectors = kTuning.integer_gemm_vectors;
     static constexpr Index kPanel = kVectors * kLanes;  // outputs
     static constexpr Index kDepth = 512;
     static constexpr Index kCells = kDepth / Cell;
@@ -56,7 +62,7 @@ class IntegerGemm {
     }
 
     bool pack(Index m) const {
-        const int bias = Wide ? kWideBias + bytes_.bias : int(op_.element.lookup_bias);
+        const int bias = Wide ? kIsa.byte_dot_bias + bytes_.bias : int(op_.element.lookup_bias);
         const Ints order = order_of_fields(op_.element.bits);
         IntegerRow<Cell> row(p_, cells_, m);
         for (Index first = 0; first < cells_.width; first += kDepth) {
@@ -131,7 +137,7 @@ class IntegerGemm {
         constexpr Index kBytes = sizeof(Ints);
         const Ints table = repeat_table(op_.element.lookup);
         const Ints flip = Ints(Bytes{} + Byte(bytes_.flip));
-        const Ints bias = Ints(Bytes{} + Byte(kWideBias));
+        const Ints bias = Ints(Bytes{} + Byte(kIsa.byte_dot_bias));
         const Index stride = op_.codes.stride[0];
         const Index size = op_.codes_end - op_.codes.data;
         const bool is_magnitude = bytes_.is_magnitude;
@@ -229,4 +235,5 @@ class IntegerGemm {
     Scratch records_, workspaces_;
 };
 
-#endif
+}  // namespace
+}  // namespace bt::BT_ISA

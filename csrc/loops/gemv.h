@@ -1,4 +1,11 @@
 // Products that read each weight row once, as it lies in memory. Each quarter of the rows is a stream of turns.h.
+#pragma once
+
+#include "cells.h"
+#include "turns.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // The most elements in one set of totals.
 constexpr Index kMaxSpan = 8192;
@@ -165,3 +172,6 @@ inline void exact_gemv(const Pool& pool, const Product& p) {
         for (Index m = 0; m < p.m; ++m) finish(p, m, first, count, sums[m]);
     });
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

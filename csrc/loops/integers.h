@@ -1,27 +1,42 @@
 // Activations as integers under a float unit per cell: the codes of 8-bit ones as they are, and bfloat16 or float16
 // ones as 16-bit integers under a power of two.
-#ifdef BT_INTEGER_PRODUCTS
+#pragma once
+
+#include "cells.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 BT_INLINE bool is_int8(const Element& e) { return e.flip == 0x80 && e.bias == 128; }
 
 // Per 32-bit lane, adds the products of 16-bit integers in `Count` pairs of vectors.
 template <int Count>
-BT_INLINE Ints dot_shorts(Ints sum, const Ints* w, const Ints* x) {
+BT_INLINE Ints dot_short_vectors(Ints sum, const Ints* w, const Ints* x) {
     BT_UNROLL
     for (int i = 0; i < Count; ++i) sum = dot_shorts(sum, Shorts(w[i]), Shorts(x[i]));
     return sum;
 }
 
-#ifdef BT_BYTE_PRODUCTS
-// As in avx2.cpp.
+// Adds to each 32-bit lane `Factor` times the products of its bytes in `Count` pairs of vectors. `x` is signed. `w` is
+// below 32, so that without a byte dot product the products of four vectors still add up in 16 bits.
 template <int Count, int Factor>
 BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
-    Ints products{};
-    BT_UNROLL
-    for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
-    return sum + products * Factor;
+    if constexpr (kIsa.has_byte_dot) {
+        Ints products{};
+        BT_UNROLL
+        for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
+        return sum + products * Factor;
+    } else {
+        static_assert(Count % 4 == 0);
+        const auto pairs = [=](int i) { return dot_byte_pairs(w[i], x[i]); };
+        BT_UNROLL
+        for (int i = 0; i < Count; i += 4) {
+            sum =
+                dot_shorts(sum, pairs(i) + pairs(i + 1) + pairs(i + 2) + pairs(i + 3), Shorts{} + std::int16_t(Factor));
+        }
+        return sum;
+    }
 }
-#endif
 
 // Whether the activations are 8-bit codes that integer products can take.
 inline bool has_byte_activations(const Product& p, const Cells& cells) {
@@ -152,4 +167,5 @@ struct ByteCodes {
     float unit;
 };
 
-#endif
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,4 +1,15 @@
 // Which loop does a product. The thresholds were measured on Zen 3 and, for AVX-512, on Zen 5.
+#pragma once
+
+#include "dot_bfloat16.h"
+#include "dot_float.h"
+#include "dot_integer.h"
+#include "gemm.h"
+#include "gemm_integer.h"
+#include "gemv.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Calls `body` with the product of each run of at most `most` activation rows.
 template <class Body>
@@ -14,12 +25,9 @@ BT_INLINE void in_batches(const Product& p, Index most, Body body) {
 }
 
 // Weights are then rounded to bfloat16, as those of the dense product are.
-BT_INLINE bool takes_bfloat16([[maybe_unused]] const Pool& pool, [[maybe_unused]] const Product& p) {
-#ifdef BT_BFLOAT16_PRODUCTS
-    return pool.has_bfloat16 && !p.quantized_x && p.x.type == Number::bfloat16 && p.out.type == Number::bfloat16;
-#else
-    return false;
-#endif
+BT_INLINE bool takes_bfloat16(const Pool& pool, const Product& p) {
+    return kIsa.has_bfloat16_dot && pool.has_bfloat16 && !p.quantized_x && p.x.type == Number::bfloat16 &&
+           p.out.type == Number::bfloat16;
 }
 
 // Calls `body` with the size of a cell as a constant.
@@ -42,17 +50,16 @@ inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     });
 }
 
-inline void float_product(const Pool& pool, const Product& p) {
-    // Tiles have many outputs, so a few would leave them mostly empty.
-    if (!p.transposed && p.k && (p.m <= (kLanes == 8 ? 2 : 1) * kMaxFloatBatch || p.n < 8))
+template <const Traits& Isa>
+void float_product(const Pool& pool, const Product& p) {
+    if (!p.transposed && p.k && (p.m <= kTuning.max_float_gemv_batch || p.n < kTuning.min_gemm_outputs))
         return in_batches(p, kMaxFloatBatch, [&](const Product& part) { float_gemv(pool, part, Cells(part)); });
-#ifdef BT_BFLOAT16_PRODUCTS
-    if (takes_bfloat16(pool, p)) return bfloat16_gemm(pool, p);
-#endif
+    if constexpr (Isa.has_bfloat16_dot) {
+        if (takes_bfloat16(pool, p)) return gemm_with_float32_fallback<Bfloat16Lanes>(pool, p);
+    }
     Gemm<Float32Lanes>(pool, p).run();
 }
 
-#ifdef BT_INTEGER_PRODUCTS
 // These return whether they have done the product.
 
 template <int Planes>
@@ -69,7 +76,6 @@ bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     });
 }
 
-#ifdef BT_BYTE_PRODUCTS
 template <int Planes>
 bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
     return with_cell(cells, [&](auto cell) {
@@ -77,45 +83,50 @@ bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
                                             : IntegerGemm<cell, Planes, true>(pool, p, cells).run();
     });
 }
-#endif
 
-inline bool integer_product(const Pool& pool, const Product& p, const Cells& cells) {
+template <const Traits& Isa>
+bool integer_product(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
     if (!(e.has_lookup || ByteCodes::suit(e)) || !has_integer_activations(p, cells)) return false;
-#ifdef BT_BYTE_PRODUCTS
-    if (p.m >= 3 && p.n >= 8)
-        return p.quantized_x ? integer_gemm<1>(pool, p, cells)
-                             : !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
-#endif
-    if (cells.width <= 16 * kLanes) return false;  // most of a turn would be padding
-    // The activations of a part should stay in the second-level cache.
+    if constexpr (Isa.has_byte_dot) {
+        if (p.m >= kTuning.min_integer_gemm_batch && p.n >= kTuning.min_gemm_outputs) {
+            if (p.quantized_x) return integer_gemm<1>(pool, p, cells);
+            return !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
+        }
+    }
+    if (cells.width <= kTuning.max_short_row) return false;
     const Index row_bytes = p.quantized_x && e.has_lookup ? p.k : 2 * p.k;
-    in_batches(p, min(max<Index>((1 << 18) / row_bytes, 8), kMaxGemvBatch), [&](const Product& part) {
+    const Index batch = min(max<Index>(kTuning.gemv_activation_bytes / row_bytes, 8), kMaxGemvBatch);
+    in_batches(p, batch, [&](const Product& part) {
         const Cells own(part);
         if (!(p.quantized_x ? integer_gemv<1>(pool, part, own) : integer_gemv<2>(pool, part, own)))
-            float_product(pool, part);
+            float_product<Isa>(pool, part);
     });
     return true;
 }
-#endif
 
-inline void multiply_batch(const Pool& pool, const Product& p) {
-    if (p.transposed || !p.k) return float_product(pool, p);
+template <const Traits& Isa>
+void multiply_batch(const Pool& pool, const Product& p) {
+    if (p.transposed || !p.k) return float_product<Isa>(pool, p);
     [[maybe_unused]] const Cells cells(p);
-#ifdef BT_BFLOAT16_PRODUCTS
-    // It decodes again for every eight rows, which costs little only for some codes.
-    const bool is_cheap = p.weight->element.bits == 4 || is_int8(p.weight->element);
-    if (takes_bfloat16(pool, p) && cells.fit_weight && p.m >= (is_cheap ? 2 : 3) &&
-        p.m <= (is_cheap ? kMaxDotBatch : 16) &&
-        with_cell(cells, [&](auto cell) { return bfloat16_dot<cell>(pool, p, cells); }))
-        return;
-#endif
-#ifdef BT_INTEGER_PRODUCTS
-    if (cells.fit_weight && integer_product(pool, p, cells)) return;
-#endif
-    float_product(pool, p);
+    if constexpr (Isa.has_bfloat16_dot) {
+        const bool is_cheap = p.weight->element.bits == 4 || is_int8(p.weight->element);
+        const Tuning::Batches batches = is_cheap ? kTuning.skinny_cheap_codes : kTuning.skinny_other_codes;
+        const bool suits = takes_bfloat16(pool, p) && cells.fit_weight && batches.least <= p.m && p.m <= batches.most;
+        if (suits && with_cell(cells, [&](auto cell) { return bfloat16_dot<cell>(pool, p, cells); })) return;
+    }
+    if constexpr (Isa.has_integer_dot) {
+        if (cells.fit_weight && integer_product<Isa>(pool, p, cells)) return;
+    }
+    float_product<Isa>(pool, p);
 }
 
+// `Isa` is always kIsa. It is a template parameter so that `if constexpr` keeps the kernels that the set cannot run
+// from being instantiated.
+template <const Traits& Isa>
 void matmul(const Pool& pool, const Product& p) {
-    in_batches(p, kMaxBatch, [&](const Product& part) { multiply_batch(pool, part); });
+    in_batches(p, kMaxBatch, [&](const Product& part) { multiply_batch<Isa>(pool, part); });
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

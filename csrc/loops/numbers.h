@@ -1,4 +1,10 @@
 // Dense values and scales between memory and float32.
+#pragma once
+
+#include "shuffles.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Elements that a loop handles at a time, so that its buffers stay in the first-level cache.
 constexpr int kChunk = 1024;
@@ -167,3 +173,6 @@ inline void spread(const float* values, Index block, Index phase, Index count, f
         for (Index j = i; j < min(edge, count); j += kLanes) store(out + j, value);
     }
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,4 +1,12 @@
 // Quantizing tile by tile. A tile is some adjacent blocks of a band, and a band is the rows that share scales.
+#pragma once
+
+#include "encode.h"
+#include "rows.h"
+#include "search.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 class Band {
   public:
@@ -370,3 +378,6 @@ inline float amax(const Pool& pool, const Array& values, Index count) {
     for (int i = 0; i < pool.threads * kLanes; ++i) best = max(best, slots[i / kLanes].bits[i % kLanes]);
     return load<float>(&best);
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

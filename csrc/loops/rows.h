@@ -1,4 +1,10 @@
 // Finding a row of an operand, and handing work to threads.
+#pragma once
+
+#include "numbers.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // The least number of elements worth a task of its own.
 constexpr Index kTaskElements = 1 << 15;
@@ -72,3 +78,6 @@ BT_INLINE void prefetch_scales(const Operand& op, Index row, Index first, Index 
     for (Index byte = block_of(op.grid[1], first) * op.scale.stride[1]; byte <= last; byte += 64)
         __builtin_prefetch(scales + byte, 0, 2);
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

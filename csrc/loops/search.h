@@ -1,6 +1,13 @@
 // Trying other scales for the blocks of a tile. blocktensor/_kernels/search.py is the definition, operation for
 // operation. Each squared error is scaled and cut to an integer, so that a block's sum does not depend on the order of
 // its terms.
+#pragma once
+
+#include "encode.h"
+#include "rows.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // What the blocks of a tile would store, with what follows from it.
 struct Trial {
@@ -171,3 +178,6 @@ class ScaleSearch {
     Buffer<float> unit_, weight_, worst_;
     Buffer<double> sums_, best_;
 };
+
+}  // namespace
+}  // namespace bt::BT_ISA

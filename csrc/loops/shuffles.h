@@ -1,4 +1,10 @@
 // Moving lanes. The orders are constants, so the compiler picks each set's own instructions.
+#pragma once
+
+#include "../isa/active.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 // Lane i of the result is lane Order::of(i) of a and b laid end to end.
 template <class Order, class Vector, int... Lane>
@@ -117,3 +123,6 @@ BT_INLINE Ints repeat_table(const Byte* table) {
     for (int i = 0; i < kLanes; ++i) repeated[i] = load<int>(table + i % 4 * 4);
     return repeated;
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -1,5 +1,11 @@
 // The inner loop of a gemv. Four weight rows from far apart take turns: a core fetches several streams much faster than
 // one, and the activations are used four times while they are in the nearest cache. Weights are decoded in registers.
+#pragma once
+
+#include "numbers.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 constexpr int kStreams = 4;
 constexpr Index kMaxGemvBatch = 32;
@@ -84,3 +90,6 @@ BT_INLINE void take_turns(const Rows& rows, Index bytes, const X* x, Index x_ste
         }
     }
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -6,6 +6,12 @@
 // activations are found while they are packed. Looking at every weight would cost time, so the other losses are bounded
 // instead: a term loses at most the smallest normal number, times its activation if that is above 1. Results that lie
 // far above the sum of those losses are accurate.
+#pragma once
+
+#include "numbers.h"
+
+namespace bt::BT_ISA {
+namespace {
 
 constexpr float kSmallestNormal = 0x1p-126f;
 
@@ -43,3 +49,6 @@ BT_INLINE bool are_all_below(const float* sums, Index count, float limit) {
     }
     return true;
 }
+
+}  // namespace
+}  // namespace bt::BT_ISA

@@ -43,3 +43,23 @@ $(OUT)/$(1)/%.o: %.cpp $(HEADERS)
 	$$(CXX) $$(FLAGS) $$(MODE) $$(SET) -c $$< -o $$@
 endef
 $(foreach mode,neon avx512 sanitized,$(eval $(call objects,$(mode))))
+
+PYTHON ?= ../../.venv/bin/python
+OWN_HEADERS := $(wildcard ../../csrc/*.h ../../csrc/*/*.h)
+AVX512 := $(AVX2) -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512vnni -mavx512bf16
+NEON := -march=armv8.2-a+dotprod
+
+.PHONY: headers
+# Each header by itself. That of an instruction set needs a compiler for its architecture.
+
+ARCHITECTURE := $(firstword $(subst -, ,$(shell $(CXX) -dumpmachine)))
+FOREIGN := $(if $(filter x86_64,$(ARCHITECTURE)),,%/avx2.h %/avx512.h) $(if $(filter aarch64 arm64,$(ARCHITECTURE)),,%/neon.h)
+headers: $(patsubst ../../csrc/%,alone/%,$(filter-out $(FOREIGN),$(OWN_HEADERS)))
+
+alone/isa/avx2.h: SET := $(AVX2)
+alone/isa/avx512.h: SET := $(AVX512)
+alone/isa/neon.h: SET := $(NEON)
+alone/checked.h: SET = $(shell $(PYTHON) -c "import nanobind, sysconfig; \
+	print('-isystem', nanobind.include_dir(), '-isystem', sysconfig.get_path('include'))")
+alone/%: ../../csrc/%
+	echo '#include "$<"' | $(CXX) $(FLAGS) $(SET) -fsyntax-only -x c++ -

@@ -1,5 +1,19 @@
-// Vector types of `kLanes` 32-bit lanes, with the compiler's own operators. Included inside an instruction set's
-// namespace, like everything in loops/.
+// The vector types of the set that BT_ISA names, and the functions on them that need only the compiler's own operators.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "traits.h"
+
+#ifndef BT_ISA
+#define BT_ISA portable
+#endif
+
+namespace bt::BT_ISA {
+namespace {
+
+constexpr int kLanes = kIsa.lanes;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
@@ -12,6 +26,7 @@ using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 
 #define BT_INLINE inline __attribute__((always_inline))
 #define BT_UNROLL _Pragma("GCC unroll 16")
+#define BT_UNROLL_2 _Pragma("GCC unroll 2")
 #define BT_UNROLL_4 _Pragma("GCC unroll 4")
 #define BT_ROLLED _Pragma("GCC unroll 1")
 
@@ -55,3 +70,6 @@ struct ShuffledCodes {
         }
     }
 };
+
+}  // namespace
+}  // namespace bt::BT_ISA
