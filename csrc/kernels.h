@@ -10,7 +10,8 @@ namespace bt {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-constexpr int kMaxRank = 64;  // torch's own limit
+constexpr int kMaxRank = 64;   // torch's own limit
+constexpr int kMaxLanes = 16;  // 32-bit lanes in the widest vector of any instruction set
 
 enum class Number { float32, bfloat16, float16, e8m0, e4m3, exponent, int8, uint8 };
 
@@ -81,11 +82,14 @@ struct Move {
     bool from_best;  // whether this and the next ones start from the best so far
 };
 
+// The search reads importance in whole vectors, so the array must have this many readable values after the last column.
+constexpr Index kImportanceSlack = kMaxLanes;
+
 // Improves on the scales of a published rule, if there are moves.
 struct Search {
     const Move* moves = nullptr;
     Index count = 0;
-    const float* importance = nullptr;  // per column, from 0 to 1, and readable for a vector beyond
+    const float* importance = nullptr;  // per column, from 0 to 1, followed by kImportanceSlack more
 };
 
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void*);

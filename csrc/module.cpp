@@ -44,7 +44,7 @@ class CheckedKernels {
         require(array.stride[out.rank - 1] == Index(values.itemsize()), "values", "must be adjacent along a row");
         std::vector<Move> moves;
         for (const auto& [scale, shift, from_best] : trials) moves.push_back({scale, shift, from_best});
-        std::vector<float> weights(moves.empty() ? 0 : std::size_t(out.columns) + 64, 1.0f);
+        std::vector<float> weights(moves.empty() ? 0 : std::size_t(out.columns + kImportanceSlack), 1.0f);
         if (importance && !moves.empty()) {
             const Array given = dense_array("importance", *importance, &out.columns, 1);
             require(given.type == Number::float32 && given.stride[0] == 4, "importance", "must be adjacent float32");

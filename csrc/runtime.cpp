@@ -1,8 +1,11 @@
 // Threads and memory for the kernels, compiled for the baseline instruction set.
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <new>
 
+#include "debug.h"
 #include "kernels.h"
 
 namespace bt {
@@ -32,5 +35,10 @@ constexpr std::align_val_t kCacheLine{64};
 
 Scratch::Scratch(Index bytes) : data(::operator new(std::size_t(bytes), kCacheLine)) {}
 Scratch::~Scratch() { ::operator delete(data, kCacheLine); }
+
+void fail_assertion(const char* file, int line, const char* condition) {
+    std::fprintf(stderr, "%s:%d: blocktensor kernel: assertion failed: %s\n", file, line, condition);
+    std::abort();
+}
 
 }  // namespace bt

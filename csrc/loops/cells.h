@@ -11,6 +11,10 @@ namespace {
 // Elements per turn of a dot loop.
 constexpr int kStep = 8 * kLanes > 64 ? 8 * kLanes : 64;
 
+// The room that `Cells::per_cell` needs after one value per cell. One vector of zeros covers all cells of padding.
+constexpr int kCellSlack = kSpreadSlack;
+static_assert(kCellSlack >= kVectorSlack && kStep / 16 <= kLanes);
+
 // A scale that can take a weight to Inf overflows when multiplied by this, and sends its row to the exact path.
 constexpr float kOverflowProbe = 0x1p16f;
 
@@ -45,8 +49,9 @@ class Cells {
         return row_start + shift >= 0 && row_start + shift + bytes <= op_.codes_end - op_.codes.data;
     }
 
-    // `count` padded activations from `first`. May write a vector too many.
-    BT_INLINE void activations(Index m, Index first, Index count, float* out) const {
+    // Loads `count` padded activations of row m, from padded position `first`.
+    BT_INLINE void activations(Index m, Index first, Index count, Bounded<float> out) const {
+        BT_ASSERT_ROOM(out, count + kVectorSlack);
         const Index begin = max<Index>(lead - first, 0);
         const Index end = max(min(count, lead + p_.k - first), begin);
         if (begin < end) load_activations(p_, m, first + begin - lead, end - begin, out + begin);
@@ -57,8 +62,10 @@ class Cells {
     // A per-block part along `axis` for each cell of `count` padded elements, through `load_blocks(first, count, out)`.
     // Cells beyond the row get zeros.
     template <int Cell, class Load>
-    BT_INLINE void per_cell(const Axis& axis, Index first, Index count, float* out, Load load_blocks) const {
+    BT_INLINE void per_cell(const Axis& axis, Index first, Index count, Bounded<float> out, Load load_blocks) const {
         const Index cells = divide_up(min(count, lead + p_.k - first), Cell);
+        BT_ASSERT(0 < cells && count / Cell - cells <= kLanes);
+        BT_ASSERT_ROOM(out, count / Cell + kCellSlack);
         if (axis.blocks == 1) {
             load_blocks(0, 1, out);
             const Floats value = splat(*out);
@@ -82,15 +89,16 @@ class Cells {
     }
 
     template <int Cell>
-    BT_INLINE void scales(const Operand& op, const Row& row, Index first, Index count, float* out) const {
-        per_cell<Cell>(op.grid[op.rank - 1], first, count, out,
-                       [&](Index block, Index blocks, float* to) { load_scales(op, row, 0, block, blocks, to); });
+    BT_INLINE void scales(const Operand& op, const Row& row, Index first, Index count, Bounded<float> out) const {
+        per_cell<Cell>(op.grid[op.rank - 1], first, count, out, [&](Index block, Index blocks, Bounded<float> to) {
+            load_scales(op, row, 0, block, blocks, to);
+        });
     }
 
     // The weight's zero points or offsets.
     template <int Cell>
-    BT_INLINE void extras(const Row& row, Index first, Index count, float* out) const {
-        per_cell<Cell>(axis_, first, count, out, [&](Index block, Index blocks, float* to) {
+    BT_INLINE void extras(const Row& row, Index first, Index count, Bounded<float> out) const {
+        per_cell<Cell>(axis_, first, count, out, [&](Index block, Index blocks, Bounded<float> to) {
             load_part(op_, row.offset ? op_.offset : op_.zero_point, row.offset ? row.offset : row.zero_point, block,
                       blocks, to);
         });
@@ -107,7 +115,8 @@ class Cells {
 };
 
 // code * scale + offset is (code - zero_point) * scale, with a zero point that is no integer.
-BT_INLINE void offsets_to_zero_points(const float* scales, float* extras, Index cells) {
+BT_INLINE void offsets_to_zero_points(const float* scales, Bounded<float> extras, Index cells) {
+    BT_ASSERT_ROOM(extras, round_up(cells, kLanes));
     for (Index c = 0; c < cells; c += kLanes) {
         const Floats offset = load<Floats>(extras + c);
         store(extras + c, offset == 0 ? offset : -offset / load<Floats>(scales + c));
@@ -119,6 +128,7 @@ BT_INLINE void offsets_to_zero_points(const float* scales, float* extras, Index 
 template <class Activations>
 __attribute__((noinline)) void exact_dot(const Decoder& decode, const Row& row, Index k, Index rows,
                                          Activations activations, float* sums, Index stride) {
+    BT_ASSERT(rows <= kMaxBatch);
     double totals[kMaxBatch];
     for (Index m = 0; m < rows; ++m) totals[m] = 0;
     Buffer<float> w;
@@ -142,6 +152,7 @@ __attribute__((noinline)) void exact_dot(const Decoder& decode, const Row& row, 
 
 // For `count` outputs from n, whose sums for each activation row lie `stride` apart, in whole vectors.
 inline void redo_what_is_not_finite(const Product& p, Index n, Index count, float* sums, Index stride) {
+    BT_ASSERT(round_up(count, kLanes) <= stride);
     for (Index first = 0; first < count; first += kLanes) {
         Floats probe{};
         for (Index m = 0; m < p.m; ++m) probe += load<Floats>(sums + m * stride + first) * 0;
@@ -149,7 +160,8 @@ inline void redo_what_is_not_finite(const Product& p, Index n, Index count, floa
         Buffer<float> x;
         const Decoder decode(*p.weight);
         const auto activations = [&](Index m, Index k, Index length) -> const float* {
-            return load_activations(p, m, k, length, x), x;
+            load_activations(p, m, k, length, x);
+            return x;
         };
         for (Index i = first; i < min(first + kLanes, count); ++i) {
             if (probe[i - first] != 0)

@@ -8,6 +8,7 @@ namespace {
 
 // Codes decoded at a time. They always fill whole bytes.
 constexpr int kPair = 2 * kLanes;
+static_assert(kPair % 8 == 0 && kPair <= kPairSlack && kPair <= Unpacker::kReach);
 
 // The bytes that an Unpacker reads beyond the codes that it decodes.
 BT_INLINE Index reach_beyond(int bits) { return max(Unpacker::kReach - kPair * bits / 8, 0); }
@@ -65,8 +66,10 @@ class Decoder {
             readers_[first_bit] = CodeReader(op.element, first_bit);
     }
 
-    // Up to kChunk values of a row. May write a few vectors past out[count - 1].
-    void operator()(const Row& row, Index first, Index count, float* out) const {
+    // Decodes up to kChunk values of a row, from column `first`.
+    void operator()(const Row& row, Index first, Index count, Bounded<float> out) const {
+        BT_ASSERT(count <= kChunk);
+        BT_ASSERT_ROOM(out, count + kPairSlack);
         auto write = [out](Index i, Floats low, Floats high) {
             store(out + i, low);
             store(out + i + kLanes, high);
@@ -192,6 +195,7 @@ class Decoder {
             read(codes, i);
         }
         for (; i < count; i += kPair, codes += step) {
+            BT_ASSERT(0 < end - codes && end - codes < Unpacker::kReach);
             Byte staged[Unpacker::kReach] = {};
             __builtin_memcpy(staged, codes, std::size_t(end - codes));
             read(staged, i);

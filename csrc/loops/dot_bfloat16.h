@@ -26,6 +26,7 @@ class Bfloat16Dot {
           reader_(op_.element, 0),
           steps_(cells.width / 32),
           packed_(p.m * steps_ * Index(sizeof(Ints))) {
+        BT_ASSERT(p.m <= kMaxDotBatch);
         // Each run of rows is stored [step][row].
         in_runs<kBatch>(p.m, [&](Index first, int rows) {
             for (Index m = 0; m < rows; ++m) {
@@ -53,14 +54,14 @@ class Bfloat16Dot {
         for_each_task(pool_, divide_up(p_.n, kTaskRows), [&](Index task, int) {
             const Index first = task * kTaskRows;
             const Index count = min(kTaskRows, p_.n - first);
-            float sums[kMaxDotBatch][kTaskRows + kLanes];
+            float sums[kMaxDotBatch][kSumsStride];
             __builtin_memset(sums, 0, std::size_t(p_.m) * sizeof sums[0]);
             for (Index i = 0; i < count; i += kRows) multiply(first + i, &sums[0][i]);
             for (Index m = 0; m < p_.m; ++m) {
                 if (!are_all_below(sums[m], count, least_sure_results_[m])) continue;
                 for (Index i = 0; i < count; ++i) sums[m][i] = kNan;  // and so they are done exactly
             }
-            redo_what_is_not_finite(p_, first, count, sums[0], kTaskRows + kLanes);
+            redo_what_is_not_finite(p_, first, count, sums[0], kSumsStride);
             for (Index m = 0; m < p_.m; ++m) finish(p_, m, first, count, sums[m]);
         });
         return true;
@@ -70,7 +71,10 @@ class Bfloat16Dot {
     static constexpr int kRows = 3;
     static constexpr int kBatch = 8;
     static constexpr Index kTaskRows = 16 * kRows;
+    static constexpr Index kSumsStride = kTaskRows + kVectorSlack;
     static constexpr Index kSpan = 8192;
+    static_assert(kSpan / Cell + kCellSlack <= Buffer<float>::kSize);
+    static_assert(!kIsa.has_bfloat16_dot || (kPair == 32 && kRows * kBatch <= kPair), "written for 512-bit vectors");
 
     // The order in which `spread_nibbles` gives codes.
     struct ByNibble {
@@ -102,7 +106,7 @@ class Bfloat16Dot {
                 if constexpr (HasExtra) cells_.extras<Cell>(row, first, count, rows.extras[r]);
             }
             in_runs<kBatch>(p_.m, [&](Index m, auto batch) {
-                accumulate<batch>(rows, packed(m) + first / 32 * batch, count / 32, sums + m * (kTaskRows + kLanes));
+                accumulate<batch>(rows, packed(m) + first / 32 * batch, count / 32, sums + m * (kSumsStride));
             });
         }
     }
@@ -166,7 +170,7 @@ class Bfloat16Dot {
         for (int i = 0; i < kRows * Batch; i += kLanes)
             store(folded + i, fold_each(lanes + i, [](Floats a, Floats b) { return a + b; }));
         for (int m = 0; m < Batch; ++m) {
-            for (int r = 0; r < kRows; ++r) sums[m * (kTaskRows + kLanes) + r] += folded[m * kRows + r];
+            for (int r = 0; r < kRows; ++r) sums[m * (kSumsStride) + r] += folded[m * kRows + r];
         }
     }
 

@@ -23,6 +23,7 @@ class FloatActivations {
                 : p.m > 2 ? 4
                           : p.m),
           memory_(rows_ * cells.width * Index(sizeof(float))) {
+        BT_ASSERT(p.m <= kMaxFloatBatch && cells.width % kRun == 0);
         for (Index m = 0; m < rows_; ++m) {
             for (Index first = 0; first < cells.width; first += kChunk) {
                 Buffer<float> x;
@@ -74,7 +75,8 @@ class FloatActivations {
 };
 
 // A scale that takes a weight to Inf comes out as Inf.
-BT_INLINE void multiply_scales(float* scales, Index cells, float factor) {
+BT_INLINE void multiply_scales(Bounded<float> scales, Index cells, float factor) {
+    BT_ASSERT_ROOM(scales, round_up(cells, kLanes));
     for (Index c = 0; c < cells; c += kLanes)
         store(scales + c, load<Floats>(scales + c) * kOverflowProbe * (factor / kOverflowProbe));
 }
@@ -96,7 +98,7 @@ class FloatDot {
     // Bytes read beyond the codes that are used.
     Index reach() const { return reach_beyond(bits_); }
 
-    BT_INLINE void prepare(float* scales, float*, Index cells) const {
+    BT_INLINE void prepare(Bounded<float> scales, Bounded<float>, Index cells) const {
         multiply_scales(scales, cells, Kind == Codes::floats ? reader_.unit[0] : 1);
     }
 
@@ -166,7 +168,7 @@ class Float8Dot {
     Index reach() const { return 0; }
 
     // The exact path takes over if this thread reads subnormals as zero.
-    BT_INLINE void prepare(float* scales, float*, Index cells) const {
+    BT_INLINE void prepare(Bounded<float> scales, Bounded<float>, Index cells) const {
         static const volatile float subnormal = 0x1p-130f;
         multiply_scales(scales, cells, subnormal == 0 ? kNan : factor_);
     }

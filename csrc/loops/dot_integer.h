@@ -21,6 +21,7 @@ class IntegerDot {
     static constexpr int kCell = Cell;
     static constexpr int kTurn = kLanes * kPerLane;
     static constexpr int kPerAddition = kTurn;
+    static_assert(kChunk % kTurn == 0, "`pack` rounds a chunk up to whole steps");
 
     IntegerDot(const Pool& pool, const Product& p, const Cells& cells)
         : rows_(p.m),
@@ -40,7 +41,7 @@ class IntegerDot {
 
     Index reach() const { return 0; }
 
-    BT_INLINE void prepare(float* scales, float* extras, Index cells) const {
+    BT_INLINE void prepare(Bounded<float> scales, Bounded<float> extras, Index cells) const {
         if (has_offset_) offsets_to_zero_points(scales, extras, cells);
     }
 

@@ -13,7 +13,9 @@ struct Choice {
     Floats extra;   // the zero point or the offset
 };
 
+// The number of values that are encoded at a time. Their codes fill one vector of bytes.
 constexpr int kEncoded = 4 * kLanes;
+static_assert(kChunk % kEncoded == 0, "`Encoder::encode` rounds a chunk up to a multiple of this");
 
 struct Encoder {
     Element element;
@@ -179,7 +181,7 @@ struct ThreeOfFour {
     static constexpr int of(int i) { return i + i / 3; }
 };
 
-// Packs `count` codes into a row from place `first`, and leaves all other bits. May read a few vectors too many.
+// Packs `count` codes, one per byte, into a row from position `first`. It leaves all other bits of the row as they are.
 inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Index first) {
     auto put = [&](Index i) {
         const Index position = (first + i) * bits;

@@ -11,7 +11,9 @@ constexpr Index kMaxBatch = 512;
 
 // Alpha, beta and the bias in float32, then one rounding to the output's type.
 // `sums` are up to kChunk results of row m from column n, in a Buffer or with as much room. They are overwritten.
-inline void finish(const Product& p, Index m, Index n, Index count, float* sums) {
+inline void finish(const Product& p, Index m, Index n, Index count, Bounded<float> sums) {
+    BT_ASSERT(count <= kChunk);
+    BT_ASSERT_ROOM(sums, round_up(count, kLanes));
     m += p.first_row;
     if (p.alpha != 1) {
         for (Index i = 0; i < count; i += kLanes) store(sums + i, load<Floats>(sums + i) * p.alpha);
@@ -45,8 +47,9 @@ void for_each_row_task(const Pool& pool, const Product& p, const Body& body) {
     });
 }
 
-// May write up to a whole vector past out[count - 1].
-BT_INLINE void load_activations(const Product& p, Index m, Index k, Index count, float* out) {
+// Loads `count` activations of row m, from column k, as float32. Writes whole vectors.
+BT_INLINE void load_activations(const Product& p, Index m, Index k, Index count, Bounded<float> out) {
+    BT_ASSERT_ROOM(out, round_up(count, kLanes));
     m += p.first_row;
     if (p.quantized_x) return decode_activations(*p.quantized_x, m, k, count, out);
     load_floats(p.x.type, p.x.data + m * p.x.stride[0] + k * p.x.stride[1], p.x.stride[1], count, out);

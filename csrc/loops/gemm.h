@@ -60,6 +60,7 @@ class Gemm {
     // Returns whether every result is written. Lanes that flush subnormals write none where that could matter, and
     // set `is_done` for the other tasks. A run with other lanes has the same tasks, and skips those that are done.
     bool run(bool* is_done = nullptr) {
+        BT_ASSERT(p_.m <= kMaxBatch);
         bool is_complete = true;
         for_each_row_task(pool_, p_, [&](Index m) {
             if (!pack(m)) __atomic_store_n(&is_complete, false, __ATOMIC_RELAXED);
@@ -83,15 +84,21 @@ class Gemm {
     static_assert((kRowsPerBlock + 1) * kVectors < kIsa.registers, "the micro-kernel must fit the registers");
     static constexpr Index kPanel = kVectors * kLanes;
     static constexpr Index kWidest = 512;  // outputs
-    static constexpr Index kDepth = 256;
-    static constexpr Index kRowBytes = 4 * kDepth + 64;  // in lanes; rows stay out of each other's cache sets
+    static constexpr Index kDepth = 256;   // lanes along k in a tile
+    // Rows that lie a power of two apart would compete for the same cache sets, so each is a cache line longer.
+    static constexpr Index kRowPadding = 64;
+    static constexpr Index kRowBytes = 4 * kDepth + kRowPadding;
+    static_assert(kDepth / 2 % kPair == 0, "`put` rounds a row up to whole pairs of vectors");
+    static_assert(kDepth * kValues <= kChunk && kWidest <= kChunk && kWidest % kPanel == 0);
 
     Byte* packed(Index chunk, Index m) const {
         return static_cast<Byte*>(packed_.data) + (chunk * p_.m + m) * kRowBytes;
     }
 
     // `count` floats as lanes, with zeros up to a whole pair of vectors.
-    static BT_INLINE void put(float* values, Index count, Byte* to) {
+    static BT_INLINE void put(Bounded<float> values, Index count, Byte* to) {
+        BT_ASSERT_ROOM(values, count + kPairSlack);
+        BT_ASSERT(round_up(count, kPair) * 4 / kValues <= kRowBytes);
         store(values + count, Floats{});
         store(values + count + kLanes, Floats{});
         for (Index i = 0; i < count; i += kPair)
@@ -133,7 +140,7 @@ class Gemm {
         for (Index m = 0; Lanes::kFlushesSubnormals && m < p_.m; ++m) {
             if (are_all_below(sums + m * width_, width, least_sure_results_[m])) return false;
         }
-        for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, sums + m * width_);
+        for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, bounded(sums + m * width_, width_));
         return true;
     }
 

@@ -24,6 +24,7 @@ class IntegerGemm {
 
     // False, with nothing written, if integers cannot carry the activations.
     bool run() const {
+        BT_ASSERT(p_.m <= kMaxBatch);
         bool is_accurate = true;
         for_each_row_task(pool_, p_, [&](Index m) {
             if (!pack(m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
@@ -43,6 +44,12 @@ class IntegerGemm {
     static constexpr Index kDepth = 512;
     static constexpr Index kCells = kDepth / Cell;
     static constexpr Index kSpan = 4096;  // elements whose scales are loaded together
+    // Room for a row's scales. Three cache lines of padding hold the slack, and make the stride no power of two.
+    static constexpr Index kPartsPadding = 48;
+    static constexpr Index kPartsStride = kSpan / Cell + kPartsPadding;
+    static_assert(kPartsPadding >= kCellSlack && kSpan / Cell % kLanes == 0);
+    static_assert(kDepth <= kChunk && kSpan % kDepth == 0 && kDepth / 4 % sizeof(Ints) == 0,
+                  "`decode` fills the tile from whole vectors of codes");
 
     // A cell of an activation row, with its bytes in the order in which codes come out of a lane.
     struct Record {
@@ -113,7 +120,7 @@ class IntegerGemm {
     void load_parts(Workspace& space, Index n, Index width, Index first, Index count) const {
         const float unit = Wide ? bytes_.unit : op_.element.lookup_step;
         for (Index v = 0; v < kVectors; ++v) {
-            alignas(64) float scales[kLanes][kSpan / Cell + 48], extras[kLanes][kSpan / Cell + 48];
+            alignas(64) float scales[kLanes][kPartsStride], extras[kLanes][kPartsStride];
             for (Index i = 0; i < kLanes; ++i) {
                 const Row row = Row::of_matrix(op_, n + min(v * kLanes + i, width - 1));
                 prefetch_scales(op_, n + kPanel + v * kLanes + i, first, count);

@@ -10,8 +10,11 @@ namespace {
 // The most elements in one set of totals.
 constexpr Index kMaxSpan = 8192;
 
+// The most bytes that a dot loop reads past the codes that it uses.
+constexpr Index kCodeSlack = Unpacker::kReach;
+
 // What a stream multiplies while it has no row.
-constexpr Byte kNoCodes[kMaxSpan + 64] = {};
+constexpr Byte kNoCodes[kMaxSpan + kCodeSlack] = {};
 
 template <class Dot>
 class Gemv {
@@ -24,9 +27,10 @@ class Gemv {
           width_(round_up(cells.width, Dot::kTurn)),
           reach_(width_ * op_.element.bits / 8 + dot.reach()),
           extras_(op_.offset.data ? op_.offset : op_.zero_point),
-          group_(has_flat_parts() ? max<Index>(256 / op_.grid[1].blocks, 1) : 1) {}
+          group_(has_flat_parts() ? max<Index>(kGroupCells / op_.grid[1].blocks, 1) : 1) {}
 
     void run(const Pool& pool) const {
+        BT_ASSERT(p_.m <= kMaxGemvBatch && dot_.reach() <= kCodeSlack);
         // Streams that lie a large power of two apart would compete for the same sets of the caches.
         const Index quarter = divide_up(p_.n, kStreams) | (p_.n > 1024);
         const Index per_task = min(round_up(divide_up(2 * kTaskElements, kStreams * width_ * p_.m), kLanes), kMaxRows);
@@ -52,7 +56,7 @@ class Gemv {
             }
             for (Stream& stream : streams) {
                 if (stream.count <= 0) break;
-                redo_what_is_not_finite(p_, stream.first, stream.count, stream.sums[0], kMaxRows + kLanes);
+                redo_what_is_not_finite(p_, stream.first, stream.count, stream.sums[0], kSumsStride);
                 for (Index m = 0; m < p_.m; ++m) finish(p_, m, stream.first, stream.count, stream.sums[m]);
             }
         });
@@ -62,9 +66,12 @@ class Gemv {
     // A longer chain of additions could round beyond the bound that the docs give.
     static constexpr Index kSpan = 128 * Dot::kPerAddition < kMaxSpan ? 128 * Dot::kPerAddition : kMaxSpan;
     static constexpr Index kMaxRows = 32;  // of a stream, in one task
+    static constexpr Index kSumsStride = kMaxRows + kVectorSlack;
+    static constexpr Index kGroupCells = 256;  // the most cells of several rows whose scales are loaded together
+    static_assert(kSpan % Dot::kTurn == 0 && kSpan / Dot::kCell + kCellSlack <= Buffer<float>::kSize);
 
     struct Stream {
-        float sums[kMaxGemvBatch][kMaxRows + kLanes];
+        float sums[kMaxGemvBatch][kSumsStride];
         Index first, count;  // rows
     };
 
@@ -132,6 +139,8 @@ class Gemv {
                 rows.codes[s] =
                     is_read[s] ? op_.codes.data + (start + cells_.shift + (k >> 3) * op_.element.bits) : kNoCodes;
             }
+            // The dot loops load the scales of a step as a whole vector.
+            BT_ASSERT(rows.first_cell + count / Dot::kCell + kVectorSlack <= Buffer<float>::kSize);
             Totals totals;
             dot_.template add<Single>(rows, totals);
             for (int s = 0; s < kStreams; ++s) {
@@ -158,17 +167,20 @@ void gemv(const Pool& pool, const Product& p, const Cells& cells, const Dot& dot
 // For grids that have no cells, and for activations with which the other loops could underflow.
 inline void exact_gemv(const Pool& pool, const Product& p) {
     const Decoder decode(*p.weight);
-    const Scratch memory((p.m * p.k + kLanes) * Index(sizeof(float)));
-    float* const x = static_cast<float*>(memory.data);
+    BT_ASSERT(p.m <= kMaxGemvBatch);
+    const Index size = p.m * p.k + kVectorSlack;
+    const Scratch memory(size * Index(sizeof(float)));
+    const Bounded<float> x = bounded(static_cast<float*>(memory.data), size);
     for (Index m = 0; m < p.m; ++m) load_activations(p, m, 0, p.k, x + m * p.k);
     const auto activations = [&](Index m, Index first, Index) { return x + m * p.k + first; };
     constexpr Index kRows = 32;
     for_each_task(pool, divide_up(p.n, kRows), [&](Index task, int) {
-        float sums[kMaxGemvBatch][kRows + kLanes];
+        float sums[kMaxGemvBatch][kRows + kVectorSlack];
         const Index first = task * kRows;
         const Index count = min(kRows, p.n - first);
         for (Index i = 0; i < count; ++i)
-            exact_dot(decode, Row::of_matrix(*p.weight, first + i), p.k, p.m, activations, sums[0] + i, kRows + kLanes);
+            exact_dot(decode, Row::of_matrix(*p.weight, first + i), p.k, p.m, activations, sums[0] + i,
+                      kRows + kVectorSlack);
         for (Index m = 0; m < p.m; ++m) finish(p, m, first, count, sums[m]);
     });
 }

@@ -57,7 +57,9 @@ class IntegerRow {
     IntegerRow(const Product& p, const Cells& cells, Index m) : p_(p), cells_(cells), m_(m) {}
 
     // Up to kChunk padded elements. Units come divided by kOverflowProbe, and may get a vector too many.
-    void convert(Index first, Index count, std::int16_t* values, float* units) {
+    void convert(Index first, Index count, std::int16_t* values, Bounded<float> units) {
+        BT_ASSERT(count <= kChunk && count % Cell == 0);
+        BT_ASSERT_ROOM(units, count / Cell + kCellSlack);
         p_.quantized_x ? from_codes(first, count, values, units) : from_floats(first, count, values, units);
     }
 
@@ -71,7 +73,7 @@ class IntegerRow {
     }
 
   private:
-    void from_codes(Index first, Index count, std::int16_t* values, float* units) {
+    void from_codes(Index first, Index count, std::int16_t* values, Bounded<float> units) {
         const Operand& x = *p_.quantized_x;
         const Row row(x, p_.first_row + m_);
         const Index begin = max<Index>(cells_.lead - first, 0);
@@ -89,7 +91,7 @@ class IntegerRow {
         }
     }
 
-    void from_floats(Index first, Index count, std::int16_t* values, float* units) {
+    void from_floats(Index first, Index count, std::int16_t* values, Bounded<float> units) {
         Buffer<float> x;
         cells_.activations(m_, first, count, x);
         for (Index c = 0; c < count / Cell; c += kLanes) {

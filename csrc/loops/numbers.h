@@ -1,20 +1,11 @@
 // Dense values and scales between memory and float32.
 #pragma once
 
+#include "buffers.h"
 #include "shuffles.h"
 
 namespace bt::BT_ISA {
 namespace {
-
-// Elements that a loop handles at a time, so that its buffers stay in the first-level cache.
-constexpr int kChunk = 1024;
-
-// A chunk, with room for whole vectors that run past its end.
-template <class T>
-struct alignas(64) Buffer {
-    T data[kChunk + 128];
-    BT_INLINE operator T*() { return data; }
-};
 
 constexpr float kNan = __builtin_nanf("");
 
@@ -107,8 +98,9 @@ BT_INLINE void store_vector(Byte* to, Floats values) {
     } else narrow<Byte>(to, truncate(values) & 0xFF);
 }
 
-// Reads exactly `count` numbers, `stride` bytes apart. May write up to a whole vector past out[count - 1].
-inline void load_floats(Number type, const Byte* from, Index stride, Index count, float* out) {
+// Converts exactly `count` numbers, `stride` bytes apart, to float32. Writes whole vectors.
+inline void load_floats(Number type, const Byte* from, Index stride, Index count, Bounded<float> out) {
+    BT_ASSERT_ROOM(out, round_up(count, kLanes));
     with_type(type, [&](auto tag) {
         if (stride == tag.size && count >= kLanes) {
             const Index last = count - kLanes;
@@ -127,8 +119,9 @@ inline void load_floats(Number type, const Byte* from, Index stride, Index count
     });
 }
 
-// Writes exactly `count` numbers. May read up to a whole vector past values[count - 1].
-inline void store_floats(Number type, Byte* to, Index stride, Index count, const float* values) {
+// Writes exactly `count` numbers, `stride` bytes apart. Reads whole vectors of `values`.
+inline void store_floats(Number type, Byte* to, Index stride, Index count, Bounded<const float> values) {
+    BT_ASSERT_ROOM(values, round_up(count, kLanes));
     with_type(type, [&](auto tag) {
         Index i = 0;
         if (stride == tag.size) {
@@ -155,8 +148,9 @@ BT_INLINE Floats round_to(Number type, Floats values) {
     return values;
 }
 
-// Repeats each value over its block: out[i] = values[(i + phase) / block]. May write a few vectors too many.
-inline void spread(const float* values, Index block, Index phase, Index count, float* out) {
+// Repeats each value over its block: out[i] = values[(i + phase) / block].
+inline void spread(const float* values, Index block, Index phase, Index count, Bounded<float> out) {
+    BT_ASSERT_ROOM(out, count + kSpreadSlack);
     if (phase == 0 && (block == 16 || block == 32)) {
         for (Index i = 0, shift = block == 16 ? 4 : 5; i < count; i += 16) {
             for (int j = 0; j < 16; j += kLanes) store(out + i + j, splat(values[i >> shift]));

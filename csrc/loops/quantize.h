@@ -44,6 +44,8 @@ class TileQuantizer {
     static constexpr int kMaxBlocks = 128;
     static constexpr int kSlots = kChunk / kLanes > kMaxBlocks ? kChunk / kLanes : kMaxBlocks;
 
+    static_assert(kSlots % kLanes == 0, "slots are reduced a whole vector at a time");
+
     static Index blocks_per_tile(const Axis& axis) {
         return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
     }
@@ -99,6 +101,7 @@ class TileQuantizer {
     friend class ScaleSearch<TileQuantizer>;
 
     void select(const Band& band, Index first_block, Index blocks, Index first_row, Index end_row) {
+        BT_ASSERT(blocks <= (is_elementwise() ? kSlots * kLanes : kSlots));
         band_ = &band;
         first_block_ = first_block;
         blocks_ = blocks;
@@ -165,6 +168,7 @@ class TileQuantizer {
 
     // A chunk as float32, readable in whole vectors from any element and in whole runs of kEncoded.
     BT_INLINE const float* fetch(const Row& row, Index first, Index count) {
+        BT_ASSERT(count + kVectorSlack <= staged_.kSize);
         const Byte* const from = row.dense + first * stride_;
         const bool in_whole_vectors = (axis_.block | axis_.phase) % kLanes == 0 && count % kEncoded == 0;
         if (values_.type == Number::float32 && in_whole_vectors) return reinterpret_cast<const float*>(from);
@@ -253,7 +257,7 @@ class TileQuantizer {
             store(extras_ + b, choice.extra);
         }
         if (search_.count) improve(amax, multiplier, divisor);
-        auto save = [&](const Array& part, Byte* to, const float* values) {
+        auto save = [&](const Array& part, Byte* to, Bounded<const float> values) {
             const Index stride = part.stride[op_.rank - 1];
             if (to) store_floats(part.type, to + first_block_ * stride, stride, blocks_, values);
         };
@@ -287,7 +291,7 @@ class TileQuantizer {
     }
 
     void encode() {
-        auto per_element = [&](const float* per_block, float* out) {
+        auto per_element = [&](const float* per_block, Bounded<float> out) {
             if (axis_.block == 1) return per_block;
             const Index phase = blocks_ > 1 && first_block_ == 0 ? axis_.phase : 0;
             spread(per_block, axis_.block, phase, min<Index>(end_ - begin_, kChunk), out);
@@ -298,6 +302,7 @@ class TileQuantizer {
             op_.zero_point.data || op_.offset.data ? per_element(extras_, spread_extras_) : nullptr;
         for_each_chunk([&](const Row& row, Index first, Index count) {
             const Byte* const next = row.dense + (first + end_ - begin_) * stride_;  // in the next tile
+            BT_ASSERT(round_up(count, kEncoded) <= kChunk);
             encoder_.encode(fetch(row, first, count), factors, extras, count, codes_, next, stride_);
             pack_codes(codes_, count, op_.element.bits, row.codes, op_.start + first);
         });

@@ -52,13 +52,15 @@ struct Row {
 };
 
 // `count` values of a per-block part, from block `first` of a row.
-BT_INLINE void load_part(const Operand& op, const Array& part, const Byte* row, Index first, Index count, float* out) {
+BT_INLINE void load_part(const Operand& op, const Array& part, const Byte* row, Index first, Index count,
+                         Bounded<float> out) {
     const Index stride = part.stride[op.rank - 1];
     load_floats(part.type, row + first * stride, stride, count, out);
 }
 
 // (scale * outer scale) / outer divisor, for blocks that lie in one outer block.
-BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index first, Index count, float* out) {
+BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index first, Index count,
+                           Bounded<float> out) {
     load_part(op, op.scale, row.scale, first, count, out);
     if (row.outer_scale) {
         const float factor = load<float>(row.outer_scale + outer * op.outer_scale.stride[op.rank - 1]);

@@ -145,6 +145,7 @@ class ScaleSearch {
         const auto join = [](Ints a, Ints b) { return Worst ? max(a, b) : a + b; };
         tile_.for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = tile_.fetch(row, first, count);
+            static_assert(kImportanceSlack >= kVectorSlack);
             const float* const importance = search_.importance + first;
             Ints slots[Tile::kSlots];
             tile_.for_each_slot(first, count, slots, [&](auto part) {

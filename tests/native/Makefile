@@ -6,7 +6,7 @@ ROUNDS ?= 400
 OUT := ../../build/native
 VPATH := ../../csrc ../../csrc/isa
 HEADERS := $(wildcard ../../csrc/*.h ../../csrc/*/*.h emulated/*.h)
-FLAGS := -std=c++17 -Og -ffp-contract=off -fwrapv -Wno-psabi
+FLAGS := -std=c++17 -Og -ffp-contract=off -fwrapv -Wno-psabi -DBT_DEBUG
 COMMON := check element runtime sets portable
 AVX2 := -mavx2 -mfma -mf16c
 SANITIZE := -g1 -fsanitize=address,undefined -fno-sanitize-recover=all

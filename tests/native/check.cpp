@@ -170,7 +170,7 @@ const char* try_one(const Kernels& kernels, bool has_bfloat16) {
     if (values.bytes) {
         const bool is_byte = size_of(format.scale) == 1;
         const Move moves[] = {{is_byte ? -1 : 0.9f, 0, false}, {1, is_byte ? 0.0f : 1, true}};
-        const std::vector<float> importance(columns + 64, 0.5f);
+        const std::vector<float> importance(columns + kImportanceSlack, 0.5f);
         const Search search{moves, below(3) ? 0 : 2, importance.data()};
         portable::kernels.quantize(kPlain, values.array, expected, format.rule, 0, search);
         kernels.quantize(pool, values.array, actual, format.rule, 0, search);
