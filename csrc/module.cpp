@@ -9,6 +9,7 @@
 
 #include "checked.h"
 #include "moves.h"
+#include "paths.h"
 #include "sets.h"
 
 namespace nb = nanobind;
@@ -251,5 +252,14 @@ NB_MODULE(_native, m) {
         std::vector<std::string> names;
         for (const auto& set : available_sets()) names.push_back(set.name);
         return names;
+    });
+
+    m.def("_take_path_counts", [] {
+        nb::dict counts;
+        for (int index = 0; index < kPaths; ++index) {
+            const PathCount path = take_path_count(index);
+            if (path.count) counts[path.name] = path.count;
+        }
+        return counts;
     });
 }

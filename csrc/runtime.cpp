@@ -1,12 +1,14 @@
-// Threads and memory for the kernels, compiled for the baseline instruction set.
+// Threads, memory and diagnostics for the kernels, compiled for the baseline instruction set.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <iterator>
 #include <new>
 
 #include "debug.h"
 #include "kernels.h"
+#include "paths.h"
 
 namespace bt {
 
@@ -35,6 +37,18 @@ constexpr std::align_val_t kCacheLine{64};
 
 Scratch::Scratch(Index bytes) : data(::operator new(std::size_t(bytes), kCacheLine)) {}
 Scratch::~Scratch() { ::operator delete(data, kCacheLine); }
+
+alignas(64) Index path_counts[kPaths];
+
+PathCount take_path_count(int index) {
+    static constexpr const char* kNames[] = {
+        "gemv_float",          "gemv_float8",    "gemv_integer",    "gemv_decoding",      "gemm_float32",
+        "gemm_bfloat16",       "gemm_integer",   "skinny_bfloat16", "recomputed_rows",    "dequantize",
+        "dequantize_buffered", "decode_general", "quantize_tiles",  "quantize_one_block", "scale_search",
+    };
+    static_assert(std::size(kNames) == kPaths);
+    return {kNames[index], __atomic_exchange_n(&path_counts[index], 0, __ATOMIC_RELAXED)};
+}
 
 void fail_assertion(const char* file, int line, const char* condition) {
     std::fprintf(stderr, "%s:%d: blocktensor kernel: assertion failed: %s\n", file, line, condition);

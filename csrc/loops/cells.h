@@ -164,8 +164,9 @@ inline void redo_what_is_not_finite(const Product& p, Index n, Index count, floa
             return x;
         };
         for (Index i = first; i < min(first + kLanes, count); ++i) {
-            if (probe[i - first] != 0)
-                exact_dot(decode, Row::of_matrix(*p.weight, n + i), p.k, p.m, activations, sums + i, stride);
+            if (probe[i - first] == 0) continue;
+            count_path(Path::recomputed_rows);
+            exact_dot(decode, Row::of_matrix(*p.weight, n + i), p.k, p.m, activations, sums + i, stride);
         }
     }
 }

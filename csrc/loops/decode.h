@@ -75,6 +75,7 @@ class Decoder {
             store(out + i + kLanes, high);
         };
         if (stream<true>(row, first, count, write)) return;
+        flag_path(Path::decode_general);
         const Axis& outer = op_.outer_grid[op_.rank - 1];
         while (count > 0) {
             const Index block = block_of(outer, first);

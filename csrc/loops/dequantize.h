@@ -28,6 +28,7 @@ void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Inde
                     store_vector<Type>(to + (at + kLanes) * Tag<Type>::size, high);
                 };
                 if (stride == Tag<Type>::size && decode.stream<true>(row, first, count, write)) continue;
+                flag_path(Path::dequantize_buffered);
                 decode(row, first, count, values);
                 store_floats(Type, to, stride, count, values);
             }
@@ -36,6 +37,7 @@ void dequantize_as(const Pool& pool, const Operand& op, const Index* index, Inde
 }
 
 inline void dequantize(const Pool& pool, const Operand& op, const Index* index, Index rows, const Array& out) {
+    count_path(Path::dequantize);
     if (out.type == Number::float32) dequantize_as<Number::float32>(pool, op, index, rows, out);
     else if (out.type == Number::bfloat16) dequantize_as<Number::bfloat16>(pool, op, index, rows, out);
     else dequantize_as<Number::float16>(pool, op, index, rows, out);

@@ -51,6 +51,7 @@ class Bfloat16Dot {
     // False, with nothing written, if some activations are subnormal. See Note [Underflow in bfloat16 products].
     bool run() const {
         if (has_subnormals_) return false;
+        count_path(Path::skinny_bfloat16);
         for_each_task(pool_, divide_up(p_.n, kTaskRows), [&](Index task, int) {
             const Index first = task * kTaskRows;
             const Index count = min(kTaskRows, p_.n - first);

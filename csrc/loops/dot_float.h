@@ -86,6 +86,7 @@ enum class Codes { floats, integers, zero_point, offset };
 template <Codes Kind, int Cell>
 class FloatDot {
   public:
+    static constexpr Path kPath = Path::gemv_float;
     static constexpr int kCell = Cell;
     static constexpr int kTurn = FloatActivations::kRun;
     static constexpr int kPerAddition = Cell;  // elements for each time that a total grows
@@ -150,6 +151,7 @@ class FloatDot {
 template <int ExponentBits, int Cell>
 class Float8Dot {
   public:
+    static constexpr Path kPath = Path::gemv_float8;
     static constexpr int kCell = Cell;
     static constexpr int kTurn = FloatActivations::kRun;
     static constexpr int kPerAddition = 4 * kLanes;

@@ -18,6 +18,7 @@ class IntegerDot {
     static constexpr int kVectors = Bits == 8 ? 8 : Cell / 4;  // of decoded weights
 
   public:
+    static constexpr Path kPath = Path::gemv_integer;
     static constexpr int kCell = Cell;
     static constexpr int kTurn = kLanes * kPerLane;
     static constexpr int kPerAddition = kTurn;

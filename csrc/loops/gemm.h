@@ -14,6 +14,7 @@ namespace {
 constexpr Index kRowsPerBlock = 6;
 
 struct Float32Lanes {
+    static constexpr Path kPath = Path::gemm_float32;
     static constexpr int kValues = 1;
     static constexpr bool kFlushesSubnormals = false;
 
@@ -26,6 +27,7 @@ struct Float32Lanes {
 };
 
 struct Bfloat16Lanes {
+    static constexpr Path kPath = Path::gemm_bfloat16;
     static constexpr int kValues = 2;
     static constexpr bool kFlushesSubnormals = true;  // see Note [Underflow in bfloat16 products]
 
@@ -66,6 +68,7 @@ class Gemm {
             if (!pack(m)) __atomic_store_n(&is_complete, false, __ATOMIC_RELAXED);
         });
         if (!is_complete) return false;
+        count_path(Lanes::kPath);
         for_each_task(pool_, tasks(), [&](Index task, int worker) {
             if (is_done && is_done[task]) return;
             Ints* const tile =

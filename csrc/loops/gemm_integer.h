@@ -30,6 +30,7 @@ class IntegerGemm {
             if (!pack(m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
         });
         if (!is_accurate) return false;
+        count_path(Path::gemm_integer);
         for_each_task(pool_, divide_up(p_.n, kPanel), [&](Index task, int worker) {
             multiply(static_cast<Workspace*>(workspaces_.data)[worker], task * kPanel,
                      min(kPanel, p_.n - task * kPanel));

@@ -161,11 +161,13 @@ class Gemv {
 
 template <class Dot>
 void gemv(const Pool& pool, const Product& p, const Cells& cells, const Dot& dot) {
+    count_path(Dot::kPath);
     Gemv<Dot>(p, cells, dot).run(pool);
 }
 
 // For grids that have no cells, and for activations with which the other loops could underflow.
 inline void exact_gemv(const Pool& pool, const Product& p) {
+    count_path(Path::gemv_decoding);
     const Decoder decode(*p.weight);
     BT_ASSERT(p.m <= kMaxGemvBatch);
     const Index size = p.m * p.k + kVectorSlack;

@@ -330,8 +330,10 @@ inline void quantize(const Pool& pool, const Array& values, const Operand& out, 
     const Index per_tile = TileQuantizer::blocks_per_tile(axis);
     Index bands = 1;
     for (int dim = 0; dim < out.rank - 1; ++dim) bands *= out.grid[dim].blocks;
-    if (bands == 1 && axis.blocks == 1 && out.rows > 1)
-        return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
+    const bool is_one_block = bands == 1 && axis.blocks == 1 && out.rows > 1;
+    count_path(is_one_block ? Path::quantize_one_block : Path::quantize_tiles);
+    if (search.count) count_path(Path::scale_search);
+    if (is_one_block) return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
     // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
     const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
     const Index per_piece = splits ? 32 * per_tile : axis.blocks;

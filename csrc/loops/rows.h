@@ -1,6 +1,7 @@
 // Finding a row of an operand, and handing work to threads.
 #pragma once
 
+#include "../paths.h"
 #include "numbers.h"
 
 namespace bt::BT_ISA {
@@ -14,6 +15,14 @@ void for_each_task(const Pool& pool, Index count, const Body& body) {
     run_tasks(
         pool, count, [](const void* context, Index i, int worker) { (*static_cast<const Body*>(context))(i, worker); },
         &body);
+}
+
+BT_INLINE void count_path(Path path) { __atomic_fetch_add(&path_counts[int(path)], 1, __ATOMIC_RELAXED); }
+
+// For paths inside loops, where threads that counted would contend for the cache line. This writes only once.
+BT_INLINE void flag_path(Path path) {
+    Index* const flag = &path_counts[int(path)];
+    if (!__atomic_load_n(flag, __ATOMIC_RELAXED)) __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
 }
 
 BT_INLINE Index block_of(const Axis& axis, Index i) {
