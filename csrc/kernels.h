@@ -1,5 +1,5 @@
-// What the bindings hand to the kernels. Plain data only: this header is compiled once per instruction set, and an
-// inline function here could be linked in its AVX form for every caller.
+// The arguments of the kernels. This header has plain data only: it is compiled once per instruction set, and an inline
+// function here could be linked in its AVX form for every caller.
 #pragma once
 
 #include <cstddef>
@@ -58,7 +58,7 @@ struct Operand {
     Element element;
     int rank;
     Index rows, columns;
-    Index start;  // places before the first code of each row
+    Index start;  // code positions before the first code of each row, for views that start inside a byte
     Axis grid[kMaxRank], outer_grid[kMaxRank];
     Array codes, scale, zero_point, offset, outer_scale, outer_divisor;
     const Byte* codes_end;  // everything from codes.data up to here may be read
@@ -67,7 +67,7 @@ struct Operand {
 // out[m, n] = alpha * sum over k of x[m, k] * weight[n, k], plus beta * bias[m, n].
 struct Product {
     const Operand* weight;
-    bool transposed;  // the operand's rows are k, not n
+    bool transposed;  // whether the weight's rows run along k instead of n
     Index m, n, k;
     Index first_row = 0;  // of x, out and bias
     Array x, out, bias;
@@ -79,13 +79,13 @@ struct Product {
 struct Move {
     float scale;     // added to a one-byte scale, or a factor for a float one
     float shift;     // for the zero point or the offset
-    bool from_best;  // whether this and the next ones start from the best so far
+    bool from_best;  // whether this trial and the following ones start from the best scale so far
 };
 
 // The search reads importance in whole vectors, so the array must have this many readable values after the last column.
 constexpr Index kImportanceSlack = kMaxLanes;
 
-// Improves on the scales of a published rule, if there are moves.
+// A search for better scales than those of the published rule. With no moves, there is no search.
 struct Search {
     const Move* moves = nullptr;
     Index count = 0;
@@ -97,7 +97,7 @@ using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (
 struct Pool {
     ParallelFor parallel_for;  // torch's; null runs everything on the calling thread
     int threads;
-    bool has_bfloat16;  // whether the processor multiplies pairs of bfloat16, faster than float32
+    bool has_bfloat16;  // whether the processor has bfloat16 dot products that are faster than float32
 };
 
 // Calls `task(context, i, worker)` for each i below `count`. `worker` is below `pool.threads`. Tasks must not throw.

@@ -118,7 +118,8 @@ void write_band(const Byte* rows, Index row_stride, Byte* tiles, Index tile_stri
 using Bytes = Byte __attribute__((vector_size(16)));
 using Words = std::uint16_t __attribute__((vector_size(16)));
 
-// Both nibble orders hold the same pairs of bytes, each pair with two of its nibbles swapped.
+// Converts between our order of nibbles and GGUF's. The same four nibbles share a pair of bytes in both orders, so this
+// is a shuffle of bytes and a swap of two nibbles in each pair.
 template <Index Half, bool ToRecords>
 Bytes reorder_nibbles(Bytes b) {
     if constexpr (ToRecords && Half == 16)

@@ -12,16 +12,19 @@ void copy_codes(const Pool& pool, const Operand& from, const Operand& to);
 void take_columns(const Pool& pool, const Array& from, const Array& to, Index rows, const Index* index, Index columns,
                   Index size);
 
-// Rows of `2 * across` items of `size` bytes, 32 rows to a band, into tiles of four faces of 16 items each.
+// Rearranges rows of `2 * across` items of `size` bytes into tiles. Each band of 32 rows gives `across` tiles, and a
+// tile has four faces of 16 items: upper left, upper right, lower left and lower right.
 void write_tiles(const Pool& pool, const Array& rows, const Array& tiles, Index bands, Index across, Index size);
 
-// Between `count` records of `head` bytes of scales and `width` bytes of codes, and the two apart. With `half`, which
-// is 8 or 16, byte j of each run of `half` code bytes in a record holds nibbles j and j + half.
+// GGUF stores `count` records, each with `head` bytes of scales and then `width` bytes of codes, whereas an Operand
+// keeps scales and codes apart. `half` is 0, 8 or 16. If it is not 0, byte j of each run of `half` code bytes in a
+// record holds nibbles j and j + half.
 struct Records {
     Byte *records, *scales, *codes;
     Index count, head, width, half;
 };
-// False, with nothing done, unless the sizes are those of Q8_0, Q4_0, MXFP4 or NVFP4.
+// Copies in either direction. Returns false, and does nothing, unless the sizes are those of Q8_0, Q4_0, MXFP4 or
+// NVFP4.
 bool move_records(const Pool& pool, const Records& r, bool to_records);
 
 }  // namespace bt

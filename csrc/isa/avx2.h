@@ -56,7 +56,7 @@ BT_INLINE Halves low_bytes_times(Halves pairs) {
 }
 
 struct Unpacker : ShuffledCodes {
-    static constexpr int kReach = 16;
+    static constexpr int kLoadBytes = 16;
 
     BT_INLINE Halves operator()(const Byte* from) const {
         return Halves(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(bytes))) * factors;

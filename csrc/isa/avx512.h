@@ -55,7 +55,7 @@ BT_INLINE Halves low_bytes_times(Halves pairs) {
 }
 
 struct Unpacker : ShuffledCodes {
-    static constexpr int kReach = 32;
+    static constexpr int kLoadBytes = 32;
 
     BT_INLINE Halves operator()(const Byte* from) const {
         return Halves(_mm512_permutexvar_epi8(__m512i(bytes), _mm512_castsi256_si512(load<__m256i>(from)))) * factors;

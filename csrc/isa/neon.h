@@ -49,7 +49,7 @@ BT_INLINE Halves low_bytes_times(Halves pairs) {
 }
 
 struct Unpacker : ShuffledCodes {
-    static constexpr int kReach = 8;
+    static constexpr int kLoadBytes = 8;
 
     BT_INLINE Halves operator()(const Byte* from) const {
         return Halves(vqtbl1q_u8(vcombine_u8(load<uint8x8_t>(from), vdup_n_u8(0)), uint8x16_t(bytes))) * factors;

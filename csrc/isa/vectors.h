@@ -24,6 +24,7 @@ using Bytes = std::uint8_t __attribute__((vector_size(4 * kLanes)));
 using Chars = std::int8_t __attribute__((vector_size(4 * kLanes)));
 using Longs = std::uint64_t __attribute__((vector_size(4 * kLanes)));
 
+// BT_INLINE forces inlining. The other macros go before a loop, and say how far to unroll it.
 #define BT_INLINE inline __attribute__((always_inline))
 #define BT_UNROLL _Pragma("GCC unroll 16")
 #define BT_UNROLL_2 _Pragma("GCC unroll 2")
@@ -58,7 +59,8 @@ BT_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values,
 BT_INLINE Ints truncate(Floats values) { return __builtin_convertvector(values, Ints); }
 BT_INLINE Floats abs(Floats values) { return Floats(Ints(values) & 0x7FFFFFFF); }
 
-// For an Unpacker with a byte shuffle, which fetches the two bytes that hold each code. A product then shifts it up.
+// The constants of an Unpacker that has a byte shuffle. The shuffle copies the two bytes that hold each code into its
+// 16-bit lane, and a multiplication by a power of two then shifts the code to the top.
 struct ShuffledCodes {
     Halves bytes, factors;
 

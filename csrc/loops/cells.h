@@ -1,22 +1,32 @@
-// How products cut the contracted dim of a weight: into cells of 16 or 32 elements, each inside one block.
-// Activations are padded with zeros at both ends so that cells start where blocks do: a cut block costs nothing.
+// How the matmul kernels divide k, the contracted dim.
+//
+// The inner loops want one scale for a fixed number of elements, but blocks come in many sizes, and a slice of a weight
+// can start or end inside one. So k is divided into cells: runs of 16 or 32 elements that each lie inside one block.
+// The activations are padded with zeros at both ends, so that cells start where blocks do and a partial block costs
+// nothing extra. For blocks of 64 and a phase of 40:
+//
+//   weight row            |-- block 0 --|--------- block 1 ---------|-- block 2 --|
+//   cells           |      cell 0       |   cell 1    |   cell 2    |     cell 3      | ...
+//   activations     |0 0 0|x x x x x x x x x x x x x x x x x x x x x x x x x x x x|0 0 0 0 0 0|
+//                   |<--->| left_padding
+//                   |<------------------------------ padded_k ------------------------------->|
+//
+// A block's zero point or offset, whichever the format has, is called its extra.
 #pragma once
 
 #include "decode.h"
 #include "epilogue.h"
+#include "fallback.h"
 
 namespace bt::BT_ISA {
 namespace {
 
-// Elements per turn of a dot loop.
-constexpr int kStep = 8 * kLanes > 64 ? 8 * kLanes : 64;
+// Rows are padded to a multiple of this many elements, which is at least one step of the float GEMV.
+constexpr int kPadMultiple = 8 * kLanes > 64 ? 8 * kLanes : 64;
 
 // The room that `Cells::per_cell` needs after one value per cell. One vector of zeros covers all cells of padding.
 constexpr int kCellSlack = kSpreadSlack;
-static_assert(kCellSlack >= kVectorSlack && kStep / 16 <= kLanes);
-
-// A scale that can take a weight to Inf overflows when multiplied by this, and sends its row to the exact path.
-constexpr float kOverflowProbe = 0x1p16f;
+static_assert(kCellSlack >= kVectorSlack && kPadMultiple / 16 <= kLanes);
 
 class Cells {
   public:
@@ -29,41 +39,44 @@ class Cells {
                 p.quantized_x && are_inside(p.quantized_x->grid[p.quantized_x->rank - 1], candidate, padding);
             if (aligns || candidate == size) {
                 size = candidate;
-                lead = padding;
+                left_padding = padding;
             }
             if ((fit_activations = aligns)) break;
         }
-        width = round_up(lead + p.k, kStep);
-        shift = (op_.start - lead) * op_.element.bits / 8;
-        fit_weight = are_inside(axis_, size, lead) && (op_.start - lead) * op_.element.bits % 8 == 0 &&
+        padded_k = round_up(left_padding + p.k, kPadMultiple);
+        code_offset = (op_.start - left_padding) * op_.element.bits / 8;
+        fit_weight = are_inside(axis_, size, left_padding) && (op_.start - left_padding) * op_.element.bits % 8 == 0 &&
                      op_.outer_grid[1].blocks == 1;
     }
 
-    int size;
-    Index lead, width;  // zeros before the activations, and their padded length
-    Index shift;        // bytes from the start of a row of codes to its first cell
-    bool fit_weight, fit_activations;
+    int size;              // elements in a cell
+    Index left_padding;    // zeros before the activations
+    Index padded_k;        // the length of a padded row
+    Index code_offset;     // bytes from the start of a row of codes to its first cell; may be negative
+    bool fit_weight;       // whether cells start on bytes and each has one scale; the kernels that use cells require it
+    bool fit_activations;  // whether the activations are quantized, and each cell also lies inside one of their blocks
 
-    // Padding reads the neighbouring rows' codes and multiplies them by zero. The buffer's ends have none.
+    // Under the padding, a kernel reads the codes of neighbouring rows and multiplies them by zero. Rows at the ends of
+    // the buffer have no such neighbours, so this says whether `bytes` can be read from a row's first cell.
     BT_INLINE bool can_read(Index row_start, Index bytes) const {
-        return row_start + shift >= 0 && row_start + shift + bytes <= op_.codes_end - op_.codes.data;
+        return row_start + code_offset >= 0 && row_start + code_offset + bytes <= op_.codes_end - op_.codes.data;
     }
 
     // Loads `count` padded activations of row m, from padded position `first`.
     BT_INLINE void activations(Index m, Index first, Index count, Bounded<float> out) const {
         BT_ASSERT_ROOM(out, count + kVectorSlack);
-        const Index begin = max<Index>(lead - first, 0);
-        const Index end = max(min(count, lead + p_.k - first), begin);
-        if (begin < end) load_activations(p_, m, first + begin - lead, end - begin, out + begin);
+        const Index begin = max<Index>(left_padding - first, 0);
+        const Index end = max(min(count, left_padding + p_.k - first), begin);
+        if (begin < end) load_activations(p_, m, first + begin - left_padding, end - begin, out + begin);
         for (Index i = 0; i < begin; ++i) out[i] = 0;
         for (Index i = end; i < count; ++i) out[i] = 0;
     }
 
-    // A per-block part along `axis` for each cell of `count` padded elements, through `load_blocks(first, count, out)`.
-    // Cells beyond the row get zeros.
+    // Gives each cell of `count` padded elements the value of its block along `axis`. `load_blocks(first, count, out)`
+    // loads the values of some blocks. Cells beyond the end of the row get zeros.
     template <int Cell, class Load>
     BT_INLINE void per_cell(const Axis& axis, Index first, Index count, Bounded<float> out, Load load_blocks) const {
-        const Index cells = divide_up(min(count, lead + p_.k - first), Cell);
+        const Index cells = divide_up(min(count, left_padding + p_.k - first), Cell);
         BT_ASSERT(0 < cells && count / Cell - cells <= kLanes);
         BT_ASSERT_ROOM(out, count / Cell + kCellSlack);
         if (axis.blocks == 1) {
@@ -72,8 +85,8 @@ class Cells {
             for (Index c = 0; c < cells; c += kLanes) store(out + c, value);
         } else if (axis.block == Cell) {
             load_blocks(first / Cell, cells, out);
-        } else if (axis.block == 4 * Cell && axis.phase < Cell &&
-                   first % (4 * Cell) == 0) {  // as groups of 128 are; it spares the divisions
+        } else if (axis.block == 4 * Cell && axis.phase < Cell && first % (4 * Cell) == 0) {
+            // Groups of 128 are common, and this case spares them the divisions below.
             Buffer<float> values;
             load_blocks(first / (4 * Cell), divide_up(cells, 4), values);
             spread(values, 4, 0, cells, out);
@@ -95,7 +108,7 @@ class Cells {
         });
     }
 
-    // The weight's zero points or offsets.
+    // Loads the weight's zero point or offset for each cell.
     template <int Cell>
     BT_INLINE void extras(const Row& row, Index first, Index count, Bounded<float> out) const {
         per_cell<Cell>(axis_, first, count, out, [&](Index block, Index blocks, Bounded<float> to) {
@@ -114,60 +127,12 @@ class Cells {
     const Axis axis_;
 };
 
-// code * scale + offset is (code - zero_point) * scale, with a zero point that is no integer.
+// Rewrites code * scale + offset as (code - zero_point) * scale, with a zero point that need not be an integer.
 BT_INLINE void offsets_to_zero_points(const float* scales, Bounded<float> extras, Index cells) {
     BT_ASSERT_ROOM(extras, round_up(cells, kLanes));
     for (Index c = 0; c < cells; c += kLanes) {
         const Floats offset = load<Floats>(extras + c);
         store(extras + c, offset == 0 ? offset : -offset / load<Floats>(scales + c));
-    }
-}
-
-// A row's products with the first `rows` activation rows, by decoding it. That suits every grid, and treats NaN and Inf
-// as a dense product does. `activations(m, first, count)` points to some of row m.
-template <class Activations>
-__attribute__((noinline)) void exact_dot(const Decoder& decode, const Row& row, Index k, Index rows,
-                                         Activations activations, float* sums, Index stride) {
-    BT_ASSERT(rows <= kMaxBatch);
-    double totals[kMaxBatch];
-    for (Index m = 0; m < rows; ++m) totals[m] = 0;
-    Buffer<float> w;
-    for (Index first = 0; first < k; first += kChunk) {
-        const Index count = min<Index>(kChunk, k - first);
-        decode(row, first, count, w);
-        for (Index m = 0; m < rows; ++m) {
-            const float* const x = activations(m, first, count);
-            Floats parts[4] = {};
-            Index i = 0;
-            for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-                for (int v = 0; v < 4; ++v)
-                    parts[v] = fma(load<Floats>(w + i + v * kLanes), load<Floats>(x + i + v * kLanes), parts[v]);
-            }
-            totals[m] += sum_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]));
-            for (; i < count; ++i) totals[m] += w[i] * x[i];
-        }
-    }
-    for (Index m = 0; m < rows; ++m) sums[m * stride] = float(totals[m]);
-}
-
-// For `count` outputs from n, whose sums for each activation row lie `stride` apart, in whole vectors.
-inline void redo_what_is_not_finite(const Product& p, Index n, Index count, float* sums, Index stride) {
-    BT_ASSERT(round_up(count, kLanes) <= stride);
-    for (Index first = 0; first < count; first += kLanes) {
-        Floats probe{};
-        for (Index m = 0; m < p.m; ++m) probe += load<Floats>(sums + m * stride + first) * 0;
-        if (sum_lanes(probe) == 0) continue;
-        Buffer<float> x;
-        const Decoder decode(*p.weight);
-        const auto activations = [&](Index m, Index k, Index length) -> const float* {
-            load_activations(p, m, k, length, x);
-            return x;
-        };
-        for (Index i = first; i < min(first + kLanes, count); ++i) {
-            if (probe[i - first] == 0) continue;
-            count_path(Path::recomputed_rows);
-            exact_dot(decode, Row::of_matrix(*p.weight, n + i), p.k, p.m, activations, sums + i, stride);
-        }
     }
 }
 

@@ -1,4 +1,14 @@
-// Codes to values, for every element type and grid.
+// Decodes codes to float32 values, for every element type and grid. Dequantization, the float GEMM and the decoding
+// fallback of matmul are built on it.
+//
+// One decoder serves all element types, with shifts and masks taken from the Element. It turns each code into a
+// float16, which the processor converts to float32. It produces a pair of vectors at a time, with lanes in the order of
+// the elements. For 4-bit codes and four lanes:
+//
+//   bytes in memory       [c1 c0] [c3 c2] [c5 c4] [c7 c6]       (the first code is in the low bits)
+//   Unpacker              | c0 | c1 | c2 | c3 | c4 | c5 | c6 | c7 |   a code at the top of each 16-bit lane
+//   shift and mask        | h0 | h1 | h2 | h3 | h4 | h5 | h6 | h7 |   float16
+//   convert and scale     low = v0 v1 v2 v3,  high = v4 v5 v6 v7      float32
 #pragma once
 
 #include "rows.h"
@@ -6,15 +16,15 @@
 namespace bt::BT_ISA {
 namespace {
 
-// Codes decoded at a time. They always fill whole bytes.
+// The number of codes that are decoded at a time. They always fill whole bytes.
 constexpr int kPair = 2 * kLanes;
-static_assert(kPair % 8 == 0 && kPair <= kPairSlack && kPair <= Unpacker::kReach);
+static_assert(kPair % 8 == 0 && kPair <= kPairSlack && kPair <= Unpacker::kLoadBytes);
 
 // The bytes that an Unpacker reads beyond the codes that it decodes.
-BT_INLINE Index reach_beyond(int bits) { return max(Unpacker::kReach - kPair * bits / 8, 0); }
+BT_INLINE Index unpacker_overread(int bits) { return max(Unpacker::kLoadBytes - kPair * bits / 8, 0); }
 
-// Every element type is decoded through float16: a small float by moving its fields into place, an integer as a
-// subnormal. What is left is one exact multiply-add.
+// Decodes elements, without their scales. A small float becomes a float16 when its fields are moved into place, and an
+// integer becomes the mantissa of a subnormal float16. One exact multiply-add then gives the element's value.
 struct CodeReader {
     Unpacker unpack;
     Halves mask, flip;
@@ -36,16 +46,17 @@ struct CodeReader {
     }
     CodeReader() = default;
 
-    // The values over `unit`, and for integers before `addend`.
+    // Converts a pair of vectors, but leaves out the multiplication by `unit` and the addition of `addend`.
     template <bool HasNanCode>
     BT_INLINE void raw(const Byte* codes, Floats* out) const {
         Halves half = fields(codes);
-        if constexpr (HasNanCode) half |= (half + 0x80) & 0x4000;  // only seven ones carry into the top exponent bit
+        // E4M3's NaN has all seven bits set. Only then does the addition carry into the top bit of the exponent.
+        if constexpr (HasNanCode) half |= (half + 0x80) & 0x4000;
         else half ^= flip;
         halves_to_floats(half, out);
     }
 
-    // As `raw`, for floats and magnitudes that have no code for NaN.
+    // A cheaper `raw` for float and sign-magnitude elements that have no code for NaN.
     BT_INLINE void finite_floats(const Byte* codes, Floats* out) const { halves_to_floats(fields(codes), out); }
 
     BT_INLINE Halves fields(const Byte* codes) const { return Halves(Shorts(unpack(codes)) >> shift) & mask; }
@@ -58,6 +69,7 @@ struct CodeReader {
     }
 };
 
+// Decodes rows of an operand, with their scales, zero points and offsets.
 class Decoder {
   public:
     explicit Decoder(const Operand& op) : op_(op) {
@@ -88,8 +100,9 @@ class Decoder {
         }
     }
 
-    // The usual case in one pass: `use(i, low, high)` gets each pair of vectors, straight from registers. Returns
-    // false, having done nothing, unless each vector lies in one block.
+    // The fast path, which needs no buffer for the values: `use(i, low, high)` receives each pair of vectors in
+    // registers. It returns false, and does nothing, unless `count` is a whole number of pairs and each vector lies in
+    // one block.
     template <bool Prefetch, class Use>
     BT_INLINE bool stream(const Row& row, Index first, Index count, Use use) const {
         const Axis& axis = op_.grid[op_.rank - 1];
@@ -129,6 +142,7 @@ class Decoder {
     }
 
   private:
+    // The general path, for any block size and phase. It expands each part to one value per element.
     template <bool HasNanCode>
     void decode(const Row& row, Index outer, Index first, Index count, float* out) const {
         const Axis& axis = op_.grid[op_.rank - 1];
@@ -153,7 +167,7 @@ class Decoder {
                 apply([](Floats value, Floats zero) { return value - zero; });
             }
             load_scales(op_, row, outer, block, blocks, per_block);
-            // In a block float, what lies above infinity under the top exponent is NaN.
+            // Under the top exponent of a block float, a value beyond infinity stands for NaN.
             const float top = op_.element.kind == Element::magnitude ? 0x1p127f : kNan;
             apply([top](Floats value, Floats scale) {
                 return ((scale == top) & (abs(value) > 2)) ? splat(kNan) : value * scale;
@@ -191,20 +205,21 @@ class Decoder {
         const Byte* codes = row.codes + position / 8;
         const Byte* end = op_.codes_end;
         Index i = 0;
-        for (; i < count && end - codes >= Unpacker::kReach; i += kPair, codes += step) {
+        for (; i < count && end - codes >= Unpacker::kLoadBytes; i += kPair, codes += step) {
             if constexpr (Prefetch) prefetch_ahead(codes);
             read(codes, i);
         }
+        // Near the end of the codes the Unpacker would read past the buffer, so it reads a copy.
         for (; i < count; i += kPair, codes += step) {
-            BT_ASSERT(0 < end - codes && end - codes < Unpacker::kReach);
-            Byte staged[Unpacker::kReach] = {};
+            BT_ASSERT(0 < end - codes && end - codes < Unpacker::kLoadBytes);
+            Byte staged[Unpacker::kLoadBytes] = {};
             __builtin_memcpy(staged, codes, std::size_t(end - codes));
             read(staged, i);
         }
     }
 
     const Operand& op_;
-    CodeReader readers_[8];  // by the bit at which the first code starts
+    CodeReader readers_[8];  // indexed by the bit of its byte at which the first code starts
 };
 
 }  // namespace

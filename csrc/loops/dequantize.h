@@ -1,4 +1,11 @@
-// Whole rows to a dense array.
+// Dequantizes rows of an operand into a dense array: out[r, c] = value of (index ? index[r] : r, c).
+//
+// Each row is cut into chunks, and a task takes a run of consecutive chunks. Lanes keep the order of the elements, as
+// decode.h shows. Values go from registers straight to the output if its elements are adjacent and `Decoder::stream`
+// accepts the chunk, and through a float32 buffer otherwise.
+//
+//   row 0   | chunk 0 | chunk 1 | 2 |       a chunk:  | low | high | low | high | ...
+//   row 1   | chunk 3 | chunk 4 | 5 |                   `-- a pair of vectors
 #pragma once
 
 #include "decode.h"

@@ -1,4 +1,13 @@
-// The scale rules, and values to codes. blocktensor/_kernels/rules.py is the definition, operation for operation.
+// The scale rules, and the encoding of values as codes. The Python reference backend's rules.py is the definition, and
+// this file follows it operation for operation, because the results must be equal bit for bit.
+//
+// `choose` works on vectors with one block per lane. `encode` works on vectors with one element per lane, in order, and
+// narrows four of them to one vector of bytes. `pack_codes` then removes the unused bits. For 4-bit codes and four
+// lanes:
+//
+//   values   | v0 v1 v2 v3 | v4 v5 v6 v7 | v8 ... v11 | v12 ... v15 |
+//   codes    | c0 c1 c2 c3 c4 c5 c6 c7 c8 ... c15 |                     one per byte
+//   packed   [c1 c0] [c3 c2] ... [c15 c14]                              the first code in the low bits
 #pragma once
 
 #include "numbers.h"
@@ -8,7 +17,7 @@ namespace {
 
 // What a rule chooses for a vector of blocks.
 struct Choice {
-    Floats scale;   // as store_vector takes it
+    Floats scale;   // in the form that store_vector takes: the byte itself for a one-byte type
     Floats factor;  // applied to each value; NaN for a block whose codes all stand for zero
     Floats extra;   // the zero point or the offset
 };
@@ -22,7 +31,7 @@ struct Encoder {
     Rule rule;
     int carry;
     Number scale_type;
-    bool is_searched;  // then the factor is the scale itself, and each code is the nearest under it
+    bool is_searched;  // if so, the factor is the scale itself, and each value gets the nearest code
 
     // `high` and `low` are the largest magnitudes among the positive and the negative values. `first_is_negative`
     // says which of them comes first, where they are equal.
@@ -81,12 +90,13 @@ struct Encoder {
     // Whether `choose` tells positive from negative values. If not, `high` may be the largest magnitude and `low` zero.
     bool needs_signs() const { return rule == Rule::asymmetric || rule == Rule::offset || rule == Rule::ggml_signed; }
 
-    // One code per byte, from values and their blocks' choices. Handles kEncoded at a time. `ahead` is memory to fetch
-    // meanwhile, at `ahead_step` bytes per element.
+    // Encodes values as one code per byte, given the factor and the extra of each. `count` is rounded up to a multiple
+    // of kEncoded. Meanwhile it prefetches `ahead_step` bytes per element from `ahead`.
     void encode(const float* values, const float* factors, const float* extras, Index count, Byte* codes,
                 const Byte* ahead, Index ahead_step) const {
-        // `scaled(x, factor, i)` has the sign of the code, and `whole(that, factor, i)` is an integer. Both are cut
-        // down to bytes for `finish`.
+        // The loop that all element types share. `scaled(x, factor, i)` returns a float with the sign of the code, and
+        // `whole(scaled, factor, i)` rounds it to an integer. Both are saturated to bytes, from which `finish` makes
+        // the codes.
         auto each = [=](auto scaled, auto whole, auto finish) {
             const Byte* next = ahead;
             for (Index first = 0; first < count; first += kEncoded, next += kEncoded * ahead_step) {
@@ -103,6 +113,7 @@ struct Encoder {
                 store(codes + first, finish(saturate_to_chars(wholes), saturate_to_chars(signs) < 0));
             }
         };
+        // Replaces NaN with zero.
         const auto number = [](Floats v) { return Floats(Ints(v) & (v == v)); };
         const auto times = [=](Floats x, Floats factor, Index) { return number(x * factor); };
         const auto over = [=](Floats x, Floats scale, Index) { return number(x / scale); };
@@ -138,7 +149,7 @@ struct Encoder {
             return is_searched ? each(clamped, whole, finish)
                                : each([](Floats x, Floats, Index) { return x; }, whole, finish);
         }
-        // Integers count from the middle code, so that they fit a signed byte.
+        // Integer codes are computed relative to the middle code, so that they fit a signed byte.
         const int centre = e.bias - sign;
         const auto finish = [=](Chars code, Chars) {
             return (Bytes(min(max(code, ~highest), highest)) + Bytes(sign_bit)) ^ Byte(e.flip);
@@ -218,7 +229,7 @@ inline void pack_codes(const Byte* codes, Index count, int bits, Byte* row, Inde
             __builtin_memcpy(to, &packed, kCodes / 4 * 3);
         }
     }
-    // Each store is 8 bytes wide, so the last codes of the row are left to `put`.
+    // This loop serves any width. Each store is 8 bytes wide, so the last codes of the row are left to `put`.
     for (; bits < 8 && i + kCodes + 64 / bits <= count; i += kCodes) {
         Longs v = load<Longs>(codes + i);
         v = (v & 0x00FF00FF00FF00FF) | (v & 0xFF00FF00FF00FF00) >> (8 - bits);

@@ -1,4 +1,4 @@
-// The first and the last step of a product: reading activations, and writing results.
+// The first and the last step of every matmul kernel: loading activations, and writing results.
 #pragma once
 
 #include "decode.h"
@@ -6,12 +6,12 @@
 namespace bt::BT_ISA {
 namespace {
 
-// The most activation rows that a loop takes at a time.
+// The most activation rows that a kernel takes at a time.
 constexpr Index kMaxBatch = 512;
 
-// Alpha, beta and the bias in float32, then one rounding to the output's type.
-// `sums` are up to kChunk results of row m from column n, in a Buffer or with as much room. They are overwritten.
-inline void finish(const Product& p, Index m, Index n, Index count, Bounded<float> sums) {
+// Writes `count` results of output row m, from column n. It applies alpha, beta and the bias in float32, and then
+// rounds once to the output's type. It overwrites `sums`.
+inline void write_results(const Product& p, Index m, Index n, Index count, Bounded<float> sums) {
     BT_ASSERT(count <= kChunk);
     BT_ASSERT_ROOM(sums, round_up(count, kLanes));
     m += p.first_row;
@@ -38,7 +38,7 @@ __attribute__((noinline)) inline void decode_activations(const Operand& x, Index
     }
 }
 
-// Calls `body(m)` for each activation row, on several threads if that pays.
+// Calls `body(m)` for each activation row, on several threads if there is enough work.
 template <class Body>
 void for_each_row_task(const Pool& pool, const Product& p, const Body& body) {
     const Index per_task = divide_up(kTaskElements / 4, p.k + 1);

@@ -1,6 +1,15 @@
-// Products with many activation rows, in either orientation. Weights are decoded into a tile whose vectors run along
-// the outputs, and activations are broadcast. A 32-bit lane holds one float32, or two bfloat16 that are adjacent in
-// depth.
+// The float GEMM, for many activation rows, any weight and either orientation of it.
+//
+// A task computes some outputs for the whole batch. For each chunk of k it decodes their weights into a tile that stays
+// in the cache, and all activation rows then reuse that tile. The tile's vectors run along the outputs, so the
+// micro-kernel broadcasts each activation and never has to add across lanes. A panel is the outputs that it covers:
+//
+//                      n ->   vector 0      vector 1
+//   tile      k = 0        | n0 n1 n2 n3 | n4 n5 n6 n7 |   times x[m, 0] in all lanes
+//             k = 1        | n0 n1 n2 n3 | n4 n5 n6 n7 |   times x[m, 1] in all lanes
+//                          |<--------- panel --------->|
+//
+// A 32-bit lane holds one float32, or the two bfloat16 values of k and k + 1.
 #pragma once
 
 #include "epilogue.h"
@@ -10,9 +19,11 @@
 namespace bt::BT_ISA {
 namespace {
 
-// Activation rows whose sums are in registers together.
+// The most activation rows in one call of the micro-kernel.
 constexpr Index kRowsPerBlock = 6;
 
+// What a lane of a tile holds. `put` stores a pair of vectors that run along k, `join` makes lanes from vectors that
+// run along the outputs at k and k + 1, and `add` is the multiply-add. kValues is the number of values in a lane.
 struct Float32Lanes {
     static constexpr Path kPath = Path::gemm_float32;
     static constexpr int kValues = 1;
@@ -29,7 +40,7 @@ struct Float32Lanes {
 struct Bfloat16Lanes {
     static constexpr Path kPath = Path::gemm_bfloat16;
     static constexpr int kValues = 2;
-    static constexpr bool kFlushesSubnormals = true;  // see Note [Underflow in bfloat16 products]
+    static constexpr bool kFlushesSubnormals = true;  // see Note [Underflow in bfloat16 matmuls]
 
     struct Alternating {
         static constexpr int of(int i) { return i / 2 + i % 2 * kLanes; }
@@ -59,8 +70,9 @@ class Gemm {
 
     Index tasks() const { return divide_up(p_.n, width_); }
 
-    // Returns whether every result is written. Lanes that flush subnormals write none where that could matter, and
-    // set `is_done` for the other tasks. A run with other lanes has the same tasks, and skips those that are done.
+    // Returns whether every result was written. With lanes that flush subnormals, a task writes nothing if that could
+    // have changed its results. The tasks that did write are marked in `is_done`. A Gemm with other lanes has the same
+    // tasks, and can be run on the same array to do the rest.
     bool run(bool* is_done = nullptr) {
         BT_ASSERT(p_.m <= kMaxBatch);
         bool is_complete = true;
@@ -98,7 +110,7 @@ class Gemm {
         return static_cast<Byte*>(packed_.data) + (chunk * p_.m + m) * kRowBytes;
     }
 
-    // `count` floats as lanes, with zeros up to a whole pair of vectors.
+    // Stores `count` floats as lanes, padded with zeros to a whole pair of vectors.
     static BT_INLINE void put(Bounded<float> values, Index count, Byte* to) {
         BT_ASSERT_ROOM(values, count + kPairSlack);
         BT_ASSERT(round_up(count, kPair) * 4 / kValues <= kRowBytes);
@@ -108,7 +120,7 @@ class Gemm {
             Lanes::put(to + i * 4 / kValues, load<Floats>(values + i), load<Floats>(values + i + kLanes));
     }
 
-    // False if the lanes would lose some activations.
+    // Packs activation row m. Returns false if the lanes would flush some of its values to zero.
     bool pack(Index m) {
         Buffer<float> x;
         Magnitudes magnitudes;
@@ -119,16 +131,17 @@ class Gemm {
             if constexpr (Lanes::kFlushesSubnormals) magnitudes.include(x, count);
         }
         if constexpr (!Lanes::kFlushesSubnormals) return true;
-        least_sure_results_[m] = magnitudes.least_sure_result(p_.k);
+        underflow_limits_[m] = magnitudes.underflow_limit(p_.k);
         return !magnitudes.has_any_below(kSmallestNormal);
     }
 
-    // False, with nothing written, if the results are so small that the lanes may have lost a part of them.
+    // Computes `width` outputs from n. Returns false, and writes nothing, if the results are so small that flushing may
+    // have lost a part of them.
     bool multiply(Ints* tile, float* sums, Index n, Index width) const {
         const Index panels = divide_up(width, kPanel);
-        const Index turns = divide_up(p_.k, kValues) * divide_up(p_.m, kRowsPerBlock);
-        Lookahead ahead =
-            p_.transposed || !turns ? Lookahead{std::uintptr_t(tile)} : Lookahead::after(op_, n, kPanel, turns);
+        const Index iterations = divide_up(p_.k, kValues) * divide_up(p_.m, kRowsPerBlock);
+        Lookahead ahead = p_.transposed || !iterations ? Lookahead{std::uintptr_t(tile)}
+                                                       : Lookahead::after(op_, n, kPanel, iterations);
         __builtin_memset(sums, 0, std::size_t(p_.m * width_) * sizeof(float));
         for (Index chunk = 0, k = 0; chunk < chunks_; ++chunk, k += depth_ * kValues) {
             const Index count = min(depth_ * kValues, p_.k - k);
@@ -141,13 +154,14 @@ class Gemm {
             }
         }
         for (Index m = 0; Lanes::kFlushesSubnormals && m < p_.m; ++m) {
-            if (are_all_below(sums + m * width_, width, least_sure_results_[m])) return false;
+            if (are_all_below(sums + m * width_, width, underflow_limits_[m])) return false;
         }
-        for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, bounded(sums + m * width_, width_));
+        for (Index m = 0; m < p_.m; ++m) write_results(p_, m, n, width, bounded(sums + m * width_, width_));
         return true;
     }
 
-    // The operand's rows are outputs: squares of lanes are transposed.
+    // Fills the tile from a weight whose rows are outputs. It decodes kLanes rows, and transposes them a square at a
+    // time.
     void decode_along(Ints* tile, Index n, Index width, Index k, Index count) const {
         alignas(64) Byte rows[kLanes][kRowBytes];
         for (Index v = 0; v < kVectors; ++v) {
@@ -175,7 +189,7 @@ class Gemm {
         }
     }
 
-    // The operand's rows run along the depth.
+    // Fills the tile from a transposed weight. Its rows run along the outputs, as the tile's vectors do.
     void decode_across(Ints* tile, Index n, Index width, Index k, Index count) const {
         constexpr Index kRowsAhead = 8;
         Buffer<float> values[kValues];
@@ -197,6 +211,7 @@ class Gemm {
         }
     }
 
+    // The micro-kernel: adds the products of `Rows` activation rows and one panel to `sums`.
     template <int Rows>
     __attribute__((noinline)) void accumulate(const Ints* w, const Byte* x, Index depth, float* sums,
                                               Lookahead& lookahead) const {
@@ -227,12 +242,13 @@ class Gemm {
     const Product& p_;
     const Operand& op_;
     const Decoder decode_;
-    const Index depth_, chunks_, width_;  // lanes per chunk of the depth, and outputs per task
+    const Index depth_, chunks_, width_;  // lanes per chunk of k, chunks of k, and outputs per task
     const Index workspace_bytes_;
     Scratch packed_, workspaces_;
-    float least_sure_results_[kMaxBatch];  // for each activation row, if the lanes flush subnormals
+    float underflow_limits_[kMaxBatch];  // for each activation row, if the lanes flush subnormals
 };
 
+// Runs the GEMM with lanes that flush subnormals, and again in float32 for any tasks that this leaves undone.
 template <class Lanes>
 void gemm_with_float32_fallback(const Pool& pool, const Product& p) {
     Gemm<Lanes> gemm(pool, p);

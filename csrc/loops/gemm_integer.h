@@ -1,6 +1,17 @@
-// Products of integer-valued weights with many rows of integer activations. Codes are transposed while they are still
-// packed, so that vectors run along the outputs. Each lane then holds four bytes of a row, which meet four broadcast
-// bytes of activations. 16-bit activations are two planes of bytes.
+// The integer GEMM, for many activation rows and integer-valued weights of 2, 4 or 8 bits. It needs a byte dot product.
+// integers.h describes its activations.
+//
+// As in gemm.h, a task decodes a panel of outputs into a tile whose vectors run along the outputs. Here the codes are
+// transposed while they are still packed, which takes fewer shuffles, and are then unpacked to bytes. Each 32-bit lane
+// holds four bytes of one weight row, and the micro-kernel multiplies them by four broadcast bytes of activations. For
+// 4-bit codes:
+//
+//               lane 0: row n    lane 1: row n + 1
+//   tile[0]   | k0 k2  k4  k6  | k0 k2  k4  k6  | ...   times x0 x2  x4  x6  in all lanes
+//   tile[1]   | k1 k3  k5  k7  | k1 k3  k5  k7  | ...   times x1 x3  x5  x7
+//   tile[2]   | k8 k10 k12 k14 | k8 k10 k12 k14 | ...   times x8 x10 x12 x14
+//
+// The sums are integers within a cell. At its end they are converted to float32 and scaled.
 #pragma once
 
 #include "integers.h"
@@ -9,7 +20,8 @@
 namespace bt::BT_ISA {
 namespace {
 
-template <int Cell, int Planes, bool Wide>
+// `Wide` is for 8-bit codes. Narrower ones go through the Element's lookup table.
+template <int Cell, int Limbs, bool Wide>
 class IntegerGemm {
   public:
     IntegerGemm(const Pool& pool, const Product& p, const Cells& cells)
@@ -19,10 +31,10 @@ class IntegerGemm {
           cells_(cells),
           bytes_(op_.element),
           has_extras_(op_.zero_point.data || op_.offset.data),
-          records_(divide_up(cells.width, kDepth) * p.m * kCells * Index(sizeof(Record))),
+          records_(divide_up(cells.padded_k, kDepth) * p.m * kCells * Index(sizeof(Record))),
           workspaces_(pool.threads * Index(sizeof(Workspace))) {}
 
-    // False, with nothing written, if integers cannot carry the activations.
+    // Returns false, and writes nothing, if integers do not represent the activations well enough.
     bool run() const {
         BT_ASSERT(p_.m <= kMaxBatch);
         bool is_accurate = true;
@@ -52,11 +64,11 @@ class IntegerGemm {
     static_assert(kDepth <= kChunk && kSpan % kDepth == 0 && kDepth / 4 % sizeof(Ints) == 0,
                   "`decode` fills the tile from whole vectors of codes");
 
-    // A cell of an activation row, with its bytes in the order in which codes come out of a lane.
+    // One cell of an activation row, with its bytes in the order of the tile.
     struct Record {
-        Byte planes[Planes][Cell];  // the low one first
+        Byte limbs[Limbs][Cell];  // the low one first
         float unit, sum;
-        int correction;  // for the bias of the weights' bytes
+        int correction;  // cancels the bias that the weights' bytes carry
     };
 
     struct alignas(64) Workspace {
@@ -73,22 +85,22 @@ class IntegerGemm {
         const int bias = Wide ? kIsa.byte_dot_bias + bytes_.bias : int(op_.element.lookup_bias);
         const Ints order = order_of_fields(op_.element.bits);
         IntegerRow<Cell> row(p_, cells_, m);
-        for (Index first = 0; first < cells_.width; first += kDepth) {
-            const Index count = min(kDepth, cells_.width - first);
+        for (Index first = 0; first < cells_.padded_k; first += kDepth) {
+            const Index count = min(kDepth, cells_.padded_k - first);
             Buffer<std::int16_t> values;
             Buffer<float> units;
-            Buffer<Byte> planes[Planes];
+            Buffer<Byte> limbs[Limbs];
             row.convert(first, count, values, units);
             for (Index i = 0; i < count; i += sizeof(Ints)) {
-                store(planes[0] + i, look_up(plane_of<false>(values + i), order));
-                if constexpr (Planes == 2) store(planes[1] + i, look_up(plane_of<true>(values + i), order));
+                store(limbs[0] + i, look_up(limbs_of<false>(values + i), order));
+                if constexpr (Limbs == 2) store(limbs[1] + i, look_up(limbs_of<true>(values + i), order));
             }
             Record* record = records(first, m);
             for (Index c = 0; c < count / Cell; ++c, ++record) {
                 int sum = 0;
                 for (int i = 0; i < Cell; ++i) sum += values[c * Cell + i];
-                for (int plane = 0; plane < Planes; ++plane)
-                    __builtin_memcpy(record->planes[plane], planes[plane] + c * Cell, Cell);
+                for (int limb = 0; limb < Limbs; ++limb)
+                    __builtin_memcpy(record->limbs[limb], limbs[limb] + c * Cell, Cell);
                 record->unit = units[c];
                 record->sum = float(sum);
                 record->correction = -bias * sum;
@@ -98,12 +110,12 @@ class IntegerGemm {
     }
 
     void multiply(Workspace& space, Index n, Index width) const {
-        Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.width / 8 * Planes * divide_up(p_.m, kRows));
+        Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.padded_k / 8 * Limbs * divide_up(p_.m, kRows));
         __builtin_memset(space.sums, 0, std::size_t(p_.m) * sizeof space.sums[0]);
-        for (Index first = 0; first < cells_.width; first += kDepth) {
-            const Index count = min(kDepth, cells_.width - first);
+        for (Index first = 0; first < cells_.padded_k; first += kDepth) {
+            const Index count = min(kDepth, cells_.padded_k - first);
             const Index cell = first % kSpan / Cell;
-            if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.width - first));
+            if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.padded_k - first));
             if constexpr (Wide) decode<8>(space, n, width, first, count);
             else
                 op_.element.bits == 4 ? decode<4>(space, n, width, first, count)
@@ -113,11 +125,11 @@ class IntegerGemm {
                 else accumulate<rows, false>(space, records(first, m), cell, count / Cell, m, ahead);
             });
         }
-        redo_what_is_not_finite(p_, n, width, space.sums[0], kPanel);
-        for (Index m = 0; m < p_.m; ++m) finish(p_, m, n, width, space.sums[m]);
+        recompute_non_finite(p_, n, width, space.sums[0], kPanel);
+        for (Index m = 0; m < p_.m; ++m) write_results(p_, m, n, width, space.sums[m]);
     }
 
-    // Scales times kOverflowProbe, and zero points, for each cell.
+    // Loads each cell's scales, times kOverflowProbe, and its negated zero points, as vectors along the outputs.
     void load_parts(Workspace& space, Index n, Index width, Index first, Index count) const {
         const float unit = Wide ? bytes_.unit : op_.element.lookup_step;
         for (Index v = 0; v < kVectors; ++v) {
@@ -139,6 +151,7 @@ class IntegerGemm {
         }
     }
 
+    // Fills the tile with `count` padded elements from `first`, of `width` weight rows from n.
     template <int Bits>
     __attribute__((noinline)) void decode(Workspace& space, Index n, Index width, Index first, Index count) const {
         constexpr int kPerByte = 8 / Bits;
@@ -151,8 +164,9 @@ class IntegerGemm {
         const bool is_magnitude = bytes_.is_magnitude;
         for (Index v = 0; v < kVectors; ++v) {
             for (Index byte = 0; byte < count / kPerByte; byte += kBytes) {
-                const Index start = (n + v * kLanes) * stride + cells_.shift + first / kPerByte + byte;
-                // Padding reads other rows' codes, which meet zeros. What lies outside the buffer is zero.
+                const Index start = (n + v * kLanes) * stride + cells_.code_offset + first / kPerByte + byte;
+                // Under the padding this reads other rows' codes, which are multiplied by zero. A square that reaches
+                // outside the buffer or the panel is copied first, and filled with zeros there.
                 alignas(64) Byte staged[kLanes][kBytes];
                 const bool is_inside =
                     start >= 0 && start + (kLanes - 1) * stride + kBytes <= size && (v + 1) * kLanes <= width;
@@ -182,6 +196,9 @@ class IntegerGemm {
         }
     }
 
+    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums. With two limbs it sums
+    // the
+    // high ones first, and shifts that sum up by a byte.
     template <int Rows, bool HasExtras>
     __attribute__((noinline)) void accumulate(Workspace& space, const Record* x, Index cell, Index cells, Index m,
                                               Lookahead& lookahead) const {
@@ -191,10 +208,10 @@ class IntegerGemm {
         for (const Index end = cell + cells; cell < end; ++cell, ++x, w += Cell / 4 * kVectors) {
             Ints dots[Rows][kVectors] = {};
             BT_UNROLL
-            for (int plane = Planes - 1; plane >= 0; --plane) {
+            for (int limb = Limbs - 1; limb >= 0; --limb) {
                 BT_UNROLL
                 for (int r = 0; r < Rows; ++r) {
-                    if (plane != 0) break;
+                    if (limb != 0) break;
                     BT_UNROLL
                     for (int v = 0; v < kVectors; ++v) dots[r][v] = (dots[r][v] << 8) + x[r * kCells].correction;
                 }
@@ -203,7 +220,7 @@ class IntegerGemm {
                     ahead();
                     BT_UNROLL
                     for (int r = 0; r < Rows; ++r) {
-                        const Byte* const bytes = x[r * kCells].planes[plane] + 4 * i;
+                        const Byte* const bytes = x[r * kCells].limbs[limb] + 4 * i;
                         const Ints a = splat(load<int>(bytes));
                         const Ints b = splat(load<int>(bytes + 4));
                         BT_UNROLL

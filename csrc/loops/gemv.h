@@ -1,19 +1,36 @@
-// Products that read each weight row once, as it lies in memory. Each quarter of the rows is a stream of turns.h.
+// The GEMV kernel, for one activation row or a few: out[m, n] = sum over k of x[m, k] * weight[n, k].
+//
+// Such a matmul is bound by memory, so the kernel reads each weight row once, as it lies in memory, and decodes it in
+// registers. Vector lanes run along k, and are added up at the end of a row. Each quarter of the weight's rows is one
+// of the streams that streams.h interleaves, and a task takes the same range of rows from each quarter:
+//
+//   weight rows   |     stream 0     |     stream 1     |     stream 2     |     stream 3     |
+//   task 0        |###               |###               |###               |###               |
+//   task 1        |   ###            |   ###            |   ###            |   ###            |
+//
+// The arithmetic is in a dot loop, which holds the packed activations: FloatDot, Float8Dot or IntegerDot. It provides
+//
+//   kCell, kStep                     the elements in a cell and in a step
+//   kPerAddition                     the elements for each float addition to a lane of a total
+//   kPath                            its counter
+//   overread()                       the bytes that it reads past the codes that it uses
+//   prepare(scales, extras, cells)   adjusts the scales and extras of some cells in place
+//   add<Single>(rows, totals)        computes the totals; `Single` says that there is one activation row
 #pragma once
 
 #include "cells.h"
-#include "turns.h"
+#include "streams.h"
 
 namespace bt::BT_ISA {
 namespace {
 
-// The most elements in one set of totals.
+// A long row is multiplied in spans of at most this many elements, each with totals of its own.
 constexpr Index kMaxSpan = 8192;
 
 // The most bytes that a dot loop reads past the codes that it uses.
-constexpr Index kCodeSlack = Unpacker::kReach;
+constexpr Index kCodeSlack = Unpacker::kLoadBytes;
 
-// What a stream multiplies while it has no row.
+// The four streams always advance together. One that has run out of rows, or cannot read its row, reads these zeros.
 constexpr Byte kNoCodes[kMaxSpan + kCodeSlack] = {};
 
 template <class Dot>
@@ -24,13 +41,13 @@ class Gemv {
           op_(*p.weight),
           cells_(cells),
           dot_(dot),
-          width_(round_up(cells.width, Dot::kTurn)),
-          reach_(width_ * op_.element.bits / 8 + dot.reach()),
+          width_(round_up(cells.padded_k, Dot::kStep)),
+          row_bytes_(width_ * op_.element.bits / 8 + dot.overread()),
           extras_(op_.offset.data ? op_.offset : op_.zero_point),
           group_(has_flat_parts() ? max<Index>(kGroupCells / op_.grid[1].blocks, 1) : 1) {}
 
     void run(const Pool& pool) const {
-        BT_ASSERT(p_.m <= kMaxGemvBatch && dot_.reach() <= kCodeSlack);
+        BT_ASSERT(p_.m <= kMaxGemvBatch && dot_.overread() <= kCodeSlack);
         // Streams that lie a large power of two apart would compete for the same sets of the caches.
         const Index quarter = divide_up(p_.n, kStreams) | (p_.n > 1024);
         const Index per_task = min(round_up(divide_up(2 * kTaskElements, kStreams * width_ * p_.m), kLanes), kMaxRows);
@@ -56,26 +73,27 @@ class Gemv {
             }
             for (Stream& stream : streams) {
                 if (stream.count <= 0) break;
-                redo_what_is_not_finite(p_, stream.first, stream.count, stream.sums[0], kSumsStride);
-                for (Index m = 0; m < p_.m; ++m) finish(p_, m, stream.first, stream.count, stream.sums[m]);
+                recompute_non_finite(p_, stream.first, stream.count, stream.sums[0], kSumsStride);
+                for (Index m = 0; m < p_.m; ++m) write_results(p_, m, stream.first, stream.count, stream.sums[m]);
             }
         });
     }
 
   private:
-    // A longer chain of additions could round beyond the bound that the docs give.
+    // A longer chain of additions could exceed the bound on rounding errors that docs/performance.md gives.
     static constexpr Index kSpan = 128 * Dot::kPerAddition < kMaxSpan ? 128 * Dot::kPerAddition : kMaxSpan;
     static constexpr Index kMaxRows = 32;  // of a stream, in one task
     static constexpr Index kSumsStride = kMaxRows + kVectorSlack;
     static constexpr Index kGroupCells = 256;  // the most cells of several rows whose scales are loaded together
-    static_assert(kSpan % Dot::kTurn == 0 && kSpan / Dot::kCell + kCellSlack <= Buffer<float>::kSize);
+    static_assert(kSpan % Dot::kStep == 0 && kSpan / Dot::kCell + kCellSlack <= Buffer<float>::kSize);
 
     struct Stream {
         float sums[kMaxGemvBatch][kSumsStride];
         Index first, count;  // rows
     };
 
-    // Whether the parts of several rows are one array with a value per cell, so that short rows can be loaded together.
+    // Whether the scales and extras of consecutive rows each form one array with a value per cell. If so, those of
+    // several short rows can be loaded together.
     bool has_flat_parts() const {
         const Axis& axis = op_.grid[1];
         const auto is_flat = [&](const Array& part) {
@@ -85,7 +103,7 @@ class Gemv {
                width_ <= kSpan && is_flat(op_.scale) && is_flat(extras_);
     }
 
-    // Scales and extras for `count` elements from k, of `rows` rows from n.
+    // Loads the scales and extras for `count` elements from k, of `rows` rows from n.
     BT_INLINE void load_parts(Parts& parts, Index n, Index rows, Index k, Index count) const {
         const Row row = Row::of_matrix(op_, n);
         const Byte* const extras = row.offset ? row.offset : row.zero_point;
@@ -98,7 +116,7 @@ class Gemv {
             cells_.scales<Dot::kCell>(op_, row, k, count, parts.scales);
             if (extras) cells_.extras<Dot::kCell>(row, k, count, parts.extras);
         } else {
-            // A row's padding gets the next row's scales, which meet zeros.
+            // A row's padding gets the next row's scales. That is harmless, because the activations there are zero.
             const Index blocks = rows * op_.grid[1].blocks;
             load_scales(op_, row, 0, 0, blocks, parts.scales);
             if (extras) load_part(op_, extras_, extras, 0, blocks, parts.extras);
@@ -109,13 +127,13 @@ class Gemv {
         dot_.prepare(parts.scales, parts.extras, cells);
     }
 
-    // Fetches a part of the `rows` rows that follow as many.
+    // Prefetches a part for the next group of `rows` rows.
     BT_INLINE void prefetch_rows(const Array& part, const Byte* row, Index rows) const {
         const Index bytes = min(rows * part.stride[0], rows * op_.grid[1].blocks * part.stride[1]);
         for (Index byte = 0; byte < bytes; byte += 64) prefetch_ahead(row, rows * part.stride[0] + byte);
     }
 
-    // `count` elements from k, of the rows of each stream from `first_row`.
+    // Multiplies `count` elements from k, in the rows of each stream from `first_row` to `end_row`.
     template <bool Single>
     __attribute__((noinline)) void multiply(Stream* streams, Index first_row, Index end_row, Index k,
                                             Index count) const {
@@ -128,23 +146,23 @@ class Gemv {
             const Index rows = min(end_row, streams[s].count) - first_row;
             if (rows < end_row - first_row) parts[s] = {};
             if (rows > 0) load_parts(parts[s], n, rows, k, count);
-            is_regular &= rows == end_row - first_row && cells_.can_read(n * stride, (rows - 1) * stride + reach_);
+            is_regular &= rows == end_row - first_row && cells_.can_read(n * stride, (rows - 1) * stride + row_bytes_);
         }
         Rows rows{{}, parts, 0, k, count, batch};
         for (Index i = first_row; i < end_row; ++i, rows.first_cell += op_.grid[1].blocks) {
             bool is_read[kStreams];
             for (int s = 0; s < kStreams; ++s) {
                 const Index start = (streams[s].first + i) * stride;
-                is_read[s] = is_regular || (i < streams[s].count && cells_.can_read(start, reach_));
+                is_read[s] = is_regular || (i < streams[s].count && cells_.can_read(start, row_bytes_));
                 rows.codes[s] =
-                    is_read[s] ? op_.codes.data + (start + cells_.shift + (k >> 3) * op_.element.bits) : kNoCodes;
+                    is_read[s] ? op_.codes.data + (start + cells_.code_offset + (k >> 3) * op_.element.bits) : kNoCodes;
             }
             // The dot loops load the scales of a step as a whole vector.
             BT_ASSERT(rows.first_cell + count / Dot::kCell + kVectorSlack <= Buffer<float>::kSize);
             Totals totals;
             dot_.template add<Single>(rows, totals);
             for (int s = 0; s < kStreams; ++s) {
-                // A row that could not be read is done exactly.
+                // NaN hands a row that could not be read to the fallback. See Note [Decoding fallback].
                 for (Index m = 0; m < batch; ++m) streams[s].sums[m][i] += is_read[s] ? sum_lanes(totals[s][m]) : kNan;
             }
         }
@@ -154,7 +172,7 @@ class Gemv {
     const Operand& op_;
     const Cells& cells_;
     const Dot& dot_;
-    const Index width_, reach_;  // of a padded row, in elements and in bytes
+    const Index width_, row_bytes_;  // the elements of a padded row, and the bytes that are read for it
     const Array& extras_;
     const Index group_;  // rows whose parts are loaded together
 };
@@ -165,8 +183,9 @@ void gemv(const Pool& pool, const Product& p, const Cells& cells, const Dot& dot
     Gemv<Dot>(p, cells, dot).run(pool);
 }
 
-// For grids that have no cells, and for activations with which the other loops could underflow.
-inline void exact_gemv(const Pool& pool, const Product& p) {
+// A GEMV that uses the decoding fallback for every row. It serves grids that cannot be divided into cells, and
+// activations with which the dot loops could underflow.
+inline void decoding_gemv(const Pool& pool, const Product& p) {
     count_path(Path::gemv_decoding);
     const Decoder decode(*p.weight);
     BT_ASSERT(p.m <= kMaxGemvBatch);
@@ -181,9 +200,9 @@ inline void exact_gemv(const Pool& pool, const Product& p) {
         const Index first = task * kRows;
         const Index count = min(kRows, p.n - first);
         for (Index i = 0; i < count; ++i)
-            exact_dot(decode, Row::of_matrix(*p.weight, first + i), p.k, p.m, activations, sums[0] + i,
-                      kRows + kVectorSlack);
-        for (Index m = 0; m < p.m; ++m) finish(p, m, first, count, sums[m]);
+            decoding_dot(decode, Row::of_matrix(*p.weight, first + i), p.k, p.m, activations, sums[0] + i,
+                         kRows + kVectorSlack);
+        for (Index m = 0; m < p.m; ++m) write_results(p, m, first, count, sums[m]);
     });
 }
 

@@ -1,5 +1,11 @@
-// Activations as integers under a float unit per cell: the codes of 8-bit ones as they are, and bfloat16 or float16
-// ones as 16-bit integers under a power of two.
+// What the integer GEMV and the integer GEMM share: converting activations to integers, and codes to bytes.
+//
+// An activation is represented as an integer times its cell's unit, which is a float. Activations that are quantized to
+// int8 keep their codes, and the unit is their scale. bfloat16 and float16 activations are rounded to 16-bit integers,
+// and the unit is a power of two.
+//
+// Byte dot products cannot take a 16-bit integer, so it is split into two signed bytes, called limbs, and multiplied
+// twice: integer = 256 * high limb + low limb. Activations in int8 have a single limb.
 #pragma once
 
 #include "cells.h"
@@ -9,7 +15,7 @@ namespace {
 
 BT_INLINE bool is_int8(const Element& e) { return e.flip == 0x80 && e.bias == 128; }
 
-// Per 32-bit lane, adds the products of 16-bit integers in `Count` pairs of vectors.
+// Adds to each 32-bit lane the products of its 16-bit integers in `Count` pairs of vectors.
 template <int Count>
 BT_INLINE Ints dot_short_vectors(Ints sum, const Ints* w, const Ints* x) {
     BT_UNROLL
@@ -38,34 +44,36 @@ BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
     }
 }
 
-// Whether the activations are 8-bit codes that integer products can take.
+// Whether the activations are int8 codes that the integer kernels can take as they are.
 inline bool has_byte_activations(const Product& p, const Cells& cells) {
     const Operand* const x = p.quantized_x;
     return x && cells.fit_activations && is_int8(x->element) && !x->zero_point.data;
 }
 
 inline bool has_integer_activations(const Product& p, const Cells& cells) {
-    // An offset is taken as a fractional zero point, which is not exact enough for a float32 result.
+    // The integer kernels treat an offset as a fractional zero point, which is not accurate enough for a float32
+    // result.
     if (p.weight->offset.data && p.out.type == Number::float32) return false;
     return p.quantized_x ? has_byte_activations(p, cells) : p.x.type != Number::float32;
 }
 
-// One activation row, a chunk at a time.
+// Converts one activation row to integers, a chunk at a time, and keeps track of the rounding error.
 template <int Cell>
 class IntegerRow {
   public:
     IntegerRow(const Product& p, const Cells& cells, Index m) : p_(p), cells_(cells), m_(m) {}
 
-    // Up to kChunk padded elements. Units come divided by kOverflowProbe, and may get a vector too many.
+    // Converts `count` elements from padded position `first`. The units come divided by kOverflowProbe.
     void convert(Index first, Index count, std::int16_t* values, Bounded<float> units) {
         BT_ASSERT(count <= kChunk && count % Cell == 0);
         BT_ASSERT_ROOM(units, count / Cell + kCellSlack);
         p_.quantized_x ? from_codes(first, count, values, units) : from_floats(first, count, values, units);
     }
 
-    // False if there was NaN, Inf or an extreme exponent, or if outliers drown the other values of their cells.
+    // Whether the integers represent the row well enough. They do not if it has NaN, Inf or an extreme exponent, or if
+    // outliers leave too few bits for the other values of their cells.
     bool is_accurate() const {
-        // A third or less of the error that rounding the result to the activations' type adds anyway.
+        // The tolerance is at most a third of the error that rounding the result to the activations' type adds anyway.
         const float tolerance = p_.x.type == Number::bfloat16 ? 0x1p-11f : 0x1p-14f;
         // The squares of tiny losses underflow, so any loss counts as an error that is safely above that range.
         const float least_error = sum_lanes(losses_) == 0 ? 0 : 0x1p-110f;
@@ -76,10 +84,10 @@ class IntegerRow {
     void from_codes(Index first, Index count, std::int16_t* values, Bounded<float> units) {
         const Operand& x = *p_.quantized_x;
         const Row row(x, p_.first_row + m_);
-        const Index begin = max<Index>(cells_.lead - first, 0);
-        const Index end = max(min(count, cells_.lead + p_.k - first), begin);
+        const Index begin = max<Index>(cells_.left_padding - first, 0);
+        const Index end = max(min(count, cells_.left_padding + p_.k - first), begin);
         const auto* const codes =
-            reinterpret_cast<const std::int8_t*>(row.codes) + x.start + first + begin - cells_.lead;
+            reinterpret_cast<const std::int8_t*>(row.codes) + x.start + first + begin - cells_.left_padding;
         for (Index i = 0; i < begin; ++i) values[i] = 0;
         for (Index i = begin; i < end; ++i) values[i] = codes[i - begin];
         for (Index i = end; i < count; ++i) values[i] = 0;
@@ -101,7 +109,8 @@ class IntegerRow {
                 for (int i = 0; i < Cell; i += kLanes)
                     largest[j] = max(largest[j], Ints(abs(load<Floats>(x + (c + j) * Cell + i))));
             }
-            // The headroom keeps the rounded high byte at 127 or less.
+            // A largest value just below a power of two takes the next exponent, so that its high limb stays at most
+            // 127.
             const Ints amax = max_of_each(largest);
             const Ints exponent = amax != 0 ? (min(amax, splat(0x7F000000)) + (1 << 16)) >> 23 : splat(127);
             error_ += Floats((exponent < 127 - 60) | (exponent > 127 + 40));  // all ones is a NaN
@@ -125,24 +134,27 @@ class IntegerRow {
     const Product& p_;
     const Cells& cells_;
     const Index m_;
-    Floats error_{}, losses_{}, energy_{};
+    Floats error_{};   // the sum of squared rounding errors, or NaN if the row cannot be converted
+    Floats losses_{};  // the sum of their magnitudes
+    Floats energy_{};  // the sum of squared values, without the largest of each cell
 };
 
-// A vector of the low or the high bytes of 16-bit integers, where an integer is 256 * high + low with both signed.
+// Returns the low or the high limbs of 4 * kLanes integers.
 template <bool High>
-BT_INLINE Ints plane_of(const std::int16_t* values) {
+BT_INLINE Ints limbs_of(const std::int16_t* values) {
     const Shorts a = load<Shorts>(values);
     const Shorts b = load<Shorts>(values + kPair);
     return Ints(pick<EveryOther<1, High>>(Bytes(High ? a + 128 : a), Bytes(High ? b + 128 : b)));
 }
 
-// Code j of each byte.
+// Extracts code j of each byte.
 template <int Bits>
 BT_INLINE Ints field_of_bytes(Ints bytes, int j) {
     return Ints(Words(bytes) >> j * Bits) & ((1 << Bits) - 1) * 0x01010101;
 }
 
-// For `look_up`: puts 16 bytes into the order in which `field_of_bytes` gives the codes of 32-bit lanes.
+// Returns the places with which `look_up` puts each 16 bytes of activations into the order of the weights. For each
+// 32-bit lane of codes, `field_of_bytes` gives code 0 of its four bytes, then code 1 of them, and so on.
 BT_INLINE Ints order_of_fields(int bits) {
     const int per_byte = 8 / bits;
     Byte places[16];
@@ -151,10 +163,11 @@ BT_INLINE Ints order_of_fields(int bits) {
     return repeat_table(places);
 }
 
-// Bytes of a sign and a magnitude, to two's complement.
+// Converts sign-magnitude bytes to two's complement.
 BT_INLINE Ints from_magnitudes(Ints bytes) { return Ints(Chars(bytes) < 0 ? -128 - Chars(bytes) : Chars(bytes)); }
 
-// 8-bit codes as signed bytes that differ from their values over `unit` by `bias`.
+// How to read 8-bit codes as signed bytes: value = (byte - bias) * unit. The byte is `code ^ flip`, or for
+// sign-magnitude codes the result of `from_magnitudes`.
 struct ByteCodes {
     explicit ByteCodes(const Element& e)
         : is_magnitude(e.kind == Element::magnitude),

@@ -1,17 +1,25 @@
-// Which loop does a product. The thresholds were measured on Zen 3 and, for AVX-512, on Zen 5.
+// Chooses the kernel for a matmul. The first that suits the call is taken, and the thresholds are in isa/traits.h:
+//
+//   skinny GEMM     gemm_skinny.h            bfloat16 activations and results, and up to a few dozen rows
+//   integer GEMM    gemm_integer.h           integer-valued weights, 16-bit or int8 activations, and several rows
+//   integer GEMV    gemv.h, dot_integer.h    the same with fewer rows, or with any number if there is no byte dot
+//   product float GEMV      gemv.h, dot_float.h      a few rows, or a few outputs float GEMM      gemm.h everything
+//   else, including every transposed weight
+//
+// A kernel may still decline when it sees the activations' values, and the work then goes to a later one.
 #pragma once
 
-#include "dot_bfloat16.h"
 #include "dot_float.h"
 #include "dot_integer.h"
 #include "gemm.h"
 #include "gemm_integer.h"
+#include "gemm_skinny.h"
 #include "gemv.h"
 
 namespace bt::BT_ISA {
 namespace {
 
-// Calls `body` with the product of each run of at most `most` activation rows.
+// Splits a matmul into batches of at most `most` activation rows, as evenly as possible, and calls `body` with each.
 template <class Body>
 BT_INLINE void in_batches(const Product& p, Index most, Body body) {
     if (p.m <= most) return body(p);
@@ -24,21 +32,23 @@ BT_INLINE void in_batches(const Product& p, Index most, Body body) {
     }
 }
 
-// Weights are then rounded to bfloat16, as those of the dense product are.
+// Whether to multiply in bfloat16. The weights are then rounded to it, as those of the dense matmul are.
 BT_INLINE bool takes_bfloat16(const Pool& pool, const Product& p) {
     return kIsa.has_bfloat16_dot && pool.has_bfloat16 && !p.quantized_x && p.x.type == Number::bfloat16 &&
            p.out.type == Number::bfloat16;
 }
 
-// Calls `body` with the size of a cell as a constant.
+// Calls `body` with the size of a cell as a compile-time constant.
 template <class Body>
 BT_INLINE auto with_cell(const Cells& cells, Body body) {
     return cells.size == 32 ? body(Constant<32>{}) : body(Constant<16>{});
 }
 
 inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
-    if (!cells.fit_weight) return exact_gemv(pool, p);
-    const auto run = [&](const auto& dot) { dot.could_underflow() ? exact_gemv(pool, p) : gemv(pool, p, cells, dot); };
+    if (!cells.fit_weight) return decoding_gemv(pool, p);
+    const auto run = [&](const auto& dot) {
+        dot.could_underflow() ? decoding_gemv(pool, p) : gemv(pool, p, cells, dot);
+    };
     with_cell(cells, [&](auto cell) {
         const Operand& op = *p.weight;
         if (op.offset.data) run(FloatDot<Codes::offset, cell>(p, cells));
@@ -51,7 +61,7 @@ inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
 }
 
 template <const Traits& Isa>
-void float_product(const Pool& pool, const Product& p) {
+void float_matmul(const Pool& pool, const Product& p) {
     if (!p.transposed && p.k && (p.m <= kTuning.max_float_gemv_batch || p.n < kTuning.min_gemm_outputs))
         return in_batches(p, kMaxFloatBatch, [&](const Product& part) { float_gemv(pool, part, Cells(part)); });
     if constexpr (Isa.has_bfloat16_dot) {
@@ -60,9 +70,9 @@ void float_product(const Pool& pool, const Product& p) {
     Gemm<Float32Lanes>(pool, p).run();
 }
 
-// These return whether they have done the product.
+// The integer kernels return whether they have done the matmul. If not, they have written nothing.
 
-template <int Planes>
+template <int Limbs>
 bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     const auto run = [&](const auto& dot) {
         if (dot.is_accurate) gemv(pool, p, cells, dot);
@@ -71,21 +81,21 @@ bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     return with_cell(cells, [&](auto cell) {
         const int bits = p.weight->element.bits;
         return bits == 8   ? run(IntegerDot<8, cell, 1>(pool, p, cells))
-               : bits == 4 ? run(IntegerDot<4, cell, Planes>(pool, p, cells))
-                           : run(IntegerDot<2, cell, Planes>(pool, p, cells));
+               : bits == 4 ? run(IntegerDot<4, cell, Limbs>(pool, p, cells))
+                           : run(IntegerDot<2, cell, Limbs>(pool, p, cells));
     });
 }
 
-template <int Planes>
+template <int Limbs>
 bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
     return with_cell(cells, [&](auto cell) {
-        return p.weight->element.has_lookup ? IntegerGemm<cell, Planes, false>(pool, p, cells).run()
-                                            : IntegerGemm<cell, Planes, true>(pool, p, cells).run();
+        return p.weight->element.has_lookup ? IntegerGemm<cell, Limbs, false>(pool, p, cells).run()
+                                            : IntegerGemm<cell, Limbs, true>(pool, p, cells).run();
     });
 }
 
 template <const Traits& Isa>
-bool integer_product(const Pool& pool, const Product& p, const Cells& cells) {
+bool integer_matmul(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
     if (!(e.has_lookup || ByteCodes::suit(e)) || !has_integer_activations(p, cells)) return false;
     if constexpr (Isa.has_byte_dot) {
@@ -94,31 +104,31 @@ bool integer_product(const Pool& pool, const Product& p, const Cells& cells) {
             return !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
         }
     }
-    if (cells.width <= kTuning.max_short_row) return false;
+    if (cells.padded_k <= kTuning.max_short_row) return false;
     const Index row_bytes = p.quantized_x && e.has_lookup ? p.k : 2 * p.k;
     const Index batch = min(max<Index>(kTuning.gemv_activation_bytes / row_bytes, 8), kMaxGemvBatch);
     in_batches(p, batch, [&](const Product& part) {
         const Cells own(part);
         if (!(p.quantized_x ? integer_gemv<1>(pool, part, own) : integer_gemv<2>(pool, part, own)))
-            float_product<Isa>(pool, part);
+            float_matmul<Isa>(pool, part);
     });
     return true;
 }
 
 template <const Traits& Isa>
 void multiply_batch(const Pool& pool, const Product& p) {
-    if (p.transposed || !p.k) return float_product<Isa>(pool, p);
+    if (p.transposed || !p.k) return float_matmul<Isa>(pool, p);
     [[maybe_unused]] const Cells cells(p);
     if constexpr (Isa.has_bfloat16_dot) {
         const bool is_cheap = p.weight->element.bits == 4 || is_int8(p.weight->element);
         const Tuning::Batches batches = is_cheap ? kTuning.skinny_cheap_codes : kTuning.skinny_other_codes;
         const bool suits = takes_bfloat16(pool, p) && cells.fit_weight && batches.least <= p.m && p.m <= batches.most;
-        if (suits && with_cell(cells, [&](auto cell) { return bfloat16_dot<cell>(pool, p, cells); })) return;
+        if (suits && with_cell(cells, [&](auto cell) { return skinny_gemm<cell>(pool, p, cells); })) return;
     }
     if constexpr (Isa.has_integer_dot) {
-        if (cells.fit_weight && integer_product<Isa>(pool, p, cells)) return;
+        if (cells.fit_weight && integer_matmul<Isa>(pool, p, cells)) return;
     }
-    float_product<Isa>(pool, p);
+    float_matmul<Isa>(pool, p);
 }
 
 // `Isa` is always kIsa. It is a template parameter so that `if constexpr` keeps the kernels that the set cannot run

@@ -1,4 +1,4 @@
-// Dense values and scales between memory and float32.
+// Loading dense values and scales of any type as float32, and storing them again.
 #pragma once
 
 #include "buffers.h"
@@ -13,12 +13,12 @@ BT_INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 BT_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 BT_INLINE bool is_finite(float value) { return value - value == 0; }
 
-// Fetches what a stream will reach soon. The address need not be valid.
+// Prefetches the memory `bytes` past `at`. The address need not be valid.
 BT_INLINE void prefetch_ahead(const Byte* at, Index bytes = 3072) {
     __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + bytes));
 }
 
-// To nearest, ties to even, for magnitudes below 2^22.
+// Rounds to the nearest integer, with ties to even. Magnitudes must be below 2^22.
 BT_INLINE Floats round_even(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; }
 
 // 2^(byte - 127), which is subnormal for 0.
@@ -35,6 +35,7 @@ struct Tag {
                                                                                       : 1;
 };
 
+// Calls `body` with the Tag of `type`, which turns the run-time type into a compile-time one.
 template <class Body>
 BT_INLINE void with_type(Number type, Body body) {
     switch (type) {
@@ -49,10 +50,11 @@ BT_INLINE void with_type(Number type, Body body) {
     }
 }
 
-// Clamps a magnitude and rounds it to a small float type, by adding a number whose last place is the type's step.
+// Clamps a magnitude, rounds it to a small float type, and returns the code. The float32 adder does the rounding: we
+// add a number whose unit in the last place is the small type's spacing at that magnitude.
 struct FloatRounder {
     Floats largest;
-    Ints least_exponent;  // in place, as in a float32
+    Ints least_exponent;  // shifted to the position of a float32's exponent field
     int mantissa_bits;
 
     BT_INLINE FloatRounder(float max, int bias, int mantissa)
@@ -87,7 +89,7 @@ BT_INLINE Floats load_vector(const Byte* from) {
     }
 }
 
-// Float types are rounded to nearest even. One-byte types take the byte's value, as a float.
+// Float types are rounded to nearest even. For a one-byte type, `values` must hold the byte to store, as a float.
 template <Number Type>
 BT_INLINE void store_vector(Byte* to, Floats values) {
     if constexpr (Type == Number::float32) store(to, values);
@@ -138,7 +140,7 @@ inline void store_floats(Number type, Byte* to, Index stride, Index count, Bound
     });
 }
 
-// What `values` are after a trip through a float type.
+// Returns what `values` become when they are stored as `type` and loaded again.
 BT_INLINE Floats round_to(Number type, Floats values) {
     with_type(type, [&](auto tag) {
         Byte staged[sizeof(Floats)];

@@ -1,4 +1,17 @@
-// Quantizing tile by tile. A tile is some adjacent blocks of a band, and a band is the rows that share scales.
+// Quantizes a dense array, and finds the largest magnitude in one.
+//
+// A band is the rows that share scales, and a tile is some adjacent blocks of a band, about a chunk wide. Each tile
+// takes three passes, so that its values are still in the cache for the last: `measure` finds the extremes of each
+// block, `choose` turns them into scales, and `encode` writes the codes.
+//
+// Reducing each block across lanes would be slow. So `measure` keeps a vector of partial maxima for each block, called
+// its slot, and `choose` reduces kLanes slots at once. For four lanes and blocks A to D of eight elements:
+//
+//   values    | a0 a1 a2 a3 | a4 a5 a6 a7 | b0 b1 b2 b3 | b4 b5 b6 b7 | ...
+//   slots     | max(a0, a4) ... max(a3, a7) | max(b0, b4) ... max(b3, b7) | ...
+//   reduced   | max A, max B, max C, max D |
+//
+// If blocks are one element wide, each lane of a slot is a block of its own, and there is nothing to reduce.
 #pragma once
 
 #include "encode.h"
@@ -21,7 +34,7 @@ class Band {
         }
     }
 
-    // The operand's row that is our i-th.
+    // Returns the operand's index of the band's row i.
     BT_INLINE Index row(Index i) const {
         Index row = 0;
         Index unit = 1;
@@ -65,7 +78,7 @@ class TileQuantizer {
         encode();
     }
 
-    // A tensor that is one block, with its rows shared out among the threads.
+    // Quantizes a tensor that is a single block. There is only one tile, so the threads share its rows.
     void quantize_whole(const Pool& pool, const Band& band) {
         const Index per_task = divide_up(8 * kTaskElements, axis_.size);
         const Index tasks = divide_up(band.rows, per_task);
@@ -114,14 +127,15 @@ class TileQuantizer {
     Index blocks() const { return blocks_; }
     bool is_elementwise() const { return axis_.block == 1; }
 
-    // As many as a whole block has, but no more than the tensor has along each dim.
+    // The number of elements in a whole block, counting no more than the tensor has along each dim.
     Index block_elements() const {
         Index count = 1;
         for (int dim = 0; dim < op_.rank; ++dim) count *= min(op_.grid[dim].block, op_.grid[dim].size);
         return count;
     }
 
-    // Calls body(row, first, count) for each chunk of the tile. The tile has several only if it is one block wide.
+    // Calls `body(row, first, count)` for each chunk of each row of the tile. A row has several chunks only if the tile
+    // is one block wide.
     template <class Body>
     BT_INLINE void for_each_chunk(Body body) {
         for (Index r = first_row_; r < end_row_; ++r) {
@@ -131,8 +145,9 @@ class TileQuantizer {
         }
     }
 
-    // A slot is a block of a chunk, or a vector of blocks of one element. `start(part)` is called for each, where
-    // `part(per_block)` is its value of something. What that returns folds in each vector: `(total, i, mask)`.
+    // Reduces a chunk into one total per slot. For each slot it calls `start(part)`, where `part(array)` picks the
+    // slot's values from a per-block array. `start` returns a function `(total, i, mask)` that adds the masked lanes of
+    // the vector at element i to the total.
     template <class Start>
     BT_INLINE void for_each_slot(Index first, Index count, Ints* totals, Start start) const {
         Ints lane;
@@ -166,7 +181,8 @@ class TileQuantizer {
         for (; slot % kLanes; ++slot) totals[slot] = Ints{};
     }
 
-    // A chunk as float32, readable in whole vectors from any element and in whole runs of kEncoded.
+    // Returns a chunk as float32, converting it into `staged_` unless it can be read in place. The result can be read
+    // in whole vectors from any element at which a block starts, and in whole runs of kEncoded.
     BT_INLINE const float* fetch(const Row& row, Index first, Index count) {
         BT_ASSERT(count + kVectorSlack <= staged_.kSize);
         const Byte* const from = row.dense + first * stride_;
@@ -180,7 +196,8 @@ class TileQuantizer {
 
     void measure() { encoder_.needs_signs() ? measure<true>() : measure<false>(); }
 
-    // As integers, floats of one sign order by magnitude, and NaN and Inf come out on top.
+    // Finds the extremes of each block. It compares bits as integers: floats of one sign then order by magnitude, and
+    // NaN and Inf come out on top.
     template <bool Signs>
     void measure() {
         const bool elementwise = axis_.block == 1;
@@ -196,7 +213,7 @@ class TileQuantizer {
             const float* const x = fetch(row, first, count);
             Index slot = 0;
             Index i = 0;
-            // `vector(j)` for j below `vectors` goes into the slot.
+            // Includes `vector(j)` in the current slot, for each j below `vectors`.
             const auto include = [&](auto vectors, auto vector) __attribute__((always_inline)) {
                 Ints high = high_[slot];
                 Words low = Words(vector(0));
@@ -272,7 +289,7 @@ class TileQuantizer {
             __builtin_memcpy(factors_, scales_, std::size_t(round_up(blocks_, kLanes)) * sizeof(float));
     }
 
-    // The sign of the first value in a block that has this magnitude.
+    // Whether the first value with this magnitude in a block is negative.
     bool first_is_negative(const Band& band, Index block, float magnitude) const {
         const Index begin = block * axis_.block - axis_.phase;
         const Index end = min(begin + axis_.block, axis_.size);
@@ -351,7 +368,7 @@ inline void quantize(const Pool& pool, const Array& values, const Operand& out, 
     });
 }
 
-// The largest magnitude among adjacent values, or NaN.
+// Returns the largest magnitude among `count` contiguous values, or NaN if there is one.
 inline float amax(const Pool& pool, const Array& values, Index count) {
     struct alignas(64) Slot {
         Ints bits;
@@ -359,7 +376,8 @@ inline float amax(const Pool& pool, const Array& values, Index count) {
     const Scratch memory(pool.threads * Index(sizeof(Slot)));
     Slot* const slots = static_cast<Slot*>(memory.data);
     for (int worker = 0; worker < pool.threads; ++worker) slots[worker].bits = Ints{};
-    // A core fetches four streams much faster than one.
+    // The four quarters are read together, because the hardware prefetcher reaches more bandwidth on four streams than
+    // on one.
     constexpr Index kRun = 32;
     constexpr Index kPerTask = kTaskElements / 4;
     const Index quarter = count / (4 * kRun) * kRun;

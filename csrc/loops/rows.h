@@ -1,4 +1,5 @@
-// Finding a row of an operand, and handing work to threads.
+// Addressing the rows of an operand, and handing work to threads. A part is any array of an operand other than its
+// codes: scales, zero points, offsets, and the outer scales and divisors.
 #pragma once
 
 #include "../paths.h"
@@ -60,14 +61,14 @@ struct Row {
     }
 };
 
-// `count` values of a per-block part, from block `first` of a row.
+// Loads `count` values of a per-block part, from block `first` of a row. Writes whole vectors.
 BT_INLINE void load_part(const Operand& op, const Array& part, const Byte* row, Index first, Index count,
                          Bounded<float> out) {
     const Index stride = part.stride[op.rank - 1];
     load_floats(part.type, row + first * stride, stride, count, out);
 }
 
-// (scale * outer scale) / outer divisor, for blocks that lie in one outer block.
+// Loads (scale * outer scale) / outer divisor for `count` blocks, which must all lie in the outer block `outer`.
 BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index first, Index count,
                            Bounded<float> out) {
     load_part(op, op.scale, row.scale, first, count, out);
@@ -81,7 +82,7 @@ BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index
     }
 }
 
-// Fetches the scales of some elements of a matrix's row, if there is such a row.
+// Prefetches the scales of `count` elements of a row of a matrix. Does nothing if the row does not exist.
 BT_INLINE void prefetch_scales(const Operand& op, Index row, Index first, Index count) {
     if (row >= op.rows) return;
     const Byte* const scales = op.scale.data + block_of(op.grid[0], row) * op.scale.stride[0];

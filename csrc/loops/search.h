@@ -1,6 +1,12 @@
-// Trying other scales for the blocks of a tile. blocktensor/_kernels/search.py is the definition, operation for
-// operation. Each squared error is scaled and cut to an integer, so that a block's sum does not depend on the order of
-// its terms.
+// The scale search: tries other scales for the blocks of a tile, and keeps those with the least weighted squared error.
+// The Python reference backend's search.py is the definition, and this file follows it operation for operation.
+//
+// Every backend must choose the same scales, but a float sum depends on the order of its terms. So each squared error
+// is scaled and truncated to an integer before it is added, and a new scale is taken only if it wins by more than the
+// truncation can hide.
+//
+// Errors are computed with one element per lane, and summed in one slot per block, as quantize.h shows. Trials are made
+// and compared with one block per lane.
 #pragma once
 
 #include "encode.h"
@@ -9,7 +15,7 @@
 namespace bt::BT_ISA {
 namespace {
 
-// What the blocks of a tile would store, with what follows from it.
+// The candidate for each block of a tile: what would be stored, and the scale that it decodes to, with its inverse.
 struct Trial {
     Buffer<float> stored, extra;  // as in Choice
     Buffer<float> scale, inverse;
@@ -26,7 +32,8 @@ class ScaleSearch {
           divisor_(divisor),
           blocks_(round_up(tile.blocks(), kLanes)) {}
 
-    // Improves the published choices in place, and gives the scales that they decode to.
+    // Improves the published rule's choices in `stored` and `extra` in place, and writes the scales that they decode
+    // to.
     void run(const float* amax, float* stored, float* extra, float* scale) {
         for (Index b = 0; b < blocks_; b += kLanes) {
             const Ints exponent = min(max(load<Ints>(amax + b) >> 23, splat(1)), splat(253));
@@ -64,7 +71,9 @@ class ScaleSearch {
     }
 
   private:
-    // A block's worst published error has this exponent. In a small block, an error at the cap outweighs all of them.
+    // Errors are scaled so that a block's worst one under the published rule has the exponent kErrorBits, and are
+    // capped at kCap. In a block of up to kSmallBlock elements, one capped error exceeds the published rule's whole
+    // sum, so such a trial loses by itself. Larger blocks need a check for capped errors.
     static constexpr int kErrorBits = 12;
     static constexpr int kSmallBlock = 128;
     static constexpr float kCap = 0x1p20f;
@@ -100,7 +109,7 @@ class ScaleSearch {
             const Floats most = splat(type == Number::e4m3 ? 126.0f : 254.0f);
             return set(b, min(max(stored + move.scale, least), most), extra);
         }
-        // The middle of the range stays where it is.
+        // The zero point or the offset moves with the scale, so that the middle of the range stays where it is.
         const Floats scale = round_to(type, stored * move.scale);
         const float middle = (e.min + e.max) / 2;
         if (encoder_.rule == Rule::asymmetric)
@@ -111,7 +120,7 @@ class ScaleSearch {
         set(b, scale, extra);
     }
 
-    // Per block, the worst error or the sum of them.
+    // Measures the current trial: the worst error of each block into `worst_`, or the sum of its errors into `sums_`.
     template <bool Worst>
     void measure() {
         const Element& e = encoder_.element;
@@ -142,7 +151,7 @@ class ScaleSearch {
     template <bool Worst, class Error>
     __attribute__((noinline)) void measure(Error error) {
         for (Index b = 0; b < blocks_; ++b) Worst ? void(worst_[b] = 0) : void(sums_[b] = 0);
-        const auto join = [](Ints a, Ints b) { return Worst ? max(a, b) : a + b; };
+        const auto combine = [](Ints a, Ints b) { return Worst ? max(a, b) : a + b; };
         tile_.for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = tile_.fetch(row, first, count);
             static_assert(kImportanceSlack >= kVectorSlack);
@@ -157,11 +166,11 @@ class ScaleSearch {
                 return [=](Ints total, Index i, Ints mask) {
                     const Floats lost = error(load<Floats>(x + i), scale, inverse, extra) * unit;
                     const Floats term = min(lost * lost * load<Floats>(importance + i) * weight, splat(kCap));
-                    return join(total, (Worst ? Ints(term) : truncate(term)) & mask);
+                    return combine(total, (Worst ? Ints(term) : truncate(term)) & mask);
                 };
             });
             for (Index b = 0; b < blocks_; b += kLanes) {
-                const Ints totals = tile_.is_elementwise() ? slots[b / kLanes] : fold_each(slots + b, join);
+                const Ints totals = tile_.is_elementwise() ? slots[b / kLanes] : fold_each(slots + b, combine);
                 if constexpr (Worst) store(worst_ + b, max(totals, load<Ints>(worst_ + b)));
                 else {
                     for (int i = 0; i < kLanes; ++i) sums_[b + i] += totals[i];

@@ -1,4 +1,5 @@
-// Moving lanes. The orders are constants, so the compiler picks each set's own instructions.
+// Lane permutations. Their orders are compile-time constants, so the compiler picks each set's own instructions. A quad
+// is four adjacent 32-bit lanes. Shuffles within quads are the cheapest on x86.
 #pragma once
 
 #include "../isa/active.h"
@@ -6,7 +7,7 @@
 namespace bt::BT_ISA {
 namespace {
 
-// Lane i of the result is lane Order::of(i) of a and b laid end to end.
+// Lane i of the result is lane Order::of(i) of the concatenation of a and b.
 template <class Order, class Vector, int... Lane>
 BT_INLINE Vector pick_lanes(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
     return __builtin_shufflevector(a, b, Order::of(Lane)...);
@@ -17,13 +18,13 @@ BT_INLINE Vector pick(Vector a, Vector b) {
     return pick_lanes<Order>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
-// The even runs of `Run` lanes of a and then of b, or the odd ones.
+// Selects the even (or the odd) runs of `Run` lanes, first from a and then from b.
 template <int Run, int Odd>
 struct EveryOther {
     static constexpr int of(int i) { return (i / Run * 2 + Odd) * Run + i % Run; }
 };
 
-// Within each four lanes, the low or the high half of a and b, alternating in runs.
+// Within each quad, interleaves the low (or the high) halves of a and b in runs of `Run` lanes.
 template <int Run, int High>
 struct Zipped {
     static constexpr int of(int i) {
@@ -31,7 +32,7 @@ struct Zipped {
     }
 };
 
-// Within each four lanes, the even or the odd ones of a, and then those of b.
+// Within each quad, selects the even (or the odd) lanes, first from a and then from b.
 template <int Odd>
 struct Unzipped {
     static constexpr int of(int i) { return i / 4 * 4 + i % 2 * 2 + Odd + i % 4 / 2 * kLanes; }
@@ -42,14 +43,14 @@ struct Repeated {
     static constexpr int of(int i) { return i / Repeats; }
 };
 
-// Lane i is from[i / Repeats]. May read a whole vector.
+// Lane i is from[i / Repeats]. The caller must make sure that a whole vector can be read.
 template <int Repeats>
 BT_INLINE Floats repeat_each(const float* from) {
     if constexpr (Repeats >= kLanes) return splat(*from);
     else return pick<Repeated<Repeats>>(load<Floats>(from), Floats{});
 }
 
-// Lane i is `fold` over all lanes of v[i].
+// Reduces kLanes vectors at once: lane i of the result is `fold` over all lanes of v[i].
 template <int Count = kLanes, class Vector, class Fold>
 BT_INLINE Vector fold_each(const Vector* v, Fold fold) {
     if constexpr (Count == 1) return v[0];
@@ -65,9 +66,14 @@ BT_INLINE Ints max_of_each(const Ints* v) {
     return fold_each(v, [](Ints a, Ints b) { return max(a, b); });
 }
 
-// Takes the first four lanes of each vector in turn, and deals them out to the vectors like cards. And so on.
+// Deinterleaves `Count` vectors, separately for each quad. With four vectors this is a 4 x 4 transpose.
+//
+//   Count = 2:  a0 a1 a2 a3  ->  a0 a2 b0 b2      Count = 4:  a0 a1 a2 a3  ->  a0 b0 c0 d0
+//               b0 b1 b2 b3      a1 a3 b1 b3                  b0 b1 b2 b3      a1 b1 c1 d1
+//                                                             c0 c1 c2 c3      a2 b2 c2 d2
+//                                                             d0 d1 d2 d3      a3 b3 c3 d3
 template <int Count>
-BT_INLINE void deal_within_quads(Ints* v) {
+BT_INLINE void deinterleave_quads(Ints* v) {
     if constexpr (Count == 2) {
         const Floats a = Floats(v[0]);
         const Floats b = Floats(v[1]);
@@ -84,7 +90,7 @@ BT_INLINE void deal_within_quads(Ints* v) {
     }
 }
 
-// Calls `use(j, vector)` with each column of the square whose rows `row(i)` gives.
+// Transposes a square of kLanes x kLanes values. `row(i)` returns row i, and `use(j, vector)` receives column j.
 template <class Row, class Use>
 BT_INLINE void transpose(Row row, Use use) {
     constexpr int kQuads = kLanes / 4;
@@ -92,7 +98,7 @@ BT_INLINE void transpose(Row row, Use use) {
     BT_UNROLL
     for (int q = 0; q < kQuads; ++q) {
         Ints rows[] = {row(4 * q), row(4 * q + 1), row(4 * q + 2), row(4 * q + 3)};
-        deal_within_quads<4>(rows);
+        deinterleave_quads<4>(rows);
         BT_UNROLL
         for (int j = 0; j < 4; ++j) quads[j][q] = rows[j];
     }
@@ -117,7 +123,7 @@ BT_INLINE void transpose(Row row, Use use) {
     }
 }
 
-// 16 bytes, repeated to fill a vector, as `look_up` takes them.
+// Repeats a table of 16 bytes to fill a vector, as `look_up` expects it.
 BT_INLINE Ints repeat_table(const Byte* table) {
     Ints repeated;
     for (int i = 0; i < kLanes; ++i) repeated[i] = load<int>(table + i % 4 * 4);

@@ -1,8 +1,8 @@
-// Some fast loops underflow where a plain float32 product would not. They use this file to notice that, and then leave
-// the work to a slower loop.
+// Some fast kernels underflow where a plain float32 matmul would not. They use this file to notice that, and then leave
+// the work to a slower kernel.
 //
-// Note [Underflow in bfloat16 products]
-// The processor's bfloat16 instructions take subnormal inputs as zero, and flush subnormal sums to zero. Subnormal
+// Note [Underflow in bfloat16 matmuls]
+// The processor's bfloat16 instructions read subnormal inputs as zero, and flush subnormal sums to zero. Subnormal
 // activations are found while they are packed. Looking at every weight would cost time, so the other losses are bounded
 // instead: a term loses at most the smallest normal number, times its activation if that is above 1. Results that lie
 // far above the sum of those losses are accurate.
@@ -15,7 +15,8 @@ namespace {
 
 constexpr float kSmallestNormal = 0x1p-126f;
 
-// The extremes of some activations. They are compared as bits, which also works if the thread flushes subnormals.
+// Tracks the smallest and the largest magnitude of some activations. It compares their bits, which also works if the
+// thread flushes subnormals.
 class Magnitudes {
   public:
     // Reads whole vectors.
@@ -27,11 +28,12 @@ class Magnitudes {
         }
     }
 
-    // Zeros do not count.
+    // Whether any nonzero magnitude is below `limit`.
     bool has_any_below(float limit) const { return sum_lanes(to_floats(Ints(least_ < Words(splat(limit)) - 1))) != 0; }
 
-    // The size from which a bfloat16 product of a row of `k` such activations has lost nothing that matters.
-    float least_sure_result(Index k) const {
+    // The magnitude above which a bfloat16 dot product with `k` such activations has lost nothing that matters to
+    // underflow.
+    float underflow_limit(Index k) const {
         float most = 0;
         for (int lane = 0; lane < kLanes; ++lane) most = max(most, Floats(most_)[lane]);
         return most == 0 ? 0 : max(most, 1.0f) * (0x1p16f * kSmallestNormal) * float(k);
@@ -42,7 +44,7 @@ class Magnitudes {
     Words most_{};
 };
 
-// Whether all `count` sums are smaller than `limit`. With ordinary values, the first one says that they are not.
+// Whether all `count` sums are smaller in magnitude than `limit`. With ordinary values it returns at the first one.
 BT_INLINE bool are_all_below(const float* sums, Index count, float limit) {
     for (Index i = 0; i < count; ++i) {
         if (!(-limit < sums[i] && sums[i] < limit)) return false;

@@ -1,5 +1,15 @@
-// Products with a few rows of bfloat16 activations, where the processor multiplies them. Three weight rows are decoded
-// in registers and meet up to eight activation rows, so that decoding runs beside the multiplications.
+// The skinny GEMM, for a few dozen rows of bfloat16 activations at most. It needs bfloat16 dot products.
+//
+// With so few rows, writing a tile of decoded weights would cost more than using it. So the micro-kernel decodes three
+// weight rows to bfloat16 in registers and multiplies them by up to eight activation rows, and the decoding overlaps
+// the multiplications. A step is 32 elements, which are one vector. Lanes run along k, and are added up at the end.
+//
+// 4-bit codes are decoded by a table lookup that leaves them out of order, so the activations are packed in that order
+// too:
+//
+//   16-bit lane     0  1  2 ...  7 |  8  9 ... 15 | 16 17 ... 23 | 24 25 ... 31
+//   4-bit codes     0  4  8 ... 28 |  1  5 ... 29 |  2  6 ... 30 |  3  7 ... 31
+//   other codes     0  1  2 ...  7 |  8  9 ... 15 | 16 17 ... 23 | 24 25 ... 31
 #pragma once
 
 #include "cells.h"
@@ -10,30 +20,30 @@
 namespace bt::BT_ISA {
 namespace {
 
-constexpr Index kMaxDotBatch = kTuning.skinny_cheap_codes.most;
-static_assert(kTuning.skinny_other_codes.most <= kMaxDotBatch);
+constexpr Index kMaxSkinnyBatch = kTuning.skinny_cheap_codes.most;
+static_assert(kTuning.skinny_other_codes.most <= kMaxSkinnyBatch);
 
 enum class Weights { nibbles, int8, any, any_with_nan };
 
 template <Weights Kind, int Cell, bool HasExtra>
-class Bfloat16Dot {
+class SkinnyGemm {
   public:
-    Bfloat16Dot(const Pool& pool, const Product& p, const Cells& cells)
+    SkinnyGemm(const Pool& pool, const Product& p, const Cells& cells)
         : pool_(pool),
           p_(p),
           op_(*p.weight),
           cells_(cells),
           reader_(op_.element, 0),
-          steps_(cells.width / 32),
+          steps_(cells.padded_k / 32),
           packed_(p.m * steps_ * Index(sizeof(Ints))) {
-        BT_ASSERT(p.m <= kMaxDotBatch);
-        // Each run of rows is stored [step][row].
+        BT_ASSERT(p.m <= kMaxSkinnyBatch);
+        // The activations of each call of the micro-kernel are packed together, in the layout [step][row].
         in_runs<kBatch>(p.m, [&](Index first, int rows) {
             for (Index m = 0; m < rows; ++m) {
                 Magnitudes magnitudes;
-                for (Index k = 0; k < cells.width; k += kChunk) {
+                for (Index k = 0; k < cells.padded_k; k += kChunk) {
                     Buffer<float> x;
-                    const Index count = min<Index>(kChunk, cells.width - k);
+                    const Index count = min<Index>(kChunk, cells.padded_k - k);
                     cells.activations(first + m, k, count, x);
                     magnitudes.include(x, count);
                     for (Index i = 0; i < count; i += 32) {
@@ -43,27 +53,28 @@ class Bfloat16Dot {
                     }
                 }
                 has_subnormals_ |= magnitudes.has_any_below(kSmallestNormal);
-                least_sure_results_[first + m] = magnitudes.least_sure_result(p.k);
+                underflow_limits_[first + m] = magnitudes.underflow_limit(p.k);
             }
         });
     }
 
-    // False, with nothing written, if some activations are subnormal. See Note [Underflow in bfloat16 products].
+    // Returns false, and writes nothing, if some activations are subnormal. See Note [Underflow in bfloat16 matmuls].
     bool run() const {
         if (has_subnormals_) return false;
         count_path(Path::skinny_bfloat16);
         for_each_task(pool_, divide_up(p_.n, kTaskRows), [&](Index task, int) {
             const Index first = task * kTaskRows;
             const Index count = min(kTaskRows, p_.n - first);
-            float sums[kMaxDotBatch][kSumsStride];
+            float sums[kMaxSkinnyBatch][kSumsStride];
             __builtin_memset(sums, 0, std::size_t(p_.m) * sizeof sums[0]);
             for (Index i = 0; i < count; i += kRows) multiply(first + i, &sums[0][i]);
             for (Index m = 0; m < p_.m; ++m) {
-                if (!are_all_below(sums[m], count, least_sure_results_[m])) continue;
-                for (Index i = 0; i < count; ++i) sums[m][i] = kNan;  // and so they are done exactly
+                if (!are_all_below(sums[m], count, underflow_limits_[m])) continue;
+                // These results may have underflowed. See Note [Decoding fallback].
+                for (Index i = 0; i < count; ++i) sums[m][i] = kNan;
             }
-            redo_what_is_not_finite(p_, first, count, sums[0], kSumsStride);
-            for (Index m = 0; m < p_.m; ++m) finish(p_, m, first, count, sums[m]);
+            recompute_non_finite(p_, first, count, sums[0], kSumsStride);
+            for (Index m = 0; m < p_.m; ++m) write_results(p_, m, first, count, sums[m]);
         });
         return true;
     }
@@ -91,18 +102,19 @@ class Bfloat16Dot {
 
     void multiply(Index n, float* sums) const {
         const int bits = op_.element.bits;
-        for (Index first = 0; first < cells_.width; first += kSpan) {
-            const Index count = min(kSpan, cells_.width - first);
+        for (Index first = 0; first < cells_.padded_k; first += kSpan) {
+            const Index count = min(kSpan, cells_.padded_k - first);
             Rows rows;
             for (int r = 0; r < kRows; ++r) {
                 const Row row = Row::of_matrix(op_, min(n + r, p_.n - 1));
                 if (!cells_.can_read(row.codes - op_.codes.data,
-                                     cells_.width * bits / 8 + reach_beyond(bits))) {  // and so it is done exactly
+                                     cells_.padded_k * bits / 8 + unpacker_overread(bits))) {
+                    // The padding of this row lies outside the buffer. See Note [Decoding fallback].
                     for (int i = 0; i < kRows; ++i) sums[i] = kNan;
                     return;
                 }
                 prefetch_scales(op_, n + r + 2 * kRows, first, count);
-                rows.codes[r] = row.codes + cells_.shift + first * bits / 8;
+                rows.codes[r] = row.codes + cells_.code_offset + first * bits / 8;
                 cells_.scales<Cell>(op_, row, first, count, rows.scales[r]);
                 if constexpr (HasExtra) cells_.extras<Cell>(row, first, count, rows.extras[r]);
             }
@@ -112,6 +124,7 @@ class Bfloat16Dot {
         }
     }
 
+    // The micro-kernel: adds the products of kRows weight rows and `Batch` activation rows to `sums`.
     template <int Batch>
     __attribute__((noinline)) void accumulate(const Rows& rows, const Ints* x, Index steps, float* sums) const {
         const CodeReader reader = reader_;
@@ -141,7 +154,9 @@ class Bfloat16Dot {
                                           : (values - rows.extras[r].data[cell]) * scale;
                 };
                 if constexpr (Kind == Weights::nibbles) {
-                    // The 16 values under each cell's scale are a table. With one cell, the fifth bit picks nothing.
+                    // The 16 values of the element type, times a cell's scale, form a table, and the fifth bit of a
+                    // place selects between the tables of two cells. If a step is one cell, both tables are the same,
+                    // and that bit may be junk.
                     const Halves places = spread_nibbles(codes, shifts);
                     w[r] = look_up_halves(to_bfloat16(scaled(table, 0), scaled(table, 1)),
                                           Cell == 32 ? places : (places & 15) | second_cell);
@@ -183,19 +198,19 @@ class Bfloat16Dot {
     const Index steps_;  // of 32 elements, in a row
     Scratch packed_;
     bool has_subnormals_ = false;
-    float least_sure_results_[kMaxDotBatch];  // for each activation row
+    float underflow_limits_[kMaxSkinnyBatch];  // for each activation row
 };
 
 template <int Cell>
-bool bfloat16_dot(const Pool& pool, const Product& p, const Cells& cells) {
+bool skinny_gemm(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
     const bool has_extra = p.weight->zero_point.data || p.weight->offset.data;
-    if (e.bits == 4 && has_extra) return Bfloat16Dot<Weights::nibbles, Cell, true>(pool, p, cells).run();
-    if (e.bits == 4) return Bfloat16Dot<Weights::nibbles, Cell, false>(pool, p, cells).run();
-    if (has_extra) return Bfloat16Dot<Weights::any, Cell, true>(pool, p, cells).run();
-    if (is_int8(e) && Cell == 32) return Bfloat16Dot<Weights::int8, 32, false>(pool, p, cells).run();
-    if (e.has_nan_code) return Bfloat16Dot<Weights::any_with_nan, Cell, false>(pool, p, cells).run();
-    return Bfloat16Dot<Weights::any, Cell, false>(pool, p, cells).run();
+    if (e.bits == 4 && has_extra) return SkinnyGemm<Weights::nibbles, Cell, true>(pool, p, cells).run();
+    if (e.bits == 4) return SkinnyGemm<Weights::nibbles, Cell, false>(pool, p, cells).run();
+    if (has_extra) return SkinnyGemm<Weights::any, Cell, true>(pool, p, cells).run();
+    if (is_int8(e) && Cell == 32) return SkinnyGemm<Weights::int8, 32, false>(pool, p, cells).run();
+    if (e.has_nan_code) return SkinnyGemm<Weights::any_with_nan, Cell, false>(pool, p, cells).run();
+    return SkinnyGemm<Weights::any, Cell, false>(pool, p, cells).run();
 }
 
 }  // namespace
