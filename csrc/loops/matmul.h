@@ -2,9 +2,9 @@
 //
 //   skinny GEMM     gemm_skinny.h            bfloat16 activations and results, and up to a few dozen rows
 //   integer GEMM    gemm_integer.h           integer-valued weights, 16-bit or int8 activations, and several rows
-//   integer GEMV    gemv.h, dot_integer.h    the same with fewer rows, or with any number if there is no byte dot
-//   product float GEMV      gemv.h, dot_float.h      a few rows, or a few outputs float GEMM      gemm.h everything
-//   else, including every transposed weight
+//   integer GEMV    gemv.h, dot_integer.h    the same with fewer rows, or on a set without byte dot products
+//   float GEMV      gemv.h, dot_float.h      a few rows, or a few outputs
+//   float GEMM      gemm.h                   everything else, including every transposed weight
 //
 // A kernel may still decline when it sees the activations' values, and the work then goes to a later one.
 #pragma once

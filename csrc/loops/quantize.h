@@ -376,8 +376,7 @@ inline float amax(const Pool& pool, const Array& values, Index count) {
     const Scratch memory(pool.threads * Index(sizeof(Slot)));
     Slot* const slots = static_cast<Slot*>(memory.data);
     for (int worker = 0; worker < pool.threads; ++worker) slots[worker].bits = Ints{};
-    // The four quarters are read together, because the hardware prefetcher reaches more bandwidth on four streams than
-    // on one.
+    // A core cannot draw its full memory bandwidth from one sequential stream, so the four quarters are read together.
     constexpr Index kRun = 32;
     constexpr Index kPerTask = kTaskElements / 4;
     const Index quarter = count / (4 * kRun) * kRun;

@@ -1,7 +1,7 @@
-// The inner loop of the GEMV kernel. It interleaves four distant weight rows, because the hardware prefetcher reaches
-// more bandwidth on four streams than on one, and because the activations are then used four times while they are in
-// the L1 cache. A step is the piece of one row that a dot loop decodes in registers at a time. The steps of a single
-// activation row run in this order:
+// The inner loop of the GEMV kernel. A core cannot draw its full memory bandwidth from one sequential stream, so this
+// loop alternates between four weight rows that lie far apart. That has a second benefit: the activations are used four
+// times while they are in the L1 cache. A step is the piece of one row that a dot loop decodes in registers at a time.
+// The steps of a single activation row run in this order:
 //
 //                   k ->
 //   stream 0      | 0 | 4 |  8 | ...
