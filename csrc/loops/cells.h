@@ -16,7 +16,6 @@
 
 #include "decode.h"
 #include "epilogue.h"
-#include "fallback.h"
 
 namespace bt::BT_ISA {
 namespace {

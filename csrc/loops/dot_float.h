@@ -16,6 +16,7 @@
 #pragma once
 
 #include "cells.h"
+#include "fallback.h"
 #include "streams.h"
 #include "underflow.h"
 
@@ -98,6 +99,7 @@ BT_INLINE void multiply_scales(Bounded<float> scales, Index cells, float factor)
         store(scales + c, load<Floats>(scales + c) * kOverflowProbe * (factor / kOverflowProbe));
 }
 
+// What FloatDot decodes: float or sign-magnitude codes, or integers, which may have a zero point or an offset.
 enum class Codes { floats, integers, zero_point, offset };
 
 template <Codes Kind, int Cell>

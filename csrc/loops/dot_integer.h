@@ -15,6 +15,7 @@
 // The activations are put into the same order once, when they are packed.
 #pragma once
 
+#include "fallback.h"
 #include "integers.h"
 #include "streams.h"
 
@@ -149,7 +150,7 @@ class IntegerDot {
     bool pack(const Product& p, const Cells& cells, Index m) const {
         constexpr Byte kEvenFirst[] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
         const Ints order = Bits == 8 ? repeat_table(kEvenFirst) : order_of_fields(Bits);
-        const float step = Bits == 8 ? bytes_.unit : p.weight->element.lookup_step;
+        const float weight_unit = Bits == 8 ? bytes_.unit : p.weight->element.lookup_step;
         const int bias = Bits == 8 ? bytes_.bias : int(p.weight->element.lookup_bias);
         Ints ones[kVectors];
         for (Ints& each : ones) each = splat(Bits == 8 ? 0x00010001 : 0x01010101);
@@ -181,7 +182,7 @@ class IntegerDot {
                 const Ints sums = x.dot(ones, Ints{});
                 x.corrections = sums * -bias;
                 x.minus_sums = to_floats(-sums);
-                x.units = by_lane(units + k / Cell) * step;
+                x.units = by_lane(units + k / Cell) * weight_unit;
             }
         }
         return row.is_accurate();

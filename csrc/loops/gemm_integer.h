@@ -14,6 +14,7 @@
 // The sums are integers within a cell. At its end they are converted to float32 and scaled.
 #pragma once
 
+#include "fallback.h"
 #include "integers.h"
 #include "micro_kernel.h"
 
@@ -57,7 +58,7 @@ class IntegerGemm {
     static constexpr Index kDepth = 512;
     static constexpr Index kCells = kDepth / Cell;
     static constexpr Index kSpan = 4096;  // elements whose scales are loaded together
-    // Room for a row's scales. Three cache lines of padding hold the slack, and make the stride no power of two.
+    // Room for a row's scales. Three cache lines of padding hold the slack, and keep the stride off a power of two.
     static constexpr Index kPartsPadding = 48;
     static constexpr Index kPartsStride = kSpan / Cell + kPartsPadding;
     static_assert(kPartsPadding >= kCellSlack && kSpan / Cell % kLanes == 0);

@@ -13,6 +13,7 @@
 #pragma once
 
 #include "cells.h"
+#include "fallback.h"
 #include "integers.h"
 #include "micro_kernel.h"
 #include "underflow.h"
@@ -23,6 +24,8 @@ namespace {
 constexpr Index kMaxSkinnyBatch = kTuning.skinny_cheap_codes.most;
 static_assert(kTuning.skinny_other_codes.most <= kMaxSkinnyBatch);
 
+// How the weights are decoded: 4-bit codes by table, int8 directly, and others by CodeReader, with or without a NaN
+// code.
 enum class Weights { nibbles, int8, any, any_with_nan };
 
 template <Weights Kind, int Cell, bool HasExtra>

@@ -19,6 +19,7 @@
 #pragma once
 
 #include "cells.h"
+#include "fallback.h"
 #include "streams.h"
 
 namespace bt::BT_ISA {

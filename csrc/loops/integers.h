@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cells.h"
+#include "fallback.h"
 
 namespace bt::BT_ISA {
 namespace {
