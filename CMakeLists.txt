@@ -8,6 +8,8 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
+option(BT_SANITIZE "Build with AddressSanitizer, UBSan and assertions, and build tests/native/check.cpp too" OFF)
+
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
@@ -16,6 +18,13 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
 # Codes must equal the reference's bit for bit, so the compiler may not fuse a product with a sum.
 # Vector lanes past the end of a row hold junk that is never stored, so integers may wrap.
 set(BT_FLAGS -Wall -Wextra -ffp-contract=off -fwrapv)
+if(BT_SANITIZE)
+  # Calling the sanitizer's checks, instead of inlining them, saves a quarter of the time to compile the kernels.
+  set(BT_SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
+  list(APPEND BT_FLAGS ${BT_SANITIZERS} -DBT_DEBUG -Og -g1 --param=asan-instrumentation-with-call-threshold=0
+    -Wno-maybe-uninitialized)  # a false alarm where loops are not unrolled
+  target_link_options(_native PRIVATE ${BT_SANITIZERS})
+endif()
 target_compile_options(_native PRIVATE ${BT_FLAGS})
 
 # Only these files get wider instructions. sets.cpp asks the processor before anything calls into them.
@@ -29,6 +38,7 @@ function(add_instruction_set name source)
     target_compile_options(${name} PRIVATE ${BT_FLAGS} ${ARGN})
     target_link_libraries(_native PRIVATE ${name})
     target_compile_definitions(_native PRIVATE BT_${name})
+    set(BT_SETS ${BT_SETS} ${name} PARENT_SCOPE)
   endif()
 endfunction()
 
@@ -39,6 +49,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     -mfma -mf16c -mbmi2 -mtune=icelake-server -mprefer-vector-width=512)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   add_instruction_set(NEON neon.cpp -march=armv8.2-a+dotprod)
+endif()
+
+if(BT_SANITIZE)
+  # The same objects as the extension, without the two that need Python.
+  add_executable(check tests/native/check.cpp)
+  add_dependencies(check _native)
+  target_compile_options(check PRIVATE ${BT_FLAGS})
+  target_link_options(check PRIVATE ${BT_SANITIZERS})
+  target_link_libraries(check PRIVATE ${BT_SETS} "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(module|checked)[.]cpp>")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION blocktensor)
