@@ -1,7 +1,8 @@
 """The scale rule "search": start from the published scales, try others, and keep what has the least squared error.
 
 A float sum depends on the order of its terms, so backends could choose different scales in a near tie. Each squared
-error is therefore converted to fixed point, where sums are exact. csrc/loops/search.h follows this operation for operation.
+error is therefore converted to fixed point, where sums are exact. csrc/loops/search.h follows this file operation
+for operation.
 """
 
 import math
