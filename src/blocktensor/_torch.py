@@ -5,6 +5,7 @@ needs raises an error. What is read from torch's stack frames is in `_distribute
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -208,6 +209,11 @@ def format_values(values: Tensor, indent: int, elide: bool) -> str:
     printer = torch._tensor_str
     formatter = printer._Formatter(printer.get_summarized_data(values) if elide else values)
     return printer._tensor_str_with_formatter(values, indent, elide, formatter)
+
+
+def may_be_compiling() -> bool:
+    """Importing dynamo takes seconds, and nothing is being compiled unless someone else has imported it."""
+    return "torch._dynamo" in sys.modules
 
 
 def close_repr(text: str, fields: list[str], indent: int) -> str:

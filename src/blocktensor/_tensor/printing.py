@@ -5,7 +5,6 @@ tensor by their coordinates, because reading a strided view in the usual way may
 """
 
 import math
-import sys
 
 import numpy as np
 import torch
@@ -27,8 +26,7 @@ _PREFIX = "BlockTensor("
 def describe(tensor: Tensor, base: Packed, view: Geometry) -> str:
     """The `repr` of a quantized tensor that lies at `view` in `base`."""
     # A `print` in a compiled function is a graph break, after which dynamo would try to compile the code below.
-    # Importing dynamo takes seconds, and nothing is being compiled unless someone else has imported it.
-    run = torch.compiler.disable(_describe) if "torch._dynamo" in sys.modules else _describe
+    run = torch.compiler.disable(_describe) if _torch.may_be_compiling() else _describe
     return run(tensor, base, view)
 
 
