@@ -14,6 +14,7 @@ from blocktensor import distributed, spmd
 PAGE = Path(__file__).with_name("api.md")
 PREFIXES = {blocktensor: "bt", distributed: "btd", spmd: "spmd"}
 WIDTH = 100
+NOT_FOR_USERS = ("_", "fsdp_")  # FSDP2 finds its hooks by names that look public
 INTRODUCTION = """\
 # API reference
 
@@ -38,7 +39,7 @@ def members(cls: type) -> Iterator[tuple[str, Any]]:
     for name, member in vars(cls).items():
         is_inherited = cls is not blocktensor.BlockTensor and any(hasattr(base, name) for base in cls.__bases__)
         is_code = isinstance(member, property) or inspect.isroutine(member)
-        if is_code and not is_inherited and not name.startswith("_"):
+        if is_code and not is_inherited and not name.startswith(NOT_FOR_USERS):
             yield name, getattr(cls, name)
 
 
