@@ -10,14 +10,16 @@ namespace {
 
 constexpr Index kMaxSize = Index(1) << 60;
 
-constexpr Array Operand::*kArrays[] = {&Operand::codes,  &Operand::scale,       &Operand::zero_point,
-                                       &Operand::offset, &Operand::outer_scale, &Operand::outer_divisor};
+constexpr Array Operand::*kArrays[] = {&Operand::codes,       &Operand::scale,       &Operand::zero_point,
+                                       &Operand::offset,      &Operand::outer_scale, &Operand::outer_divisor,
+                                       &Operand::outer_offset};
 
 Index size_of(Number type) {
     return type == Number::float32 ? 4 : type == Number::bfloat16 || type == Number::float16 ? 2 : 1;
 }
 
 bool is_float(Number type) { return size_of(type) > 1; }
+bool is_integer(Number type) { return type == Number::int8 || type == Number::uint8 || type == Number::low_nibble; }
 
 template <class Size>
 std::string describe(const Size* shape, std::size_t rank) {
@@ -99,11 +101,17 @@ CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, con
                                const GridSpec& outer_in, Index start_in, const Tensor& codes_in, const Tensor& scale_in,
                                const std::optional<Tensor>& zero_point_in, const std::optional<Tensor>& offset_in,
                                const std::optional<Tensor>& outer_scale_in,
-                               const std::optional<Tensor>& outer_divisor_in) {
+                               const std::optional<Tensor>& outer_divisor_in,
+                               const std::optional<Tensor>& outer_offset_in) {
     require(!grid_in.empty() && grid_in.size() <= kMaxRank && outer_in.size() == grid_in.size(), "grid",
             "has the wrong rank");
     require(0 <= start_in && start_in < 8, "start", "is not from 0 to 7");
     require(!zero_point_in || element_in.kind == Element::integer, "zero_point", "needs integer elements");
+    const bool has_offset = offset_in || scale_type == Number::low_nibble;
+    require(!is_integer(scale_type) || (outer_scale_in && !outer_divisor_in && !zero_point_in), "an integer scale",
+            "needs an outer scale, and takes no divisor or zero point");
+    require(bool(outer_offset_in) == (has_offset && is_integer(scale_type)), "outer_offset",
+            "goes with integer offsets");
     element = element_in, rank = int(grid_in.size()), start = start_in;
     Index blocks[kMaxRank], outer_blocks[kMaxRank], bytes[kMaxRank];
     read_grid(grid_in, grid, blocks);
@@ -126,7 +134,10 @@ CheckedOperand::CheckedOperand(const Element& element_in, Number scale_type, con
     scale = part("scale", scale_in, scale_type, blocks);
     zero_point = part("zero_point", zero_point_in, element.min < 0 ? Number::int8 : Number::uint8, blocks);
     offset = part("offset", offset_in, scale_type, blocks);
-    outer_scale = part("outer_scale", outer_scale_in, Number::float32, outer_blocks);
+    if (scale_type == Number::low_nibble) offset = scale, offset.type = Number::high_nibble;
+    const Number outer_type = is_integer(scale_type) ? Number::float16 : Number::float32;
+    outer_scale = part("outer_scale", outer_scale_in, outer_type, outer_blocks);
+    outer_offset = part("outer_offset", outer_offset_in, outer_type, outer_blocks);
     outer_divisor = part("outer_divisor", outer_divisor_in, Number::float32, outer_blocks);
 
     codes_end = codes.data;
@@ -155,22 +166,28 @@ CheckedOperand Plan::bind(const std::vector<std::uintptr_t>& addresses) const {
         require(addresses[i], "a part", "has no memory");
         array.data = reinterpret_cast<Byte*>(addresses[i] + offsets_[i]);
     }
+    if (bound.scale.type == Number::low_nibble) bound.offset.data = bound.scale.data;
     bound.codes_end = bound.codes.data + (operand_.codes_end - operand_.codes.data);
     return bound;
 }
 
-void check_rule(const Operand& out, Rule rule, int carry) {
+void check_rule(const Operand& out, Rule rule, int constant, bool is_searched) {
     const Number scale = out.scale.type;
+    const Element::Kind kind = out.element.kind;
     const bool fits = rule == Rule::power_of_two   ? scale == Number::e8m0
                       : rule == Rule::two_level    ? scale == Number::e4m3
                       : rule == Rule::max_exponent ? scale == Number::exponent
+                      : rule == Rule::fit          ? is_float(scale) || scale == Number::int8
+                      : rule == Rule::fit_offset   ? scale == Number::uint8 || scale == Number::low_nibble
                                                    : is_float(scale);
-    require(fits && (rule == Rule::max_exponent) == (out.element.kind == Element::magnitude), "rule",
-            "does not fit the operand");
-    require((rule == Rule::asymmetric) == bool(out.zero_point.data) && (rule == Rule::offset) == bool(out.offset.data),
-            "rule", "does not fit the operand's parts");
-    require(0 <= carry && carry < 1 << 23, "carry", "is out of range");
-    require(out.outer_grid[out.rank - 1].blocks == 1, "outer grid", "must be one block along a row");
+    require(fits && (rule == Rule::max_exponent) == (kind == Element::magnitude) &&
+                (kind != Element::table || rule == Rule::absmax || rule == Rule::fit),
+            "rule", "does not fit the operand");
+    const bool has_offset = rule == Rule::offset || rule == Rule::ggml_offset || rule == Rule::fit_offset;
+    require((rule == Rule::asymmetric) == bool(out.zero_point.data) && has_offset == bool(out.offset.data), "rule",
+            "does not fit the operand's parts");
+    require(is_searched || (rule != Rule::fit && rule != Rule::fit_offset), "rule", "needs a search");
+    require(0 <= constant && constant < (is_integer(scale) ? 128 : 1 << 23), "the rule's constant", "is out of range");
 }
 
 }  // namespace bt

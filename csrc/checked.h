@@ -37,7 +37,7 @@ struct CheckedOperand : Operand {
     CheckedOperand(const Element& element, Number scale_type, const GridSpec& grid, const GridSpec& outer_grid,
                    Index start, const Tensor& codes, const Tensor& scale, const std::optional<Tensor>& zero_point,
                    const std::optional<Tensor>& offset, const std::optional<Tensor>& outer_scale,
-                   const std::optional<Tensor>& outer_divisor);
+                   const std::optional<Tensor>& outer_divisor, const std::optional<Tensor>& outer_offset);
 
     Index shape[kMaxRank];
 
@@ -64,6 +64,6 @@ class Plan {
 };
 
 // That `rule` can encode into `out`.
-void check_rule(const Operand& out, Rule rule, int carry);
+void check_rule(const Operand& out, Rule rule, int constant, bool is_searched);
 
 }  // namespace bt

@@ -32,10 +32,15 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
                      bool has_nan_code, const std::vector<float>& values) {
     require(2 <= bits && bits <= 8 && values.size() == std::size_t(1) << bits, "element",
             "needs 2 to 8 bits and a value per code");
+    require(kind == "int" || kind == "float" || kind == "magnitude" || kind == "table", "element",
+            "is of no known kind");
     require(0 <= exponent_bits && exponent_bits <= std::min(5, bits - 2), "element", "has too many exponent bits");
     require(kind == "int" || (-1 <= bias && bias <= 15), "element", "has an exponent bias out of range");
     Element element{};
-    element.kind = kind == "int" ? Element::integer : kind == "float" ? Element::floating : Element::magnitude;
+    element.kind = kind == "int"     ? Element::integer
+                   : kind == "table" ? Element::table
+                   : kind == "float" ? Element::floating
+                                     : Element::magnitude;
     element.bits = bits;
     element.exponent_bits = exponent_bits;
     element.bias = bias;
@@ -49,7 +54,8 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
         }
     }
     if (bits == 4) std::copy(values.begin(), values.end(), element.nibble_values);
-    add_lookup(element, values);
+    std::copy(values.begin(), values.end(), element.values);
+    if (element.kind != Element::table) add_lookup(element, values);
     return element;
 }
 

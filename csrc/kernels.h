@@ -13,7 +13,8 @@ using Byte = std::uint8_t;
 constexpr int kMaxRank = 64;   // torch's own limit
 constexpr int kMaxLanes = 16;  // 32-bit lanes in the widest vector of any instruction set
 
-enum class Number { float32, bfloat16, float16, e8m0, e4m3, exponent, int8, uint8 };
+// The two nibbles are unsigned integers that share a byte: Q2_K keeps a block's scale and its offset that way.
+enum class Number { float32, bfloat16, float16, e8m0, e4m3, exponent, int8, uint8, low_nibble, high_nibble };
 
 enum class Rule {
     power_of_two,
@@ -25,11 +26,14 @@ enum class Rule {
     ggml_absmax,
     ggml_signed,
     max_exponent,
+    ggml_offset,
+    fit,
+    fit_offset,
 };
 
 // Mirrors blocktensor._formats.Element.
 struct Element {
-    enum Kind { floating, magnitude, integer } kind;
+    enum Kind { floating, magnitude, integer, table } kind;
     int bits, exponent_bits, bias, flip;
     float unit, min, max;
     bool has_nan_code;  // E4M3
@@ -40,6 +44,8 @@ struct Element {
     Byte lookup[16];  // below 32
     float lookup_bias, lookup_step;
     float nibble_values[16];  // of any 4-bit codes
+
+    float values[256];  // of every code
 };
 
 // Element i is in block (i + phase) / block.
@@ -53,14 +59,16 @@ struct Array {
     Index stride[kMaxRank];  // in bytes
 };
 
-// Quantized data, seen as rows along its last dim. Codes are packed along that dim.
+// Quantized data, seen as rows along its last dim. Codes are packed along that dim. Each stands for
+// (element - zero_point) * ((scale * outer_scale) / outer_divisor) + offset * outer_offset.
+// The outer parts are float16 if the scales are integers, and otherwise float32.
 struct Operand {
     Element element;
     int rank;
     Index rows, columns;
     Index start;  // code positions before the first code of each row, for views that start inside a byte
     Axis grid[kMaxRank], outer_grid[kMaxRank];
-    Array codes, scale, zero_point, offset, outer_scale, outer_divisor;
+    Array codes, scale, zero_point, offset, outer_scale, outer_divisor, outer_offset;
     const Byte* codes_end;  // everything from codes.data up to here may be read
 };
 
@@ -77,9 +85,10 @@ struct Product {
 
 // One trial of a scale search.
 struct Move {
-    float scale;     // added to a one-byte scale, or a factor for a float one
+    float scale;     // a factor for a float or an integer scale
     float shift;     // for the zero point or the offset
     bool from_best;  // whether this trial and the following ones start from the best scale so far
+    float step;      // added to a one-byte scale
 };
 
 // The search reads importance in whole vectors, so the array must have this many readable values after the last column.
@@ -116,7 +125,8 @@ class Scratch {
 
 struct Kernels {
     float (*amax)(const Pool&, const Array& values, Index count);
-    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int carry, const Search&);
+    // `constant` is the carry of Rule::power_of_two, or else the largest integer scale, if scales are integers.
+    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int constant, const Search&);
     // Row i of `out` is row index[i] of the operand, or row i without an index.
     void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);
     void (*matmul)(const Pool&, const Product&);

@@ -1,4 +1,5 @@
 // The Python module: picks an instruction set, checks the arguments, and calls a kernel without the GIL.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -18,6 +19,14 @@ using namespace nb::literals;
 namespace bt {
 namespace {
 
+Byte* contiguous_bytes(const Tensor& tensor, Index count, Index size) {
+    const Index shape[] = {count, size};
+    const Array array = array_of("records", tensor, Number::uint8, shape, 2);
+    require((count < 2 || array.stride[0] == size) && (size < 2 || array.stride[1] == 1), "records",
+            "must be contiguous");
+    return array.data;
+}
+
 class CheckedKernels {
   public:
     CheckedKernels(const std::string& name, std::uintptr_t parallel_for)
@@ -36,15 +45,15 @@ class CheckedKernels {
         return kernels_->amax(pool(threads), array, count);
     }
 
-    void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int carry,
-                  const std::vector<std::tuple<float, float, bool>>& trials, const std::optional<Tensor>& importance,
-                  int threads) const {
+    void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int constant,
+                  const std::vector<std::tuple<float, float, bool, float>>& trials,
+                  const std::optional<Tensor>& importance, int threads) const {
         const Array array = dense_array("values", values, out.shape, out.rank);
         if (values.size() == 0) return;
-        check_rule(out, rule, carry);
+        check_rule(out, rule, constant, !trials.empty());
         require(array.stride[out.rank - 1] == Index(values.itemsize()), "values", "must be adjacent along a row");
         std::vector<Move> moves;
-        for (const auto& [scale, shift, from_best] : trials) moves.push_back({scale, shift, from_best});
+        for (const auto& [scale, shift, from_best, step] : trials) moves.push_back({scale, shift, from_best, step});
         std::vector<float> weights(moves.empty() ? 0 : std::size_t(out.columns + kImportanceSlack), 1.0f);
         if (importance && !moves.empty()) {
             const Array given = dense_array("importance", *importance, &out.columns, 1);
@@ -52,7 +61,8 @@ class CheckedKernels {
             std::memcpy(weights.data(), given.data, std::size_t(out.columns) * sizeof(float));
         }
         nb::gil_scoped_release released;
-        kernels_->quantize(pool(threads), array, out, rule, carry, {moves.data(), Index(moves.size()), weights.data()});
+        kernels_->quantize(pool(threads), array, out, rule, constant,
+                           {moves.data(), Index(moves.size()), weights.data()});
     }
 
     void dequantize(const CheckedOperand& op, const Tensor& out, int threads) const {
@@ -100,17 +110,29 @@ class CheckedKernels {
                       int threads) const {
         require(records.ndim() == 2 && scales.ndim() == 2 && codes.ndim() == 2, "records", "must be matrices");
         const Index count = Index(records.shape(0)), head = Index(scales.shape(1)), width = Index(codes.shape(1));
-        const auto bytes = [count](const Tensor& tensor, Index size) {
-            const Index shape[] = {count, size};
-            const Array array = array_of("records", tensor, Number::uint8, shape, 2);
-            require((count < 2 || array.stride[0] == size) && (size < 2 || array.stride[1] == 1), "records",
-                    "must be contiguous");
-            return array.data;
-        };
+        const auto bytes = [count](const Tensor& tensor, Index size) { return contiguous_bytes(tensor, count, size); };
         const Records r{
             bytes(records, head + width), bytes(scales, head), bytes(codes, width), count, head, width, half};
         nb::gil_scoped_release released;
         require(bt::move_records(pool(threads), r, to_records), "records", "are of no known type");
+    }
+
+    void move_bits(const Tensor& records, const Tensor& stream, int bits, const std::vector<std::array<int, 7>>& fields,
+                   bool to_records, int threads) const {
+        require(records.ndim() == 2 && stream.ndim() == 2, "records", "must be matrices");
+        const Index count = Index(records.shape(0)), size = Index(records.shape(1)), width = Index(stream.shape(1));
+        std::vector<BitRun> runs;
+        for (const auto& f : fields) runs.push_back({f[0], f[1], f[2], f[3], f[4], f[5], f[6]});
+        const Scattered s{contiguous_bytes(records, count, size),
+                          contiguous_bytes(stream, count, width),
+                          count,
+                          size,
+                          width,
+                          bits,
+                          runs.data(),
+                          Index(runs.size())};
+        nb::gil_scoped_release released;
+        require(bt::move_bits(pool(threads), s, to_records), "runs of bits", "do not fit the records");
     }
 
     void gather(const CheckedOperand& op, const Indices& index, const Tensor& out, int threads) const {
@@ -203,7 +225,10 @@ NB_MODULE(_native, m) {
         .value("float16", Number::float16)
         .value("e8m0", Number::e8m0)
         .value("e4m3", Number::e4m3)
-        .value("exponent", Number::exponent);
+        .value("exponent", Number::exponent)
+        .value("int8", Number::int8)
+        .value("uint8", Number::uint8)
+        .value("low_nibble", Number::low_nibble);
 
     nb::enum_<Rule>(m, "Rule")
         .value("power_of_two", Rule::power_of_two)
@@ -214,16 +239,20 @@ NB_MODULE(_native, m) {
         .value("offset", Rule::offset)
         .value("ggml_absmax", Rule::ggml_absmax)
         .value("ggml_signed", Rule::ggml_signed)
-        .value("max_exponent", Rule::max_exponent);
+        .value("max_exponent", Rule::max_exponent)
+        .value("ggml_offset", Rule::ggml_offset)
+        .value("fit", Rule::fit)
+        .value("fit_offset", Rule::fit_offset);
 
     nb::class_<Element>(m, "Element").def(nb::new_(&make_element));
 
     using Part = const std::optional<Tensor>&;
     nb::class_<CheckedOperand>(m, "Operand")
         .def(nb::init<const Element&, Number, const GridSpec&, const GridSpec&, Index, const Tensor&, const Tensor&,
-                      Part, Part, Part, Part>(),
+                      Part, Part, Part, Part, Part>(),
              "element"_a, "scale_type"_a, "grid"_a, "outer_grid"_a, "start"_a, "codes"_a, "scale"_a,
-             "zero_point"_a.none(), "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none());
+             "zero_point"_a.none(), "offset"_a.none(), "outer_scale"_a.none(), "outer_divisor"_a.none(),
+             "outer_offset"_a.none());
 
     nb::class_<Plan>(m, "Plan")
         .def(nb::init<const CheckedOperand&, const std::vector<int>&, const std::vector<std::uintptr_t>&>())
@@ -232,13 +261,14 @@ NB_MODULE(_native, m) {
     nb::class_<CheckedKernels>(m, "Kernels")
         .def(nb::init<const std::string&, std::uintptr_t>())
         .def("amax", &CheckedKernels::amax)
-        .def("quantize", &CheckedKernels::quantize, "values"_a, "out"_a, "rule"_a, "carry"_a, "moves"_a,
+        .def("quantize", &CheckedKernels::quantize, "values"_a, "out"_a, "rule"_a, "constant"_a, "moves"_a,
              "importance"_a.none(), "threads"_a)
         .def("dequantize", &CheckedKernels::dequantize)
         .def("copy_codes", &CheckedKernels::copy_codes)
         .def("take_columns", &CheckedKernels::take_columns)
         .def("write_tiles", &CheckedKernels::write_tiles)
         .def("move_records", &CheckedKernels::move_records)
+        .def("move_bits", &CheckedKernels::move_bits)
         .def("gather", &CheckedKernels::gather)
         // No overloads: nanobind would try the arguments twice, and the first try uses up a DLPack capsule.
         .def("matmul_quantized", &CheckedKernels::matmul<CheckedOperand>, "x"_a, "weight"_a, "transposed"_a, "out"_a,

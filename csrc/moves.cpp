@@ -159,7 +159,88 @@ bool move_if_of(const Pool& pool, const Records& r, bool to_records) {
     return true;
 }
 
+constexpr int kMostNumbers = 256;  // in one record
+
+// ORs a field of each of `count` bytes into a field of another byte. Shifts of 16-bit lanes serve, as a mask follows.
+void or_fields(const Byte* from, Index from_stride, int down, Byte* to, Index to_stride, int up, int width, int count) {
+    const int mask = (1 << width) - 1;
+    int i = 0;
+    for (; from_stride == 1 && to_stride == 1 && i + 16 <= count; i += 16) {
+        Words source, target;
+        std::memcpy(&source, from + i, 16);
+        std::memcpy(&target, to + i, 16);
+        target |= (source >> down & std::uint16_t(mask * 0x101)) << up;
+        std::memcpy(to + i, &target, 16);
+    }
+    for (; i < count; ++i) to[i * to_stride] |= Byte((from[i * from_stride] >> down & mask) << up);
+}
+
+// Packs or unpacks sixteen numbers, one per byte, in three steps that each join or split neighbouring fields. Each
+// half of the vector has the bit stream of eight numbers.
+using Longs = std::uint64_t __attribute__((vector_size(16)));
+constexpr std::uint64_t kEveryOther[] = {0x0001000100010001, 0x0000000100000001, 1};
+
+Longs pack_sixteen(Longs v, int bits) {
+    for (int step = 0; step < 3; ++step) {
+        const std::uint64_t low = kEveryOther[step] * ((std::uint64_t(1) << (8 << step)) - 1);
+        v = (v & low) | (v & ~low) >> ((8 - bits) << step);
+    }
+    return v;
+}
+
+Longs unpack_sixteen(Longs v, int bits) {
+    for (int step = 2; step >= 0; --step) {
+        const std::uint64_t low = kEveryOther[step] * ((std::uint64_t(1) << (bits << step)) - 1);
+        v = (v & low) | (v >> (bits << step) & low) << (8 << step);
+    }
+    return v;
+}
+
+void move_bits_of(const Scattered& s, Index index, bool to_records) {
+    Byte numbers[kMostNumbers], packed[kMostNumbers + 16];
+    Byte* const record = s.records + index * s.size;
+    Byte* const stream = s.stream + index * s.width;
+    const int bits = s.bits;
+    const Index groups = (s.width + 2 * bits - 1) / (2 * bits);
+    if (to_records) {
+        std::memcpy(packed, stream, std::size_t(s.width));
+        std::memset(packed + s.width, 0, 16);
+    }
+    for (Index g = 0; g < groups; ++g) {
+        std::uint64_t halves[2] = {};
+        for (int h = 0; h < 2 && to_records; ++h) std::memcpy(halves + h, packed + (2 * g + h) * bits, 8);
+        const Longs v = to_records ? unpack_sixteen(Longs{halves[0], halves[1]}, bits) : Longs{};
+        std::memcpy(numbers + 16 * g, &v, 16);
+    }
+    for (const BitRun* r = s.runs; r < s.runs + s.run_count; ++r) {
+        if (to_records)
+            or_fields(numbers + r->number, r->stride, r->place, record + r->byte, 1, r->shift, r->width, r->count);
+        else or_fields(record + r->byte, 1, r->shift, numbers + r->number, r->stride, r->place, r->width, r->count);
+    }
+    if (to_records) return;
+    for (Index g = 0; g < groups; ++g) {
+        Longs v;
+        std::memcpy(&v, numbers + 16 * g, 16);
+        v = pack_sixteen(v, bits);
+        const std::uint64_t halves[] = {v[0], v[1]};
+        for (int h = 0; h < 2; ++h) std::memcpy(packed + (2 * g + h) * bits, halves + h, 8);
+    }
+    std::memcpy(stream, packed, std::size_t(s.width));
+}
+
 }  // namespace
+
+bool move_bits(const Pool& pool, const Scattered& s, bool to_records) {
+    if (s.bits < 1 || s.bits > 8 || s.width * 8 % s.bits || s.width * 8 / s.bits > kMostNumbers) return false;
+    const auto fits = [&](const BitRun& r) {
+        return std::min({r.byte, r.shift, r.number, r.place}) >= 0 && std::min({r.count, r.width, r.stride}) > 0 &&
+               Index(r.byte) + r.count <= s.size && Index(r.shift) + r.width <= 8 &&
+               Index(r.place) + r.width <= s.bits && r.number + Index(r.count - 1) * r.stride < s.width * 8 / s.bits;
+    };
+    if (!std::all_of(s.runs, s.runs + s.run_count, fits)) return false;
+    for_each_row(pool, s.count, s.size, [&](Index index) { move_bits_of(s, index, to_records); });
+    return true;
+}
 
 bool move_records(const Pool& pool, const Records& r, bool to_records) {
     return move_if_of<2, 32, 0>(pool, r, to_records) || move_if_of<2, 16, 16>(pool, r, to_records) ||

@@ -27,4 +27,19 @@ struct Records {
 // NVFP4.
 bool move_records(const Pool& pool, const Records& r, bool to_records);
 
+// GGUF's other types scatter the bits of each code or scale over the record. Mirrors the reference backend's BitRun.
+struct BitRun {
+    int byte, count, shift, width, number, place, stride;
+};
+// `count` records of `size` bytes, and for each of them a stream of `width` bytes with numbers of `bits` bits.
+struct Scattered {
+    Byte *records, *stream;
+    Index count, size, width;
+    int bits;
+    const BitRun* runs;
+    Index run_count;
+};
+// Copies in either direction. Bits are ORed into records. Returns false, and does nothing, if a run does not fit.
+bool move_bits(const Pool& pool, const Scattered& s, bool to_records);
+
 }  // namespace bt

@@ -12,7 +12,7 @@ import blocktensor as bt
 ROOT = Path(__file__).parents[1]
 FORMATS = list(bt.formats())
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-PARTS = ("codes", "scale", "zero_point", "offset", "outer_scale", "outer_divisor")
+PARTS = ("codes", "scale", "zero_point", "offset", "outer_scale", "outer_divisor", "outer_offset")
 
 # Formats as a user would define them, with the widths and parts that no built-in one has.
 CUSTOM = [
@@ -21,6 +21,7 @@ CUSTOM = [
     bt.Format("fp5", "e2m2", (8,), torch.float8_e8m0fnu, "rceil"),
     bt.Format("fp7", "e3m3", (16,), torch.float16, "absmax"),
     bt.Format("nvfp8", "e4m3", (16,), torch.float8_e4m3fn, "two_level"),
+    bt.Format("curve3", [-2, -0.9, -0.3, 0.1, 0.4, 1, 1.7, 3], (8,), torch.int8, "fit", (32,)),
 ]
 ALL_FORMATS = [*bt.formats().values(), *CUSTOM]
 

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "numbers.h"
+#include "table.h"
 
 namespace bt::BT_ISA {
 namespace {
@@ -26,16 +27,37 @@ struct Choice {
 constexpr int kEncoded = 4 * kLanes;
 static_assert(kChunk % kEncoded == 0, "`Encoder::encode` rounds a chunk up to a multiple of this");
 
+// The outer parts of a vector of blocks. Those that a format lacks are 1.
+struct Outer {
+    Floats scale, divisor, offset;
+};
+
+// Replaces NaN with zero.
+BT_INLINE Floats number(Floats v) { return Floats(Ints(v) & (v == v)); }
+
 struct Encoder {
-    Element element;
+    const Element& element;
     Rule rule;
-    int carry;
+    int constant;  // see Kernels::quantize
     Number scale_type;
     bool is_searched;  // if so, the factor is the scale itself, and each value gets the nearest code
+    SortedTable table;
+
+    bool has_offset() const { return rule == Rule::offset || rule == Rule::ggml_offset || rule == Rule::fit_offset; }
+
+    // Integer scales and offsets are held as the floats that they equal.
+    bool has_integer_scales() const { return rule == Rule::fit_offset || scale_type == Number::int8; }
+
+    // Returns the nearest integer that a scale or an offset can hold. NaN gives 0.
+    BT_INLINE Floats to_integer_scale(Floats v) const {
+        const float least = scale_type == Number::int8 ? float(-constant - 1) : 0.0f;
+        return round_even(min(max(number(v), splat(least)), splat(float(constant))));
+    }
 
     // `high` and `low` are the largest magnitudes among the positive and the negative values. `first_is_negative`
-    // says which of them comes first, where they are equal.
-    BT_INLINE Choice choose(Floats high, Floats low, Ints first_is_negative, float outer) const {
+    // says which of them comes first, where they are equal. For Rule::ggml_offset, either may be negative: `high` is
+    // the greatest value, and `low` is minus the least.
+    BT_INLINE Choice choose(Floats high, Floats low, Ints first_is_negative, const Outer& outers) const {
         const Ints amax_bits = max(Ints(high), Ints(low));
         const Ints finite = amax_bits < 0x7F800000;
         const Floats amax = Floats(amax_bits);
@@ -53,17 +75,20 @@ struct Encoder {
                 const Ints bits = amax_bits & finite;
                 const Ints normalized = bits < 0x800000 ? 2 * (bits & 0x7FFFFF) - 0x800000 : bits;
                 const int emax = (load<int>(&element.max) >> 23) - 127;
-                const Ints byte = min(max(((normalized + carry) >> 23) - emax, Ints{}), splat(254));
+                const Ints byte = min(max(((normalized + constant) >> 23) - emax, Ints{}), splat(254));
                 return {finite ? to_floats(byte) : splat(255.0f), finite ? power_of_two(254 - byte) : nan, zero};
             }
             case Rule::two_level: {
+                const Floats outer = outers.scale / outers.divisor;
                 const Floats wanted = finite ? amax / element.max / outer : nan;
                 const Ints byte = wanted == wanted ? FloatRounder(448, 7, 3)(max(wanted, splat(0x1p-6f))) : splat(0x7F);
                 return {to_floats(byte), 1.0f / outer / from_e4m3(byte), zero};
             }
             case Rule::absmax: {
-                const Floats rounded = stored(amax / element.max);
-                const Floats scale = rounded == 0 ? least : rounded;
+                const Floats rounded = stored(amax / max(element.max, -element.min));
+                // A table may lack a zero, so its blocks of zeros keep the scale 0.
+                const Ints is_too_small = element.kind == Element::table ? (rounded == 0) & (amax != 0) : rounded == 0;
+                const Floats scale = is_too_small ? least : rounded;
                 return {scale, scale, zero};
             }
             case Rule::symmetric: {
@@ -82,13 +107,32 @@ struct Encoder {
             case Rule::ggml_absmax: return ggml(amax / element.max);
             case Rule::ggml_signed:
                 return ggml(((high == low ? first_is_negative : low > high) ? -amax : amax) / element.min);
+            case Rule::ggml_offset: {
+                // Until it is stored, the offset keeps all its bits, because ggml finds the codes with them.
+                const Choice choice = ggml(((high + 0.0f) - (0.0f - low)) / element.max);
+                const Floats offset = finite ? 0.0f - low : nan;
+                return {choice.scale, choice.factor, is_searched ? stored(offset) : offset};
+            }
+            case Rule::fit: {
+                const float end = -element.min >= element.max ? element.min : element.max;
+                const Floats scale = (low > high ? -low : high) / end + 0.0f;
+                return {has_integer_scales() ? to_integer_scale((finite ? scale : nan) / outers.scale) : stored(scale),
+                        zero, zero};
+            }
+            case Rule::fit_offset: {
+                const Floats offset = to_integer_scale((finite ? -low : nan) / outers.offset);
+                const Floats scale = ((finite ? high : nan) - offset * outers.offset) / element.max;
+                return {to_integer_scale(scale / outers.scale), zero, offset};
+            }
             case Rule::max_exponent: break;
         }
         return {to_floats(amax_bits >> 23), to_floats(amax_bits >> 23), zero};
     }
 
     // Whether `choose` tells positive from negative values. If not, `high` may be the largest magnitude and `low` zero.
-    bool needs_signs() const { return rule == Rule::asymmetric || rule == Rule::offset || rule == Rule::ggml_signed; }
+    bool needs_signs() const {
+        return has_offset() || rule == Rule::asymmetric || rule == Rule::ggml_signed || rule == Rule::fit;
+    }
 
     // Encodes values as one code per byte, given the factor and the extra of each. `count` is rounded up to a multiple
     // of kEncoded. Meanwhile it prefetches `ahead_step` bytes per element from `ahead`.
@@ -113,16 +157,24 @@ struct Encoder {
                 store(codes + first, finish(saturate_to_chars(wholes), saturate_to_chars(signs) < 0));
             }
         };
-        // Replaces NaN with zero.
-        const auto number = [](Floats v) { return Floats(Ints(v) & (v == v)); };
         const auto times = [=](Floats x, Floats factor, Index) { return number(x * factor); };
         const auto over = [=](Floats x, Floats scale, Index) { return number(x / scale); };
-        const Element e = element;
+        const struct {
+            Element::Kind kind;
+            int bits, exponent_bits, bias, flip;
+            float unit, min, max;
+        } e = {element.kind, element.bits, element.exponent_bits, element.bias,
+               element.flip, element.unit, element.min,           element.max};
         const int mantissa_bits = e.bits - 1 - e.exponent_bits;
         const int sign = 1 << (e.bits - 1);
         const Chars sign_bit = Chars{} + std::int8_t(sign);
         const Chars highest = Chars{} + std::int8_t(sign - 1);
 
+        if (e.kind == Element::table) {
+            // A code is at most 255, and is moved into the range of a signed byte while it is narrowed.
+            const auto whole = [this](Floats v, Floats, Index) { return table.nearest_code(v) - 128; };
+            return each(over, whole, [](Chars code, Chars) { return Bytes(code) ^ 0x80; });
+        }
         if (e.kind == Element::floating) {
             const auto whole = [round = FloatRounder(e.max, e.bias, mantissa_bits)](Floats v, Floats, Index) {
                 return round(abs(v));
@@ -162,7 +214,7 @@ struct Encoder {
         };
         const float steps = 1 / e.unit;
         if (is_searched) {
-            const auto scaled = [=, has_offset = rule == Rule::offset](Floats x, Floats scale, Index i) {
+            const auto scaled = [=, has_offset = has_offset()](Floats x, Floats scale, Index i) {
                 return number((has_offset ? x - load<Floats>(extras + i) : x) / scale * steps);
             };
             return rule == Rule::asymmetric ? each(scaled, shifted, finish) : each(scaled, nearest, finish);
@@ -173,6 +225,10 @@ struct Encoder {
                 return each(
                     [=](Floats x, Floats factor, Index i) { return number((x - load<Floats>(extras + i)) * factor); },
                     nearest, finish);
+            case Rule::ggml_offset:
+                return each(
+                    [=](Floats x, Floats factor, Index i) { return number((x - load<Floats>(extras + i)) * factor); },
+                    [=](Floats v, Floats, Index) { return truncate(min(v, splat(1024.0f)) + 0.5f) + centre; }, finish);
             case Rule::ggml_absmax:  // half away from zero
                 return each(
                     times, [=](Floats v, Floats, Index) { return truncate(v + v) - truncate(v) + centre; }, finish);

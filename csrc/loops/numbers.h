@@ -47,6 +47,8 @@ BT_INLINE void with_type(Number type, Body body) {
         case Number::exponent: return body(Tag<Number::exponent>{});
         case Number::int8: return body(Tag<Number::int8>{});
         case Number::uint8: return body(Tag<Number::uint8>{});
+        case Number::low_nibble: return body(Tag<Number::low_nibble>{});
+        case Number::high_nibble: return body(Tag<Number::high_nibble>{});
     }
 }
 
@@ -85,6 +87,8 @@ BT_INLINE Floats load_vector(const Byte* from) {
         if constexpr (Type == Number::e8m0) return Floats(Ints(power_of_two(byte)) | ((byte == 255) & 1 << 22));
         else if constexpr (Type == Number::e4m3) return from_e4m3(byte);
         else if constexpr (Type == Number::exponent) return byte == 0 ? splat(0x1p-128f) : power_of_two(byte - 1);
+        else if constexpr (Type == Number::low_nibble) return to_floats(byte & 15);
+        else if constexpr (Type == Number::high_nibble) return to_floats(byte >> 4);
         else return to_floats(byte);
     }
 }

@@ -251,46 +251,108 @@ class TileQuantizer {
     void choose() {
         const Band& band = *band_;
         const Row row(op_, band.row(0), &values_);
-        const float multiplier = row.outer_scale ? load<float>(row.outer_scale) : 1;
-        const float divisor = row.outer_divisor ? load<float>(row.outer_divisor) : 1;
-        const float outer = multiplier / divisor;
+        load_outer(band.row(0));
         const bool has_signs = encoder_.needs_signs();
         Buffer<float> amax;
         for (Index b = 0; b < blocks_; b += kLanes) {
-            const Floats high = Floats(axis_.block == 1 ? high_[b / kLanes] : max_of_each(high_ + b));
-            const Floats low = Floats(!has_signs         ? Ints{}
-                                      : axis_.block == 1 ? low_[b / kLanes]
-                                                         : max_of_each(low_ + b));
+            Floats high = Floats(axis_.block == 1 ? high_[b / kLanes] : max_of_each(high_ + b));
+            Floats low = Floats(!has_signs ? Ints{} : axis_.block == 1 ? low_[b / kLanes] : max_of_each(low_ + b));
             Ints negative{};
             if (encoder_.rule == Rule::ggml_signed && sum_lanes(Floats(high == low)) != 0) {
                 for (int i = 0; i < min<Index>(kLanes, blocks_ - b); ++i) {
                     if (high[i] == low[i]) negative[i] = -first_is_negative(band, first_block_ + b + i, high[i]);
                 }
             }
-            const Choice choice = encoder_.choose(high, low, negative, outer);
             store(amax + b, max(Ints(high), Ints(low)));
+            if (encoder_.rule == Rule::ggml_offset && sum_lanes(Floats(high == 0 || low == 0)) != 0) {
+                for (int i = 0; i < min<Index>(kLanes, blocks_ - b); ++i) {
+                    if (!is_finite(amax[b + i])) continue;
+                    if (low[i] == 0) low[i] = -least_magnitude(band, first_block_ + b + i);
+                    else if (high[i] == 0) high[i] = -least_magnitude(band, first_block_ + b + i);
+                }
+            }
+            const Choice choice = encoder_.choose(high, low, negative, outer(b));
             store(scales_ + b, choice.scale);
             store(factors_ + b, choice.factor);
             store(extras_ + b, choice.extra);
         }
-        if (search_.count) improve(amax, multiplier, divisor);
+        Buffer<float> addends;
+        if (search_.count) improve(amax, addends);
         auto save = [&](const Array& part, Byte* to, Bounded<const float> values) {
             const Index stride = part.stride[op_.rank - 1];
             if (to) store_floats(part.type, to + first_block_ * stride, stride, blocks_, values);
         };
+        const bool share_bytes = op_.scale.type == Number::low_nibble;
+        for (Index b = 0; share_bytes && b < blocks_; ++b) scales_[b] += 16 * extras_[b];
         save(op_.scale, row.scale, scales_);
         save(op_.zero_point, row.zero_point, extras_);
-        save(op_.offset, row.offset, extras_);
+        if (!share_bytes) save(op_.offset, row.offset, extras_);
+        if (op_.outer_offset.data)
+            __builtin_memcpy(extras_, addends, std::size_t(round_up(blocks_, kLanes)) * sizeof(float));
     }
 
-    __attribute__((noinline)) void improve(const float* amax, float multiplier, float divisor) {
-        ScaleSearch<TileQuantizer>(*this, search_, encoder_, multiplier, divisor).run(amax, scales_, extras_, factors_);
+    bool has_divisor() const { return op_.outer_divisor.data; }
+    const Outer& outer(Index b) const { return outers_[has_outer_blocks() ? b / kLanes : 0]; }
+    bool has_outer_blocks() const { return op_.outer_grid[op_.rank - 1].blocks > 1; }
+
+    // Loads the outer parts at the first element of each block of the tile.
+    void load_outer(Index row) {
+        const int last = op_.rank - 1;
+        const Index count = has_outer_blocks() ? round_up(blocks_, kLanes) : kLanes;
+        const auto load_each = [&](const Array& part, Floats Outer::*member) {
+            for (Index b = 0; b < count; b += kLanes) outers_[b / kLanes].*member = splat(1.0f);
+            if (!part.data) return;
+            const Byte* from = part.data;
+            Index rest = row;
+            for (int dim = last - 1; dim >= 0; rest /= op_.grid[dim--].size)
+                from += block_of(op_.outer_grid[dim], rest % op_.grid[dim].size) * part.stride[dim];
+            const Axis& axis = op_.outer_grid[last];
+            float value[kLanes];
+            if (axis.blocks == 1) {
+                load_floats(part.type, from, 0, 1, value);
+                outers_[0].*member = splat(value[0]);
+                return;
+            }
+            for (Index b = 0, edge = 0; b < count; ++b) {
+                const Index start = max<Index>((first_block_ + min(b, blocks_ - 1)) * axis_.block - axis_.phase, 0);
+                if (start >= edge) {
+                    const Index block = block_of(axis, start);
+                    load_floats(part.type, from + block * part.stride[last], 0, 1, value);
+                    edge = (block + 1) * axis.block - axis.phase;
+                }
+                (outers_[b / kLanes].*member)[b % kLanes] = value[0];
+            }
+        };
+        load_each(op_.outer_scale, &Outer::scale);
+        load_each(op_.outer_divisor, &Outer::divisor);
+        load_each(op_.outer_offset, &Outer::offset);
+    }
+
+    __attribute__((noinline)) void improve(const float* amax, float* addends) {
+        ScaleSearch<TileQuantizer>(*this, search_, encoder_).run(amax, scales_, extras_, factors_, addends);
         if (encoder_.rule == Rule::max_exponent)
             __builtin_memcpy(factors_, scales_, std::size_t(round_up(blocks_, kLanes)) * sizeof(float));
     }
 
     // Whether the first value with this magnitude in a block is negative.
     bool first_is_negative(const Band& band, Index block, float magnitude) const {
+        bool is_negative = false;
+        scan(band, block, [&](float x) {
+            is_negative = __builtin_signbit(x);
+            return x == magnitude || x == -magnitude;
+        });
+        return is_negative;
+    }
+
+    float least_magnitude(const Band& band, Index block) const {
+        float least = __builtin_inff();
+        scan(band, block, [&](float x) { return (least = min(least, __builtin_fabsf(x))) == 0; });
+        return least;
+    }
+
+    // Shows the values of a block to `visit`, one by one, until it returns true. This is for rare blocks only.
+    template <class Visit>
+    void scan(const Band& band, Index block, Visit visit) const {
         const Index begin = block * axis_.block - axis_.phase;
         const Index end = min(begin + axis_.block, axis_.size);
         for (Index r = 0; r < band.rows; ++r) {
@@ -300,11 +362,10 @@ class TileQuantizer {
                 const Index count = min<Index>(kLanes, end - first);
                 load_floats(values_.type, row.dense + first * stride_, stride_, count, x);
                 for (Index i = 0; i < count; ++i) {
-                    if (x[i] == magnitude || x[i] == -magnitude) return __builtin_signbit(x[i]);
+                    if (visit(x[i])) return;
                 }
             }
         }
-        return false;
     }
 
     void encode() {
@@ -334,15 +395,16 @@ class TileQuantizer {
     const Band* band_;
     Index first_block_, blocks_, begin_, end_, first_row_, end_row_;  // the tile
     Ints high_[kSlots], low_[kSlots];
+    Outer outers_[kSlots];  // one for each vector of blocks
     Buffer<float> staged_, scales_, factors_, extras_, spread_extras_;
     Buffer<Byte> codes_;
     const Byte* staged_from_ = nullptr;
     Index staged_count_ = 0;
 };
 
-inline void quantize(const Pool& pool, const Array& values, const Operand& out, Rule rule, int carry,
+inline void quantize(const Pool& pool, const Array& values, const Operand& out, Rule rule, int constant,
                      const Search& search) {
-    const Encoder encoder{out.element, rule, carry, out.scale.type, search.count > 0};
+    const Encoder encoder{out.element, rule, constant, out.scale.type, search.count > 0, SortedTable(out.element)};
     const Axis& axis = out.grid[out.rank - 1];
     const Index per_tile = TileQuantizer::blocks_per_tile(axis);
     Index bands = 1;

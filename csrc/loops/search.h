@@ -19,22 +19,18 @@ namespace {
 struct Trial {
     Buffer<float> stored, extra;  // as in Choice
     Buffer<float> scale, inverse;
+    Buffer<float> addend;  // the zero point, or the offset under its outer factor
 };
 
 template <class Tile>
 class ScaleSearch {
   public:
-    ScaleSearch(Tile& tile, const Search& search, const Encoder& encoder, float outer, float divisor)
-        : tile_(tile),
-          search_(search),
-          encoder_(encoder),
-          outer_(outer),
-          divisor_(divisor),
-          blocks_(round_up(tile.blocks(), kLanes)) {}
+    ScaleSearch(Tile& tile, const Search& search, const Encoder& encoder)
+        : tile_(tile), search_(search), encoder_(encoder), blocks_(round_up(tile.blocks(), kLanes)) {}
 
-    // Improves the published rule's choices in `stored` and `extra` in place, and writes the scales that they decode
-    // to.
-    void run(const float* amax, float* stored, float* extra, float* scale) {
+    // Improves the published rule's choices in `stored` and `extra` in place, and writes the scales and the
+    // zero points or offsets that they decode to.
+    void run(const float* amax, float* stored, float* extra, float* scale, float* addend) {
         for (Index b = 0; b < blocks_; b += kLanes) {
             const Ints exponent = min(max(load<Ints>(amax + b) >> 23, splat(1)), splat(253));
             store(unit_ + b, power_of_two(254 - exponent));
@@ -67,7 +63,11 @@ class ScaleSearch {
             if (may_be_capped) measure<true>();
             keep_better(stored, extra);
         }
-        for (Index b = 0; b < blocks_; b += kLanes) store(scale + b, decoded(load<Floats>(stored + b)));
+        for (Index b = 0; b < blocks_; b += kLanes) {
+            set(b, load<Floats>(stored + b), load<Floats>(extra + b));
+            store(scale + b, load<Floats>(trial_.scale + b));
+            store(addend + b, load<Floats>(trial_.addend + b));
+        }
     }
 
   private:
@@ -88,13 +88,11 @@ class ScaleSearch {
         }
     }
 
-    BT_INLINE Floats decoded(Floats stored) const {
-        const Floats scale = round_to(encoder_.scale_type, stored) * outer_;
-        return divisor_ == 1 ? scale : scale / divisor_;
-    }
-
     BT_INLINE void set(Index b, Floats stored, Floats extra) {
-        const Floats scale = decoded(stored);
+        const Outer& outer = tile_.outer(b);
+        Floats scale = (encoder_.has_integer_scales() ? stored : round_to(encoder_.scale_type, stored)) * outer.scale;
+        if (tile_.has_divisor()) scale /= outer.divisor;
+        store(trial_.addend + b, extra * outer.offset);
         store(trial_.stored + b, stored);
         store(trial_.extra + b, extra);
         store(trial_.scale + b, scale);
@@ -104,18 +102,25 @@ class ScaleSearch {
     BT_INLINE void apply(const Move& move, Index b, Floats stored, Floats extra) {
         const Number type = encoder_.scale_type;
         const Element& e = encoder_.element;
+        // The zero point or the offset moves with the scale, so that the middle of the range stays where it is.
+        const float middle = (e.min + e.max) / 2;
+        if (encoder_.has_integer_scales()) {
+            const Floats scale = encoder_.to_integer_scale(round_even(stored * move.scale) + move.step);
+            const Floats ratio = tile_.outer(b).scale / tile_.outer(b).offset;
+            if (encoder_.has_offset())
+                extra = encoder_.to_integer_scale(extra + middle * (stored - scale) * ratio + move.shift);
+            return set(b, scale, extra);
+        }
         if (type == Number::e8m0 || type == Number::e4m3 || type == Number::exponent) {
             const Floats least = splat(type == Number::e8m0 ? 0.0f : 1.0f);
             const Floats most = splat(type == Number::e4m3 ? 126.0f : 254.0f);
-            return set(b, min(max(stored + move.scale, least), most), extra);
+            return set(b, min(max(stored + move.step, least), most), extra);
         }
-        // The zero point or the offset moves with the scale, so that the middle of the range stays where it is.
         const Floats scale = round_to(type, stored * move.scale);
-        const float middle = (e.min + e.max) / 2;
         if (encoder_.rule == Rule::asymmetric)
             extra =
                 min(max(round_even(middle + (extra - middle) / move.scale) + move.shift, splat(e.min)), splat(e.max));
-        else if (encoder_.rule == Rule::offset)
+        else if (encoder_.has_offset())
             extra = round_to(type, extra + middle * (stored - scale) + move.shift / 4 * scale);
         set(b, scale, extra);
     }
@@ -124,6 +129,11 @@ class ScaleSearch {
     template <bool Worst>
     void measure() {
         const Element& e = encoder_.element;
+        if (e.kind == Element::table) {
+            return measure<Worst>([&table = encoder_.table](Floats x, Floats scale, Floats inverse, Floats) {
+                return x - table.nearest_value(number(x * inverse)) * scale;
+            });
+        }
         if (e.kind != Element::integer) {
             const Floats largest = splat(e.max);
             const Ints least = splat((128 - e.bias) << 23);
@@ -138,7 +148,7 @@ class ScaleSearch {
         const Floats high = splat(e.max);
         const Floats magic = splat(0x1.8p23f * e.unit);
         auto nearest = [=](Floats v, Floats zero) { return (min(max(v, low - zero), high - zero) + magic) - magic; };
-        if (encoder_.rule == Rule::offset) {
+        if (encoder_.has_offset()) {
             return measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats offset) {
                 return x - (nearest((x - offset) * inverse, Floats{}) * scale + offset);
             });
@@ -160,7 +170,7 @@ class ScaleSearch {
             tile_.for_each_slot(first, count, slots, [&](auto part) {
                 const Floats scale = part(trial_.scale);
                 const Floats inverse = part(trial_.inverse);
-                const Floats extra = part(trial_.extra);
+                const Floats extra = part(trial_.addend);
                 const Floats unit = part(unit_);
                 const Floats weight = part(weight_);
                 return [=](Ints total, Index i, Ints mask) {
@@ -182,7 +192,6 @@ class ScaleSearch {
     Tile& tile_;
     const Search& search_;
     const Encoder& encoder_;
-    const float outer_, divisor_;
     const Index blocks_;
     Trial trial_;
     Buffer<float> unit_, weight_, worst_;

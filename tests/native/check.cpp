@@ -169,7 +169,7 @@ const char* try_one(const Kernels& kernels, bool has_bfloat16) {
     values.randomize();
     if (values.bytes) {
         const bool is_byte = size_of(format.scale) == 1;
-        const Move moves[] = {{is_byte ? -1 : 0.9f, 0, false}, {1, is_byte ? 0.0f : 1, true}};
+        const Move moves[] = {{0.9f, 0, false, -1}, {1, is_byte ? 0.0f : 1, true, 1}};
         const std::vector<float> importance(columns + kImportanceSlack, 0.5f);
         const Search search{moves, below(3) ? 0 : 2, importance.data()};
         portable::kernels.quantize(kPlain, values.array, expected, format.rule, 0, search);

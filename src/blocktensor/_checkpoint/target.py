@@ -149,7 +149,7 @@ def describe(layout: Layout) -> str:
 def on_grid(tensor: BlockTensor, part: str, block_size: Sequence[int]) -> Tensor:
     """A part such as the scale, repeated to fit a grid that `first_fitting` has chosen."""
     packed = tensor._packed
-    return resample(packed.parts[part], packed.layout.grid, _grid(packed.layout, block_size))
+    return resample(packed.parts[part], packed.layout.grid_of(part), _grid(packed.layout, block_size))
 
 
 def float_scales(tensor: BlockTensor, block_size: Sequence[int]) -> Tensor:

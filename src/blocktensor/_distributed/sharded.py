@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _kernels, _torch
 from .._formats import SEARCH, Format, check_rule, get_format
-from .._grid import Box, Grid, counts, whole_grid
+from .._grid import Axis, Box, Grid, counts, whole_grid
 from .._kernels.reference.rules import Blocks, encode_blocks
 from .._ops.outputs import check_no_gradient, mark_written
 from .._ops.quantization import quantize
@@ -25,13 +25,14 @@ from .._packed import Layout, Packed
 from .._packed.blocks import reduce_blocks, window
 from .._tensor import BlockTensor
 from .._tensor.core import check_dtype, is_traced, wrap
-from .._tensor.layouts import layout_for
+from .._tensor.layouts import layout_for, with_outer_grid
 from .agreement import Facts, agreed, grid_facts
 from .placements import all_reduce, coordinate, cut_dims, from_shard, local_box, placed_facts, shard_box
 from .redistribution import full_tensor, redistribute
 
 _OP = "quantize"
 _MAGNITUDE = 0x7FFFFFFF
+_NEED_WHOLE_BLOCKS = (SEARCH, "ggml_offset")  # the largest magnitude of each sign does not decide their scales
 
 
 def quantize_sharded(
@@ -63,14 +64,14 @@ def quantize_sharded(
         with agreed(_OP, tensor.device_mesh.get_all_groups()) as facts:
             facts |= _importance_facts(importance, tensor, fmt, rule)
 
-    if out is not None and rule != SEARCH:
+    if out is not None and importance is None:
         return write_sharded(out, tensor, rule)
     if out is not None:
         out.to_local().copy_(_searched(tensor, out.placements, fmt, block_size, importance).to(out.dtype))
         mark_written(out)
         return out
     placements = [placement if type(placement) is Shard else Replicate() for placement in tensor.placements]
-    if rule == SEARCH:
+    if importance is not None:
         local = _searched(tensor, placements, fmt, block_size, importance)
         return from_shard(local, tensor.device_mesh, placements, tensor.shape)
     tensor = redistribute(tensor, placements)
@@ -101,7 +102,7 @@ def _importance_facts(importance: Any, tensor: DTensor, fmt: Format, rule: str) 
 
 
 def _searched(tensor: DTensor, placements: Sequence[Any], fmt: Format, block_size: Any, importance: Any) -> Tensor:
-    """This rank's shard. A search needs every value of a cut block, so each rank gathers the whole tensor."""
+    """This rank's shard of a search with importance, for which each rank gathers the whole tensor."""
     mesh = tensor.device_mesh
     gradients = [Partial() if type(placement) is Shard else Replicate() for placement in placements]
     values = full_tensor(tensor, gradients).clone()
@@ -121,10 +122,11 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
         local_box(_OP, out.shape, mesh, out.placements) or [(0, 1)],
     )
     # Each rank with elements infers the whole tensor's block sizes and phases from its own shard's.
+    grids = [shard._layout.grid, *[shard._layout.outer_grid] * (shard.format.outer_block_size is not None)]
     seen = torch.tensor(
         [
-            (axis.block, (axis.phase - start) % axis.block)
-            for axis, (start, _) in zip(shard._layout.grid, box, strict=True)
+            [(axis.block, (axis.phase - start) % axis.block) for axis, (start, _) in zip(grid, box, strict=True)]
+            for grid in grids
         ],
         dtype=torch.int64,
         device=shard.device,
@@ -134,7 +136,9 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
     rule = check_rule(_OP, shard.format, shard._layout.scale_dtype, rule)
     local = values.to_local()
     if torch.equal(highest, -lowest):  # otherwise the shards have grids of their own
-        layout = layout_for(_OP, shard.format, out.shape, *highest.t().tolist())
+        inner, *outer = highest.mT.tolist()
+        layout = layout_for(_OP, shard.format, out.shape, *inner)
+        layout = with_outer_grid(_OP, layout, *outer[0], False) if outer else layout
         layout = layout._replace(scale_dtype=shard._layout.scale_dtype)
         local = _StraightThrough.apply(local, values, layout, rule).to(shard.dtype)
     shard.copy_(local)
@@ -163,7 +167,24 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
     mesh, dims = whole.device_mesh, cut_dims(whole.placements)
     mesh_dims = [mesh_dim for mesh_dim, dim in enumerate(dims) if dim is not None]
     box = local_box(_OP, layout.shape, mesh, whole.placements)
+    boxes = [shard_box(layout.shape, dims, mesh.shape, place) for place in itertools.product(*map(range, mesh.shape))]
     out = Packed.empty(layout.cut(box), values.device)
+    has_outer_blocks = layout.format.outer_block_size is not None
+    if has_outer_blocks or rule in _NEED_WHOLE_BLOCKS:
+        # If a shard boundary runs through a block, each rank gathers the tensor, and rounds the blocks that it touches.
+        grid = layout.outer_grid if has_outer_blocks else layout.grid
+        if any(_cut_blocks(axis, dim, boxes) for dim, axis in enumerate(grid)):
+            grid = grid if has_outer_blocks or not layout.has_outer else layout.outer_grid
+            cover = [axis.cover(*span) for axis, span in zip(grid, box, strict=True)]
+            gathered, wide = full_tensor(whole.detach()).clone(), Packed.empty(layout.cut(cover), values.device)
+            gathered = gathered.dequantize(torch.float32) if isinstance(gathered, BlockTensor) else gathered
+            _kernels.quantize(window(gathered, cover), wide, rule)
+            if values.numel():
+                out.copy_(wide.cut([(a - b, size) for (a, size), (b, _) in zip(box, cover, strict=True)]))
+            return out
+        if has_outer_blocks:
+            _kernels.quantize(values, out, rule)
+            return out
     if layout.has_outer:
         amax = (
             _kernels.block_amax(values, whole_grid(values.shape))
@@ -175,10 +196,8 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         _kernels.set_outer_scale(out, bits.view(torch.float32))
     _kernels.encode(values, out, rule)
 
-    boxes = [shard_box(layout.shape, dims, mesh.shape, place) for place in itertools.product(*map(range, mesh.shape))]
     for dim, axis in enumerate(layout.grid):
-        starts = {each[dim][0] for each in boxes if 0 < each[dim][0] < axis.size}
-        cut = sorted({(start + axis.phase) // axis.block for start in starts if (start + axis.phase) % axis.block})
+        cut = _cut_blocks(axis, dim, boxes)
         if not cut or 0 in layout.shape:
             continue
         # Blocks that a shard boundary runs through were encoded from partial statistics. Reduce their statistics over
@@ -191,6 +210,12 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         for slab, row in zip(slabs, all_reduce(table, mesh, mesh_dims, dist.ReduceOp.MAX), strict=True):
             slab.encode(row, rule)
     return out
+
+
+def _cut_blocks(axis: Axis, dim: int, boxes: Sequence[Box]) -> list[int]:
+    """The blocks along one dim that a boundary between the shards runs through."""
+    starts = {each[dim][0] for each in boxes if 0 < each[dim][0] < axis.size}
+    return sorted({(start + axis.phase) // axis.block for start in starts if (start + axis.phase) % axis.block})
 
 
 class _Slab:

@@ -1,11 +1,27 @@
 """Formats as records: element types, scale rules and the registry."""
 
 from .elements import Element, element_type
-from .record import E8M0, PUBLISHED, SEARCH, Format, check_rule, dtype_name, dtype_named, rule_for
+from .record import (
+    E8M0,
+    INT6,
+    INTEGER_SCALES,
+    NIBBLES,
+    PUBLISHED,
+    SEARCH,
+    Format,
+    check_rule,
+    dtype_name,
+    dtype_named,
+    first_guess,
+    rule_for,
+)
 from .registry import formats, get_format, register_format
 
 __all__ = [
     "E8M0",
+    "INT6",
+    "INTEGER_SCALES",
+    "NIBBLES",
     "PUBLISHED",
     "SEARCH",
     "Element",
@@ -14,6 +30,7 @@ __all__ = [
     "dtype_name",
     "dtype_named",
     "element_type",
+    "first_guess",
     "formats",
     "get_format",
     "register_format",

@@ -1,17 +1,28 @@
 """The format record, and which scale rules go with which element and scale types."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from .elements import Element, element_type
+from .elements import Element, element_type, table_name
 
 E8M0 = torch.float8_e8m0fnu
 SEARCH = "search"  # a rule for every format, which starts from the format's own
 PUBLISHED = "published"  # stands for the format's own
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+# Block scales that are small integers under a float16 outer scale, as in ggml's K-quants, with the range of each.
+# Each is stored in a byte. With `NIBBLES`, the block's offset shares that byte and takes its high four bits.
+NIBBLES, UINT6, INT6 = (vars(torch)[name] for name in ("uint4", "uint6", "int6"))  # torch's stubs lack some
+INTEGER_SCALES: dict[torch.dtype, tuple[int, int]] = {
+    NIBBLES: (0, 15),
+    UINT6: (0, 63),
+    INT6: (-32, 31),
+    torch.int8: (-128, 127),
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -31,36 +42,54 @@ class _Rule(NamedTuple):
     elements: str
     scale_dtypes: tuple[torch.dtype, ...]
     extra_part: str | None = None
+    version: int = 1  # of the stored formats that first had it
 
 
 _FLOAT_ELEMENT = r"e\dm\d"
+_TABLE = r"nf4|bnb_fp4|iq4|table\(.*\)"
 _RULES = {
     "floor": _Rule(rf"{_FLOAT_ELEMENT}|fixed8|int\d", (E8M0,)),
     "ceil": _Rule(rf"{_FLOAT_ELEMENT}|fixed8|int\d", (E8M0,)),
     "rceil": _Rule(rf"{_FLOAT_ELEMENT}|fixed8|int\d", (E8M0,)),
     "even": _Rule(rf"{_FLOAT_ELEMENT}|fixed8|int\d", (E8M0,)),
-    "two_level": _Rule(_FLOAT_ELEMENT, (torch.float8_e4m3fn,), "outer_scale"),
-    "absmax": _Rule(_FLOAT_ELEMENT, _FLOATS),
+    "two_level": _Rule(_FLOAT_ELEMENT, (torch.float8_e4m3fn,)),
+    "absmax": _Rule(rf"{_FLOAT_ELEMENT}|{_TABLE}", _FLOATS),
     "symmetric": _Rule(r"int\d", _FLOATS),
     "asymmetric": _Rule(r"u?int\d", _FLOATS, "zero_point"),
     "offset": _Rule(r"uint\d", _FLOATS, "offset"),
     "ggml_absmax": _Rule(r"int\d", _FLOATS),
     "ggml_signed": _Rule(r"int\d", _FLOATS),
     "max_exponent": _Rule(r"sm\d", (torch.uint8,)),
+    "ggml_offset": _Rule(r"uint\d", _FLOATS, "offset", version=2),
+    "fit": _Rule(rf"int\d|{_TABLE}", (*_FLOATS, INT6, torch.int8), version=2),
+    "fit_offset": _Rule(r"uint\d", (NIBBLES, UINT6), "offset", version=2),
 }
+# These have no closed form: they name a first guess, from which a search always goes on.
+_FITTED = ("fit", "fit_offset")
 
 
-@dataclass(frozen=True)
+def _block(name: str, size: int | Sequence[int] | None) -> tuple[int, ...] | None:
+    if size is None:
+        return None
+    sizes = tuple(size) if isinstance(size, (tuple, list)) else (size,)
+    if not all(type(each) is int and (each > 0 or each == -1) for each in sizes):
+        raise ValueError(f"Format: bad {name} {size!r}; use positive integers or -1")
+    return sizes
+
+
+@dataclass(frozen=True, init=False)
 class Format:
     """A block-quantized number format. docs/formats.md lists the element types and scale rules.
 
     Attributes:
         name: The name under which the format is registered and saved.
-        element: The type of each code, such as "e2m1" or "int4".
+        element: The type of each code, such as "e2m1", "int4" or "nf4". A list of 4 to 256 numbers makes a table, in
+            which code `i` stands for number `i`. It is kept as a name that spells out the numbers.
         block_size: The default block. A short tuple counts from the last dim, and -1 is a whole dim. None is one block
             for the whole tensor.
         scale_dtype: The default dtype of the block scales.
         scale_rule: The published rule that chooses a block's scale, such as "floor" or "absmax".
+        outer_block_size: The default block of the outer scale, if the format has one. None is the whole tensor.
     """
 
     name: str
@@ -68,16 +97,31 @@ class Format:
     block_size: tuple[int, ...] | None
     scale_dtype: torch.dtype
     scale_rule: str
+    outer_block_size: tuple[int, ...] | None = None
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        name: str,
+        element: str | Sequence[float],
+        block_size: int | Sequence[int] | None,
+        scale_dtype: torch.dtype,
+        scale_rule: str,
+        outer_block_size: int | Sequence[int] | None = None,
+    ) -> None:
+        vars(self).update(
+            name=name,
+            element=element if isinstance(element, str) else table_name(element),
+            block_size=_block("block_size", block_size),
+            scale_dtype=scale_dtype,
+            scale_rule=scale_rule,
+            outer_block_size=_block("outer_block_size", outer_block_size),
+        )
+        self._check()
+
+    def _check(self) -> None:
         if not isinstance(self.name, str) or not re.fullmatch(r"[A-Za-z][\w.-]*", self.name, re.ASCII):
             raise ValueError(f"Format: bad name {self.name!r}; start with a letter and use letters, digits and _ . -")
         element_type(self.element)
-        if self.block_size is not None:
-            sizes = tuple(self.block_size) if isinstance(self.block_size, (tuple, list)) else (self.block_size,)
-            if not all(type(size) is int and (size > 0 or size == -1) for size in sizes):
-                raise ValueError(f"Format: bad block_size {self.block_size!r}; use positive integers or -1")
-            object.__setattr__(self, "block_size", sizes)
         fitting = _fitting_rules(self.element, self.scale_dtype)
         if self.scale_rule not in fitting:
             way_out = f"use one of {', '.join(fitting)}" if fitting else "no rule does, so choose another scale_dtype"
@@ -85,6 +129,8 @@ class Format:
                 f"Format: scale rule {self.scale_rule!r} does not fit {self.element} elements with "
                 f"{self.scale_dtype} scales; {way_out}"
             )
+        if self.outer_block_size is not None and not self._has_outer:
+            raise ValueError(f"Format: {self.name} has no outer scale; drop outer_block_size")
 
     def __hash__(self) -> int:
         return hash(self.name)  # every lookup of a plan hashes a format
@@ -108,8 +154,19 @@ class Format:
     @property
     def _scale_dtypes(self) -> tuple[torch.dtype, ...]:
         """The scale types that a tensor of this format may have: files differ in them."""
-        own = _RULES[self.scale_rule].scale_dtypes
-        return (*own, E8M0) if self.scale_rule == "absmax" else own
+        if self.scale_dtype not in _FLOATS:
+            return (self.scale_dtype,)
+        return (*_FLOATS, E8M0) if self.scale_rule == "absmax" and self._element.kind == "float" else _FLOATS
+
+    @property
+    def _has_outer(self) -> bool:
+        return self.scale_rule == "two_level" or self.scale_dtype in INTEGER_SCALES
+
+    @property
+    def _version(self) -> int:
+        """The oldest version of our files and pickles that can hold this format."""
+        is_new = self._element.kind == "table" or self.outer_block_size is not None
+        return max(_RULES[self.scale_rule].version, 1 + is_new)
 
 
 def _fitting_rules(element: str, scale_dtype: torch.dtype) -> list[str]:
@@ -120,9 +177,14 @@ def _fitting_rules(element: str, scale_dtype: torch.dtype) -> list[str]:
     ]
 
 
+def first_guess(fmt: Format, scale_dtype: torch.dtype) -> str:
+    """The closed-form rule from which a search starts."""
+    return "rceil" if scale_dtype == E8M0 and fmt.scale_dtype != E8M0 else fmt.scale_rule
+
+
 def rule_for(fmt: Format, scale_dtype: torch.dtype) -> str:
     """The rule that encodes `fmt` with scales of this type."""
-    return "rceil" if scale_dtype == E8M0 and fmt.scale_dtype != E8M0 else fmt.scale_rule
+    return SEARCH if fmt.scale_rule in _FITTED else first_guess(fmt, scale_dtype)
 
 
 def check_rule(op: str, fmt: Format, scale_dtype: torch.dtype, rule: str | None) -> str:
@@ -130,7 +192,7 @@ def check_rule(op: str, fmt: Format, scale_dtype: torch.dtype, rule: str | None)
     if rule is None or rule == PUBLISHED:
         return rule_for(fmt, scale_dtype)
     known = [name for name in _fitting_rules(fmt.element, scale_dtype) if _RULES[name].extra_part == fmt._extra_part]
-    known += [SEARCH, PUBLISHED]
+    known = [name for name in known if name not in _FITTED or name == fmt.scale_rule] + [SEARCH, PUBLISHED]
     if rule not in known:
         raise ValueError(f"{op}: {fmt.name} has no scale rule {rule!r}; use one of {', '.join(known)}")
-    return rule
+    return SEARCH if rule in _FITTED else rule

@@ -2,7 +2,7 @@
 
 import torch
 
-from .record import E8M0, Format
+from .record import E8M0, INT6, NIBBLES, UINT6, Format
 
 _FORMATS = {
     fmt.name: fmt
@@ -25,6 +25,18 @@ _FORMATS = {
         Format("int4_sym", "int4", (128,), torch.float32, "symmetric"),
         Format("q8_0", "int8", (32,), torch.float16, "ggml_absmax"),
         Format("q4_0", "int4", (32,), torch.float16, "ggml_signed"),
+        Format("q4_1", "uint4", (32,), torch.float16, "ggml_offset"),
+        Format("q5_0", "int5", (32,), torch.float16, "ggml_signed"),
+        Format("q5_1", "uint5", (32,), torch.float16, "ggml_offset"),
+        Format("q2_k", "uint2", (16,), NIBBLES, "fit_offset", (256,)),
+        Format("q3_k", "int3", (16,), INT6, "fit", (256,)),
+        Format("q4_k", "uint4", (32,), UINT6, "fit_offset", (256,)),
+        Format("q5_k", "uint5", (32,), UINT6, "fit_offset", (256,)),
+        Format("q6_k", "int6", (16,), torch.int8, "fit", (256,)),
+        Format("iq4_nl", "iq4", (32,), torch.float16, "fit"),
+        Format("iq4_xs", "iq4", (32,), INT6, "fit", (256,)),
+        Format("nf4", "nf4", (64,), torch.float32, "absmax"),
+        Format("bnb_fp4", "bnb_fp4", (64,), torch.float32, "absmax"),
     )
 }
 _ALIASES = {"mxfp8": "mxfp8_e4m3"}

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .. import _kernels
 from .._formats import Format, get_format, rule_for
-from .._grid import counts, make_grid
+from .._grid import counts
 from .._packed import Layout, Packed
 from .._tensor.core import BlockTensor, wrap
-from .._tensor.layouts import layout_for
+from .._tensor.layouts import layout_for, with_outer_grid
 from .._tensor.parts import check_parts, check_shape
 from . import tiles
 
@@ -97,8 +97,7 @@ class TensorSpec:
             raise ValueError(f"{op}: scale_dtype is {self.scale_dtype}; use one of {fmt._scale_dtypes} for {fmt.name}")
         if not layout.has_outer:
             return layout
-        outer_grid = make_grid(op, layout.shape, self.outer_block_size, self.outer_phase or (), prefix="outer_")
-        return layout._replace(outer_grid=outer_grid, has_divisor=self.has_outer_divisor)
+        return with_outer_grid(op, layout, self.outer_block_size, self.outer_phase, self.has_outer_divisor)
 
 
 def _check_layout(op: str, layout: str) -> None:

@@ -1,20 +1,24 @@
 """Quantize, dequantize, multiply and gather packed data. Each kernel fills an output that it is given."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from .._formats import rule_for
-from .._grid import Grid, pieces, whole_grid
-from .._grid.axis import Indices
+from .._grid import Grid, counts, pieces, whole_grid
+from .._grid.axis import Indices, cut_grid
 from .._packed import Layout, Packed
-from .._packed.blocks import reduce_blocks, window
+from .._packed.blocks import block_window, reduce_blocks, window
 from .._packed.codec import outer_is_nested
 from . import reference
 from .plans import view_of
-from .reference.rules import outer_divisor, outer_scale
+from .reference import BitRun
+from .reference.rules import outer_divisor, outer_factors, outer_reach
 from .select import backend, backend_for, backend_info, cpu_backend
 
 __all__ = [
+    "BitRun",
     "backend",
     "backend_info",
     "block_amax",
@@ -25,8 +29,10 @@ __all__ = [
     "fill_with_zeros",
     "gather",
     "matmul",
+    "move_bits",
     "move_records",
     "outer_divisor",
+    "outer_reach",
     "quantize",
     "quantize_small",
     "set_outer_scale",
@@ -50,12 +56,18 @@ def block_amax(values: Tensor, grid: Grid) -> Tensor:
     """The largest magnitude in each block as float32, or NaN."""
     if all(axis.blocks == 1 for axis in grid):
         return backend_for(values).amax(values).reshape([1] * len(grid))
-    return reduce_blocks(values.abs(), grid, torch.amax).float()
+    if values.numel() <= pieces.PIECE:
+        return reduce_blocks(values.abs(), grid, torch.amax).float()
+    amax = torch.zeros(counts(grid), dtype=torch.float32, device=values.device)
+    for box in pieces.boxes(grid, range(len(grid))):
+        block_window(amax, grid, box).copy_(reduce_blocks(window(values, box).abs(), cut_grid(grid, box), torch.amax))
+    return amax
 
 
 def set_outer_scale(out: Packed, amax: Tensor) -> None:
     """Choose the outer scales for these largest magnitudes: one per outer block, or one for all."""
-    out.parts["outer_scale"].copy_(outer_scale(amax, out.layout.format))
+    for name, factor in outer_factors(amax, out.layout.format).items():
+        out.parts[name].copy_(factor)
     if out.layout.has_divisor:
         out.parts["outer_divisor"].fill_(1)
 
@@ -154,3 +166,11 @@ def move_records(records: Tensor, scales: Tensor, codes: Tensor, half: int, to_r
     With `half`, each run of so many code bytes in a record holds nibbles `j` and `j + half` in its byte `j`.
     """
     backend_for(records).move_records(records, scales, codes, half, to_records)
+
+
+def move_bits(records: Tensor, stream: Tensor, bits: int, runs: Sequence[BitRun], to_records: bool) -> None:
+    """Between rows of bytes in which numbers are scattered as `runs` say, and rows of those numbers as a bit stream.
+
+    Both are contiguous matrices. The bits of the records that are written must be zero beforehand.
+    """
+    backend_for(records).move_bits(records, stream, bits, runs, to_records)

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from .. import _native, _torch
-from .._formats import E8M0, SEARCH, Element, element_type, rule_for
+from .._formats import E8M0, INTEGER_SCALES, NIBBLES, SEARCH, Element, element_type, first_guess
 from .._grid import pieces
 from .._grid.strided import Geometry, row_major_strides
-from .._packed import Layout, Packed
+from .._packed import PARTS, Layout, Packed
 from . import reference
 from .plans import Plan, plan_for, plan_for_new, view_of
 from .reference.rules import MX_RULES, exponent_carry
-from .reference.search import moves
+from .reference.trials import moves
 
 ISA_VARIABLE = "BLOCKTENSOR_ISA"
 _DENSE = (torch.float32, torch.bfloat16, torch.float16)
@@ -29,8 +29,9 @@ _SCALE_KINDS = {
     E8M0: _native.Number.e8m0,
     torch.float8_e4m3fn: _native.Number.e4m3,
     torch.uint8: _native.Number.exponent,
-}
-_BUFFERS = ("codes", "scale", "zero_point", "offset", "outer_scale", "outer_divisor")
+    **{dtype: _native.Number.int8 if low else _native.Number.uint8 for dtype, (low, _) in INTEGER_SCALES.items()},
+} | {NIBBLES: _native.Number.low_nibble}
+_BUFFERS = ("codes", *PARTS)
 
 
 def instruction_sets() -> list[str]:
@@ -54,10 +55,17 @@ def _element(element: Element) -> _native.Element:
 
 
 @cache
-def _rule(rule: str, element: str) -> tuple[_native.Rule, int]:
+def _rule(rule: str, element: str, scale_dtype: torch.dtype) -> tuple[_native.Rule, int]:
+    """The extension's rule and its constant, which is the carry of an MX rule, or the largest integer scale."""
     if rule in MX_RULES:
         return _native.Rule.power_of_two, exponent_carry(rule, element_type(element))
-    return _native.Rule[rule], 0
+    return _native.Rule[rule], INTEGER_SCALES.get(scale_dtype, (0, 0))[1]
+
+
+def _is_decoded(*operands: Tensor | Packed) -> bool:
+    """Whether the extension's decoders have these formats yet."""
+    formats = [each.layout.format for each in operands if isinstance(each, Packed)]
+    return not any(fmt._element.kind == "table" or fmt.scale_dtype in INTEGER_SCALES for fmt in formats)
 
 
 def _addresses(packed: Packed) -> list[int]:
@@ -132,27 +140,23 @@ class Backend:
     def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None) -> None:
         layout = out.layout
         order, trials = layout.packed_last(), moves(layout.format, layout.scale_dtype) if rule == SEARCH else ()
-        first_rule = rule_for(layout.format, layout.scale_dtype) if trials else rule
-        # Three cases are left to the reference. The extension takes only one outer scale per row. And it walks the
-        # packed dim, whereas importance, and the tie-break of ggml's signed scale, follow the logical order.
+        first_rule = first_guess(layout.format, layout.scale_dtype) if trials else rule
+        # Two cases are left to the reference. The extension walks the packed dim, whereas importance, and the
+        # tie-break of ggml's signed scale, follow the logical order.
         is_reordered = layout.dim != values.ndim - 1
         several_dims = (
             is_reordered
             and math.prod(min(axis.block, axis.size) for axis in layout.grid) > layout.grid[layout.dim].block
         )
-        if (
-            layout.outer_grid[layout.dim].blocks > 1
-            or (first_rule == "ggml_signed" and several_dims)
-            or (is_reordered and importance is not None)
-        ):
+        if (first_rule == "ggml_signed" and several_dims) or (is_reordered and importance is not None):
             return reference.quantize(values, out, rule, importance)
         values = values.permute(order) if is_reordered else values
         if values.stride(-1) != 1:
             values = values.contiguous()
         weights = None if importance is None else to_dlpack(importance)
-        native_rule, carry = _rule(first_rule, layout.format.element)
+        native_rule, constant = _rule(first_rule, layout.format.element, layout.scale_dtype)
         self._kernels.quantize(
-            _readable(values), _operand(out), native_rule, carry, trials, weights, torch.get_num_threads()
+            _readable(values), _operand(out), native_rule, constant, trials, weights, torch.get_num_threads()
         )
 
     def quantize_small(self, values: Tensor, layout: Layout, rule: str) -> Packed | None:
@@ -174,8 +178,11 @@ class Backend:
             _torch.empty_strided_cpu(size, strides, dtype) for size, strides, _, dtype in plan.windows or ()
         ]
         out = Packed(layout, codes, dict(zip(plan.names, parts, strict=False)), plan)
-        operand, (native_rule, carry) = _native_plan(plan, out).bind(_addresses(out)), _rule(rule, fmt.element)
-        self._kernels.quantize(to_dlpack(values), operand, native_rule, carry, (), None, torch.get_num_threads())
+        operand, (native_rule, constant) = (
+            _native_plan(plan, out).bind(_addresses(out)),
+            _rule(rule, fmt.element, fmt.scale_dtype),
+        )
+        self._kernels.quantize(to_dlpack(values), operand, native_rule, constant, (), None, torch.get_num_threads())
         return out
 
     def linear_plan(self, base: Packed, view: Geometry) -> Plan:
@@ -200,6 +207,8 @@ class Backend:
         """
         n, rows = plan.geometry.size[0], shape[0] if len(shape) == 2 else math.prod(shape[:-1])
         if plan.native is None or not 0 < rows < TILE_ROWS or dtype is torch.float64:
+            return None
+        if not _is_decoded(x, Packed(plan.layout, weight[0], {})):
             return None
         if not isinstance(x, Packed):
             x = x.contiguous()
@@ -227,6 +236,8 @@ class Backend:
         return out
 
     def dequantize(self, packed: Packed, out: Tensor) -> None:
+        if not _is_decoded(packed):
+            return reference.dequantize(packed, out)
         if packed.layout.dim != out.ndim - 1:
             out = out.movedim(packed.layout.dim, -1)
         target = _staging(out)
@@ -237,7 +248,7 @@ class Backend:
     def matmul(
         self, x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> None:
-        if out.dtype not in _DENSE:
+        if out.dtype not in _DENSE or not _is_decoded(x, weight):
             return reference.matmul(x, weight, out, bias, alpha, beta)
         if isinstance(x, Packed) and x.layout.dim != out.ndim - 1:
             dense = torch.empty(x.layout.shape, dtype=torch.float32, device=out.device)
@@ -283,7 +294,7 @@ class Backend:
             flat[:, start : start + count] = torch.addmm(addend, x, panel.t(), alpha=alpha, beta=beta)
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
-        if packed.layout.dim == 0:
+        if packed.layout.dim == 0 or not _is_decoded(packed):
             return reference.gather(packed, index, out)
         target = _staging(out)
         self._kernels.gather(
@@ -309,3 +320,8 @@ class Backend:
     def move_records(self, records: Tensor, scales: Tensor, codes: Tensor, half: int, to_records: bool) -> None:
         buffers = to_dlpack(records), to_dlpack(scales), to_dlpack(codes)
         self._kernels.move_records(*buffers, half, to_records, torch.get_num_threads())
+
+    def move_bits(
+        self, records: Tensor, stream: Tensor, bits: int, runs: Sequence[reference.BitRun], to_records: bool
+    ) -> None:
+        self._kernels.move_bits(to_dlpack(records), to_dlpack(stream), bits, runs, to_records, torch.get_num_threads())

@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -50,6 +50,11 @@ class Backend(Protocol):
 
     def move_records(self, records: Tensor, scales: Tensor, codes: Tensor, half: int, to_records: bool) -> None:
         """Between GGUF's blocks and separate scales and codes."""
+
+    def move_bits(
+        self, records: Tensor, stream: Tensor, bits: int, runs: Sequence[reference.BitRun], to_records: bool, /
+    ) -> None:
+        """Between GGUF's blocks and one part that is scattered over them."""
 
 
 class BackendInfo(NamedTuple):

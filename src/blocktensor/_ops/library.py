@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from .. import _kernels, _torch
+from .._formats import Format
 from .._packed import Packed
 from .._tensor.operands import parse
 from . import recipes
 from .compute.linear import linear_in_graph
 from .declare import allocate
-from .quantization import quantize_by_record
+from .quantization import quantize_checked
 from .registry import require
 from .table import INSTALLED
 
@@ -92,8 +93,12 @@ def _grouped_mm(
     return _call("grouped_mm", (input, parse(description).tensor(codes, parts), offs), is_fake)[0]
 
 
-def _quantize_into(*args: Any) -> None:
-    quantize_by_record(*args)
+def _quantize_new(values: Tensor, *args: Any) -> Tensor:
+    return quantize_checked(values, Format(*args[:5], *args[8:]), *args[5:8])
+
+
+def _quantize_into(values: Tensor, *args: Any) -> None:
+    quantize_checked(values, Format(*args[:5], *args[9:]), *args[5:9])
 
 
 # `linear` takes a matrix: torch has flattened the leading dims of the input before the op is traced.
@@ -113,6 +118,7 @@ _QUANTIZE_ARGUMENTS = (
     "Tensor values, str name, str element, int[]? format_block_size, ScalarType scale_dtype, str format_rule, "
     "int[]? block_size, str? rule, Tensor? importance"
 )
+_OUTER_BLOCK = "int[]? format_outer_block_size=None"  # comes last, since exported programs may lack it
 
 
 def define_ops() -> None:
@@ -122,8 +128,8 @@ def define_ops() -> None:
     # These take or return BlockTensors. Dynamo and torch.export stop at them, and leave what is behind them to the
     # tracer that knows subclasses.
     for schema, function in (
-        (f"quantize({_QUANTIZE_ARGUMENTS}) -> Tensor", quantize_by_record),
-        (f"quantize_into({_QUANTIZE_ARGUMENTS}, Tensor(a!) target) -> ()", _quantize_into),
+        (f"quantize({_QUANTIZE_ARGUMENTS}, {_OUTER_BLOCK}) -> Tensor", _quantize_new),
+        (f"quantize_into({_QUANTIZE_ARGUMENTS}, Tensor(a!) target, {_OUTER_BLOCK}) -> ()", _quantize_into),
     ):
         library.impl(library.define(schema), function, "CompositeImplicitAutograd")
     library.define("dequantize(Tensor tensor, ScalarType dtype) -> Tensor")  # BlockTensor's dispatch implements it

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels, _torch
-from .._formats import SEARCH, Format, check_rule, get_format
+from .._formats import PUBLISHED, SEARCH, Format, check_rule, get_format, rule_for
 from .._grid import pieces
 from .._grid.strided import Geometry
 from .._packed import Layout, Packed
@@ -83,8 +83,9 @@ def quantize(
         block_size: How many elements share a scale, along each dim. A short tuple counts from the last dim, and -1 is a
             whole dim. The default is the format's.
         scale_rule: How scales are chosen, such as "rceil" for an MX format. The default is the format's published rule.
-            "search" also tries nearby scales, and gives each block the one with the least squared error.
-        importance: For "search", a vector along the last dim that weights the squared errors of each column.
+            "search" also tries nearby scales, and gives each block the one with the least squared error. The K-quants
+            and IQ4 formats always search.
+        importance: For a search, a vector along the last dim that weights the squared errors of each column.
         out: A tensor of the same format to write into. It keeps its grid, and is returned.
     """
     if not isinstance(tensor, Tensor):
@@ -95,27 +96,29 @@ def quantize(
     check_dtype("quantize", "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
     fmt = get_format("quantize", format)
     if importance is not None:
-        importance = _checked_importance(importance, tensor, scale_rule)
+        importance = _checked_importance(importance, tensor, fmt, scale_rule)
     if torch.compiler.is_dynamo_compiling() or _torch.is_exporting_python():
         # These tracers stop at a dispatcher op, and leave what is behind it to the tracer that knows subclasses.
         blocks = [block_size] if isinstance(block_size, int) else block_size
         record = (fmt.name, fmt.element, fmt.block_size, fmt.scale_dtype, fmt.scale_rule)
+        options = (blocks, scale_rule, importance)
         if out is None:
-            return torch.ops.blocktensor.quantize.default(tensor, *record, blocks, scale_rule, importance)
-        torch.ops.blocktensor.quantize_into(tensor, *record, blocks, scale_rule, importance, out)
+            return torch.ops.blocktensor.quantize.default(tensor, *record, *options, fmt.outer_block_size)
+        torch.ops.blocktensor.quantize_into(tensor, *record, *options, out, fmt.outer_block_size)
         return out
     is_usual = block_size is None and scale_rule is None and out is None and type(tensor) is Tensor
     if is_usual and _torch.may_skip_dispatch(tensor) and _torch.is_plain_cpu(tensor):
         layout = layout_for("quantize", fmt, tensor.shape, None)
-        if packed := _kernels.quantize_small(tensor, layout, fmt.scale_rule):
+        if packed := _kernels.quantize_small(tensor, layout, rule_for(fmt, fmt.scale_dtype)):
             return wrap_plainly(packed, packed.plan.geometry, tensor.dtype)
-    return _quantize(tensor, fmt, block_size, scale_rule, importance, out)
+    return quantize_checked(tensor, fmt, block_size, scale_rule, importance, out)
 
 
-def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Tensor:
+def _checked_importance(importance: Any, tensor: Tensor, fmt: Format, rule: str | None) -> Tensor:
     if not isinstance(importance, Tensor):
         raise TypeError(f"quantize: importance is a {type(importance).__name__}; pass a torch.Tensor")
-    if rule != SEARCH:
+    always_searches = rule_for(fmt, fmt.scale_dtype) == SEARCH and rule in (None, PUBLISHED, fmt.scale_rule)
+    if rule != SEARCH and not always_searches:
         raise ValueError(f"quantize: importance needs scale_rule={SEARCH!r}, not {rule!r}; pass that too")
     if importance.shape != tensor.shape[-1:] or not tensor.ndim:
         columns = tensor.shape[-1] if tensor.ndim else 0
@@ -126,7 +129,7 @@ def _checked_importance(importance: Any, tensor: Tensor, rule: str | None) -> Te
     return _readable(importance).to(tensor.device, torch.float64)
 
 
-def _quantize(
+def quantize_checked(
     tensor: Tensor,
     fmt: Format,
     block_size: Any,
@@ -134,6 +137,7 @@ def _quantize(
     importance: Tensor | None,
     out: BlockTensor | None = None,
 ) -> BlockTensor:
+    """The part of `quantize` that follows its first checks. Traced graphs enter here."""
     if type(tensor).__name__ in INSTALLED.quantizers:
         return INSTALLED.quantizers[type(tensor).__name__](tensor, fmt, block_size, rule, importance, out)
     is_foreign = _torch.is_wrapper(tensor) and not isinstance(tensor, (BlockTensor, *_torch.TRACING_TYPES))
@@ -163,8 +167,3 @@ def _quantize(
     write("quantize", out, values, rule=rule)
     mark_written(out)
     return out
-
-
-def quantize_by_record(tensor: Tensor, *args: Any) -> BlockTensor:
-    """`quantize` as dynamo passes it through the dispatcher: the fields of the format, and then the options."""
-    return _quantize(tensor, Format(*args[:5]), *args[5:])

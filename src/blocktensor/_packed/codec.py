@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._formats import E8M0, Element
+from .._formats import E8M0, INTEGER_SCALES, NIBBLES, Element
 from .._grid.refine import refines
 from .blocks import resample, spread
 from .data import Packed
@@ -32,7 +32,34 @@ def decode_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.where(scale == 255, math.nan, power_of_two(scale.int() - 127))
     if dtype == torch.uint8:
         return power_of_two(scale.int() - 128)
-    return scale.view(dtype).float()
+    return (integer_scale(scale, dtype) if dtype in INTEGER_SCALES else scale.view(dtype)).float()
+
+
+def integer_scale(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stored scales of one of the `INTEGER_SCALES`, as int8 or uint8."""
+    return stored & 15 if dtype == NIBBLES else stored.view(torch.int8) if INTEGER_SCALES[dtype][0] else stored
+
+
+def block_offsets(packed: Packed) -> Tensor | None:
+    """The offset of each block, before any outer offset multiplies it."""
+    return packed.parts["scale"] >> 4 if packed.layout.scale_dtype == NIBBLES else packed.parts.get("offset")
+
+
+def integer_parts(dtype: torch.dtype, scale: Tensor, offset: Tensor | None) -> dict[str, Tensor]:
+    """The stored form of integer scales and offsets, which must be in range. They may be given as floats."""
+    stored = scale.to(torch.int8).view(torch.uint8)
+    if offset is None:
+        return {"scale": stored}
+    offset = offset.to(torch.uint8)
+    return {"scale": stored | offset << 4} if dtype == NIBBLES else {"scale": stored, "offset": offset}
+
+
+def element_offsets(packed: Packed) -> Tensor | None:
+    """`offset * outer_offset`, as a tensor that broadcasts to the elements."""
+    if (offset := block_offsets(packed)) is None:
+        return None
+    offset, outer = spread(offset, packed.layout.grid).float(), packed.parts.get("outer_offset")
+    return offset if outer is None else offset * spread(outer, packed.layout.outer_grid)
 
 
 def element_scales(packed: Packed) -> Tensor:
@@ -58,8 +85,8 @@ def block_outer_scales(packed: Packed) -> Tensor:
 
 
 def outer_at_blocks(packed: Packed, name: str) -> Tensor:
-    """The multiplier or the divisor at the start of each block."""
-    part = packed.parts[name]
+    """An outer part at the start of each block, as float32."""
+    part = packed.parts[name].float()
     return part if part.numel() == 1 else resample(part, packed.layout.outer_grid, packed.layout.grid)
 
 
@@ -74,9 +101,7 @@ def decode(packed: Packed, codes: Tensor) -> Tensor:
     if "zero_point" in parts:
         values = values - spread(parts["zero_point"], layout.grid)
     values = values * element_scales(packed)
-    if "offset" in parts:
-        values = values + spread(parts["offset"], layout.grid).float()
-    return values
+    return values if (offsets := element_offsets(packed)) is None else values + offsets
 
 
 def encode_integers(integers: Tensor, element: Element) -> Tensor:
@@ -84,8 +109,19 @@ def encode_integers(integers: Tensor, element: Element) -> Tensor:
     return (integers + element.bias).clamp(0, (1 << element.bits) - 1).to(torch.uint8) ^ element.flip
 
 
+def nearest_in_table(values: Tensor, element: Element) -> tuple[Tensor, Tensor]:
+    """The code and the value of the nearest entry. A tie goes to the lower value, and equal entries to the first."""
+    ordered = sorted(set(element.table))
+    codes = torch.tensor([element.table.index(value) for value in ordered], dtype=torch.uint8, device=values.device)
+    entries = torch.tensor(ordered, dtype=torch.float32, device=values.device)
+    place = torch.bucketize(values.nan_to_num(nan=0.0).contiguous(), (entries[:-1] + entries[1:]) * 0.5)
+    return codes[place], entries[place]
+
+
 def encode_nearest(values: Tensor, element: Element, zero_point: Tensor | None = None) -> Tensor:
     """Clamp, then round to nearest, ties to even. NaN gives the code of zero."""
+    if element.kind == "table":
+        return nearest_in_table(values, element)[0]
     values = values.nan_to_num(nan=0.0)
     if element.kind == "int":
         integers = (values * (1 / element.unit)).round()
@@ -103,8 +139,8 @@ def encode_under(values: Tensor, packed: Packed) -> Tensor:
     element = layout.format._element
     if element.kind == "magnitude":
         return encode_aligned(values, element, spread(parts["scale"], layout.grid).int())
-    if "offset" in parts:
-        values = values - spread(parts["offset"], layout.grid).float()
+    if (offsets := element_offsets(packed)) is not None:
+        values = values - offsets
     zero_point = spread(parts["zero_point"], layout.grid) if "zero_point" in parts else None
     return encode_nearest(values / element_scales(packed), element, zero_point)
 

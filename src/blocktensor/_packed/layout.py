@@ -10,22 +10,35 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._formats import Format, dtype_name, dtype_named
+from .._formats import INTEGER_SCALES, NIBBLES, Format, dtype_name, dtype_named
 from .._grid import Axis, Box, Grid, counts, make_grid, whole_grid
 from .._grid.axis import cut_grid
 from . import bits
 
-OUTER_PARTS = ("outer_scale", "outer_divisor")
+OUTER_PARTS = ("outer_scale", "outer_divisor", "outer_offset")
+PARTS = ("scale", "zero_point", "offset", *OUTER_PARTS)
 
-# Each has the fields of its class in order, with dtypes by name.
-FormatRecord = tuple[str, str, tuple[int, ...] | None, str, str]
+# Each has the fields of its class in order, with dtypes by name. A format may end before its outer block.
+FormatRecord = tuple[str | tuple[int, ...] | None, ...]
 GridRecord = tuple[tuple[int, int, int], ...]
 LayoutRecord = tuple[FormatRecord, GridRecord, GridRecord, str, bool, int, int]
 
 
 def format_from_record(record: Sequence[Any]) -> Format:
-    name, element, block_size, scale_dtype, scale_rule = record
-    return Format(name, element, block_size, dtype_named(scale_dtype), scale_rule)
+    name, element, block_size, scale_dtype, *rest = record
+    return Format(name, element, block_size, dtype_named(scale_dtype), *rest)
+
+
+def _default_outer_grid(fmt: Format, grid: Grid) -> Grid:
+    """The format's outer blocks, each made of whole blocks of `grid`."""
+    shape = [axis.size for axis in grid]
+    if fmt.outer_block_size is None:
+        return whole_grid(shape)
+    wanted = (*[1] * len(grid), *fmt.outer_block_size)[-len(grid) :]
+    return tuple(
+        whole if size == -1 else axis._replace(block=max(size // axis.block, 1) * axis.block)
+        for axis, whole, size in zip(grid, whole_grid(shape), wanted, strict=True)
+    )
 
 
 class Layout(NamedTuple):
@@ -42,13 +55,14 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, fmt: Format, grid: Grid) -> "Layout":
         """The layout of freshly quantized data."""
-        return cls(fmt, grid, whole_grid([axis.size for axis in grid]), fmt.scale_dtype, False, len(grid) - 1, 0)
+        return cls(fmt, grid, _default_outer_grid(fmt, grid), fmt.scale_dtype, False, len(grid) - 1, 0)
 
     def record(self) -> LayoutRecord:
         """The layout as nested plain tuples of strings and numbers. Stored files hold these, so the form is fixed."""
         fmt = self.format
+        outer_block = () if fmt.outer_block_size is None else (fmt.outer_block_size,)
         return (
-            (fmt.name, fmt.element, fmt.block_size, dtype_name(fmt.scale_dtype), fmt.scale_rule),
+            (fmt.name, fmt.element, fmt.block_size, dtype_name(fmt.scale_dtype), fmt.scale_rule, *outer_block),
             tuple((size, block, phase) for size, block, phase in self.grid),
             tuple((size, block, phase) for size, block, phase in self.outer_grid),
             dtype_name(self.scale_dtype),
@@ -76,6 +90,8 @@ class Layout(NamedTuple):
             raise ValueError("its packing is out of range")
         if not layout.has_outer and (has_divisor or outer_grid != whole_grid(layout.shape)):
             raise ValueError("it has an outer grid but no outer scale")
+        if has_divisor and layout.has_integer_scales:
+            raise ValueError(f"{layout.format.name} takes no outer divisor")
         if layout.scale_dtype not in layout.format._scale_dtypes:
             raise ValueError(f"{layout.format.name} takes no scale of dtype {layout.scale_dtype}")
         return layout
@@ -92,20 +108,30 @@ class Layout(NamedTuple):
 
     @property
     def part_dtypes(self) -> dict[str, torch.dtype]:
-        """The parts other than the codes. 8-bit floats are kept as bytes: pickle and inductor cannot handle them."""
+        """The parts other than the codes. All small scales are kept as uint8, which pickle and inductor can handle."""
         dtypes = {"scale": torch.uint8 if self.scale_dtype.itemsize == 1 else self.scale_dtype}
         match self.format._extra_part:
             case "zero_point":
                 dtypes["zero_point"] = torch.int8 if self.format._element.min < 0 else torch.uint8
-            case "offset":
-                dtypes["offset"] = self.scale_dtype
-            case "outer_scale":
-                dtypes.update(dict.fromkeys(OUTER_PARTS[: 1 + self.has_divisor], torch.float32))
+            case "offset" if self.scale_dtype != NIBBLES:
+                dtypes["offset"] = dtypes["scale"]
+        if self.has_integer_scales:
+            dtypes.update(dict.fromkeys(["outer_scale", *["outer_offset"] * self.has_offset], torch.float16))
+        elif self.has_outer:
+            dtypes.update(dict.fromkeys(["outer_scale", *["outer_divisor"] * self.has_divisor], torch.float32))
         return dtypes
 
     @property
+    def has_integer_scales(self) -> bool:
+        return self.scale_dtype in INTEGER_SCALES
+
+    @property
+    def has_offset(self) -> bool:
+        return self.format._extra_part == "offset"
+
+    @property
     def has_outer(self) -> bool:
-        return self.format._extra_part == "outer_scale"
+        return self.format._has_outer
 
     @property
     def nbytes(self) -> int:

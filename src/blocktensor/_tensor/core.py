@@ -17,7 +17,8 @@ from .._errors import ArgumentValueError
 from .._formats import Format
 from .._grid.strided import Geometry, row_major_strides
 from .._kernels import view_of
-from .._packed import OUTER_PARTS, Layout, Packed
+from .._packed import PARTS, Layout, Packed
+from .._packed.codec import block_offsets, integer_scale
 from .._packed.views import view_layout
 from .printing import describe
 
@@ -76,7 +77,7 @@ class Holder:
             self.packed, self.unpadded = packed, None
 
 
-_ATTRIBUTES = {name: f"_{name}" for name in ("scale", "zero_point", "offset", *OUTER_PARTS)}
+_ATTRIBUTES = {name: f"_{name}" for name in PARTS}
 
 
 def _inner(name: str) -> Any:
@@ -186,7 +187,8 @@ class BlockTensor(Tensor):
     @property
     def scale(self) -> Tensor:
         """The block scales, as a dense tensor of the same rank with one entry for each block."""
-        scale = self._packed.parts["scale"].view(self._layout.scale_dtype)
+        stored, dtype = self._packed.parts["scale"], self._layout.scale_dtype
+        scale = integer_scale(stored, dtype) if self._layout.has_integer_scales else stored.view(dtype)
         return scale if self.ndim else scale[0]
 
     @property
@@ -196,18 +198,24 @@ class BlockTensor(Tensor):
 
     @property
     def offset(self) -> Tensor | None:
-        """The float that is added to each block after scaling, or None if the format has none."""
-        return self._part("offset")
+        """What is added to each block after scaling, in units of `outer_offset` if there is one, or None."""
+        offset = block_offsets(self._packed)
+        return offset if offset is None else offset.detach() if self.ndim else offset[0]
 
     @property
     def outer_scale(self) -> Tensor | None:
-        """The float32 factor on the block scales, such as NVFP4's global scale, or None if the format has none."""
+        """The factor on the block scales, such as NVFP4's global scale or a K-quant's `d`, or None."""
         return self._part("outer_scale")
 
     @property
     def outer_divisor(self) -> Tensor | None:
         """The float32 divisor of the block scales, which some NVFP4 files store instead of a factor, or None."""
         return self._part("outer_divisor")
+
+    @property
+    def outer_offset(self) -> Tensor | None:
+        """The factor on the block offsets, which is minus a K-quant's `dmin`, or None if the format has none."""
+        return self._part("outer_offset")
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -293,7 +301,7 @@ class BlockTensor(Tensor):
 
     _codes = property(attrgetter("_holder.packed.codes"))
     _scale, _zero_point, _offset = _inner("scale"), _inner("zero_point"), _inner("offset")
-    _outer_scale, _outer_divisor = _inner("outer_scale"), _inner("outer_divisor")
+    _outer_scale, _outer_divisor, _outer_offset = _inner("outer_scale"), _inner("outer_divisor"), _inner("outer_offset")
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         packed = self._holder.packed

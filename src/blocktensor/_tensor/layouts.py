@@ -27,3 +27,16 @@ def layout_for(
     if block_size is None:
         block_size = [axis.block for axis in default_grid(op, fmt, shape)]
     return Layout.of(fmt, make_grid(op, tuple(map(int, shape)) or (1,), block_size, phase))
+
+
+def with_outer_grid(
+    op: str, layout: Layout, block_size: int | Sequence[int] | None, phase: int | Sequence[int] | None, divides: bool
+) -> Layout:
+    """`layout` with a caller's description of the outer scale. The default block is the one that it has."""
+    if divides and layout.has_integer_scales:
+        raise ValueError(f"{op}: {layout.format.name} has no outer_divisor; drop it")
+    if block_size is None and layout.format.outer_block_size is not None:
+        block_size = [axis.block for axis in layout.outer_grid]
+        phase = [axis.phase for axis in layout.outer_grid] if phase is None else phase
+    outer_grid = make_grid(op, layout.shape, block_size, phase or (), prefix="outer_")
+    return layout._replace(outer_grid=outer_grid, has_divisor=divides)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._formats import Format, get_format
-from .._grid import counts, make_grid
-from .._packed import Layout, Packed
+from .._formats import INTEGER_SCALES, NIBBLES, Format, get_format
+from .._grid import counts
+from .._packed import OUTER_PARTS, Layout, Packed
+from .._packed.codec import integer_parts
 from .core import BlockTensor, check_dtype, wrap
-from .layouts import layout_for
+from .layouts import layout_for, with_outer_grid
 
 
 def from_parts(
@@ -30,6 +31,7 @@ def from_parts(
     outer_divisor: Tensor | float | None = None,
     outer_block_size: int | Sequence[int] | None = None,
     outer_phase: int | Sequence[int] | None = None,
+    outer_offset: Tensor | float | None = None,
 ) -> BlockTensor:
     """Wrap existing codes and scales as a tensor, without changing them. It shares their memory where it can.
 
@@ -37,7 +39,8 @@ def from_parts(
 
     Args:
         codes: A tensor of any one-byte dtype, packed along the last dim as docs/formats.md specifies.
-        scale: One scale for each block. Scales of one byte may be passed as uint8.
+        scale: One scale for each block. Scales of one byte may be passed as uint8. Integer scales, and the offsets
+            that go with them, are int8 or uint8 with one number in each byte.
         format: A name from `formats()`, or a `Format`.
         shape: The logical shape.
         dtype: The logical dtype.
@@ -47,16 +50,17 @@ def from_parts(
         offset: One offset for each block, if the format has them.
         outer_scale: The factor on the block scales, if the format has one. The default is 1.
         outer_divisor: A divisor of the block scales, for files that store the outer scale that way.
-        outer_block_size: The block of the outer scale. The default is the whole tensor.
+        outer_block_size: The block of the outer scale. The default is the format's.
         outer_phase: The phase of the outer scale's grid.
+        outer_offset: The factor on integer block offsets, if the format has one. The default is 1.
     """
     op, fmt = "from_parts", get_format("from_parts", format)
     check_dtype(op, "dtype", dtype)
     sizes = check_shape(op, shape)
-    stored_shape = sizes or (1,)
     for name, part in (("codes", codes), ("scale", scale)):
         _check_plain(op, name, part)
-    scale_dtype = fmt.scale_dtype if scale.dtype == torch.uint8 and fmt.scale_dtype.itemsize == 1 else scale.dtype
+    is_bytes = scale.dtype == torch.uint8 or (scale.dtype == torch.int8 and fmt.scale_dtype in INTEGER_SCALES)
+    scale_dtype = fmt.scale_dtype if is_bytes and fmt.scale_dtype.itemsize == 1 else scale.dtype
     if scale.element_size() == 1:
         scale = scale.view(torch.uint8)
     layout = layout_for(op, fmt, sizes, block_size, phase)._replace(scale_dtype=scale_dtype)
@@ -67,22 +71,32 @@ def from_parts(
         "offset": offset,
         "outer_scale": outer_scale,
         "outer_divisor": outer_divisor,
+        "outer_offset": outer_offset,
     }
     if layout.has_outer:
-        outer_grid = make_grid(op, stored_shape, outer_block_size, outer_phase or (), prefix="outer_")
-        layout = layout._replace(outer_grid=outer_grid, has_divisor=outer_divisor is not None)
-        for name, value in (
-            ("outer_scale", 1.0 if outer_scale is None else outer_scale),
-            ("outer_divisor", outer_divisor),
-        ):
-            if isinstance(value, Tensor) and value.ndim == 0:
-                given[name] = value.expand(counts(outer_grid)).to(codes.device, copy=True).contiguous()
-            elif isinstance(value, (int, float)):
-                given[name] = torch.full(counts(outer_grid), value, dtype=torch.float32, device=codes.device)
+        layout = with_outer_grid(op, layout, outer_block_size, outer_phase, outer_divisor is not None)
+        for name, part_dtype in layout.part_dtypes.items():
+            value = 1.0 if given[name] is None else given[name]
+            if name in OUTER_PARTS and isinstance(value, Tensor) and value.ndim == 0:
+                given[name] = value.expand(counts(layout.outer_grid)).to(codes.device, copy=True).contiguous()
+            elif name in OUTER_PARTS and isinstance(value, (int, float)):
+                given[name] = torch.full(counts(layout.outer_grid), value, dtype=part_dtype, device=codes.device)
     parts = {name: _check_plain(op, name, part) for name, part in given.items() if part is not None}
+    if scale_dtype == fmt.scale_dtype == NIBBLES:
+        parts["scale"] = _sharing_bytes(op, fmt, scale, parts.pop("offset", None))
     if codes.element_size() == 1 and codes.dtype != torch.bool:
         codes = codes.view(torch.uint8)
     return wrap(check_parts(op, layout, codes, parts), dtype, scalar=not sizes)
+
+
+def _sharing_bytes(op: str, fmt: Format, scale: Tensor, offset: Tensor | None) -> Tensor:
+    """Scales and offsets of four bits, with those of each block in one byte."""
+    if offset is None or (offset.dtype, offset.numel(), offset.device) != (torch.uint8, scale.numel(), scale.device):
+        raise ValueError(f"{op}: {fmt.name} needs offset, as uint8 with one number for each scale; pass it")
+    offset = offset.reshape(scale.shape)
+    if type(scale) is Tensor and not scale.is_meta and bool(((scale | offset) > 15).any()):
+        raise ValueError(f"{op}: scale or offset is above 15, and {fmt.name} has four bits for each; unpack them first")
+    return integer_parts(NIBBLES, scale, offset)["scale"]
 
 
 def check_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:

@@ -14,26 +14,29 @@ from .._packed import Layout
 from .core import BlockTensor, Holder, attach, check_dtype
 from .parts import check_parts
 
-VERSION = 1
+# Version 2 adds formats, and nothing else. Each pickle has the oldest version that can hold it.
+VERSIONS = (1, 2)
 _OP = "loading a BlockTensor"
 _OWN_ATTRIBUTES = ("_holder", "_known_geometry")
 
 
 def reduce_holder(holder: Holder) -> tuple[Any, ...]:
     packed = holder.packed
-    return load_holder, (VERSION, packed.layout.record(), packed.codes, dict(packed.parts))
+    return load_holder, (packed.layout.format._version, packed.layout.record(), packed.codes, dict(packed.parts))
 
 
 def reduce_tensor(tensor: BlockTensor, protocol: object = None) -> tuple[Any, ...]:
     view = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     attributes = {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
-    return load_tensor, (VERSION, tensor._holder, view, dtype_name(tensor.dtype), tensor.requires_grad, attributes)
+    version = tensor.format._version
+    return load_tensor, (version, tensor._holder, view, dtype_name(tensor.dtype), tensor.requires_grad, attributes)
 
 
 def _check_version(version: object) -> None:
-    if version != VERSION:
+    if version not in VERSIONS:
         raise ValueError(
-            f"{_OP}: it was stored in version {version!r} but this release reads {VERSION}; upgrade blocktensor"
+            f"{_OP}: it was stored in version {version!r} but this release reads up to {VERSIONS[-1]}; "
+            "upgrade blocktensor"
         )
 
 

@@ -46,7 +46,7 @@ class Recipe(NamedTuple):
         fmt = self.rounding.format
         matrix = layout_for(_OP, fmt, shape[-2:], self.rounding.block_size)
         layout = Layout.of(fmt, make_grid(_OP, shape or [1], [axis.block for axis in matrix.grid]))
-        if layout.has_outer:
+        if layout.has_outer and fmt.outer_block_size is None:
             layout = layout._replace(outer_grid=make_grid(_OP, layout.shape, [-1] * len(matrix.grid)))
         if self.adapt is not None:
             layout = self.adapt(layout)

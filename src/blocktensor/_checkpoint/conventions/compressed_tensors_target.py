@@ -59,7 +59,7 @@ def _form(layout: Layout) -> _Form | None:
             else _TENSOR
         )
         name, sizes = _FP8, [own, _CHANNEL, _TILE]
-    elif re.fullmatch(r"u?int[48]", fmt.element) and fmt._extra_part != "offset":
+    elif re.fullmatch(r"u?int[48]", fmt.element) and not (layout.has_offset or layout.has_outer):
         is_whole = columns.block == columns.size and fmt.block_size not in ((32,), (128,))
         name, sizes = _PACKED, [_CHANNEL] * is_whole + [(1, columns.block), _CHANNEL]
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._formats import dtype_name, dtype_named, get_format
 from ..._grid import Grid, counts, make_grid, whole_grid
-from ..._packed import Layout
+from ..._packed import PARTS, Layout
 from ..._packed.layout import GridRecord, format_from_record
 from ..._tensor import BlockTensor
 from ..._tensor.core import check_dtype
@@ -22,10 +22,10 @@ from ..safetensors.stored import U8, Pool, Stored, quantized
 from ..target import Notes, Target
 
 NAME = KEY = "blocktensor"
-VERSION = 1
-PART_PATTERN = r":(codes|scale|zero_point|offset|outer_scale|outer_divisor)$"
+VERSIONS = (1, 2)  # each file has the oldest one that can hold its tensors
+PART_PATTERN = f":(codes|{'|'.join(PARTS)})$"
 _OP = "its layout"
-_FORMAT_KEYS = ("name", "element", "block_size", "scale_dtype", "scale_rule")
+_FORMAT_KEYS = ("name", "element", "block_size", "scale_dtype", "scale_rule", "outer_block_size")
 
 
 class _Kind(NamedTuple):
@@ -41,7 +41,7 @@ class _Kind(NamedTuple):
     def to_json(self) -> dict[str, object]:
         fmt, grid, outer_grid, scale_dtype, has_divisor, dim, _ = self.layout.record()
         fields = {
-            "format": dict(zip(_FORMAT_KEYS, fmt, strict=True)),
+            "format": dict(zip(_FORMAT_KEYS, fmt, strict=False)),
             "shape": () if self.is_scalar else self.layout.shape,
             "dtype": dtype_name(self.dtype),
             "scale_dtype": scale_dtype,
@@ -55,12 +55,13 @@ class _Kind(NamedTuple):
     def from_json(cls, fields: dict[str, Any]) -> "_Kind":
         given = field(fields, "format", dict)
         format_record = [
-            items(given, key, int, None) if key == "block_size" else field(given, key, str) for key in _FORMAT_KEYS
+            items(given, key, int, None) if key.endswith("block_size") else field(given, key, str)
+            for key in _FORMAT_KEYS
         ]
         fmt = get_format(_OP, format_from_record(format_record))
         shape, dtype = check_sizes(items(fields, "shape", int)), dtype_named(field(fields, "dtype", str))
         check_dtype(_OP, "dtype", dtype)
-        sizes, has_outer = shape or (1,), fmt._extra_part == "outer_scale"
+        sizes, has_outer = shape or (1,), fmt._has_outer
         record = (
             format_record,
             _grid_of(fields, "", sizes),
@@ -91,8 +92,8 @@ def read_header(path: Path, text: str) -> dict[str, Any]:
     with blaming(path, "its blocktensor metadata"):
         header = parse_json(text)
         version = field(header, "version", int)
-    if version != VERSION:
-        cause = f"it is in version {brief(version)} of the convention, and this release reads version {VERSION}"
+    if version not in VERSIONS:
+        cause = f"it is in version {brief(version)} of the convention, and this release reads up to {VERSIONS[-1]}"
         raise bad_file(path, cause, "upgrade blocktensor")
     return header
 
@@ -183,7 +184,8 @@ class Native(Target):
     def metadata(self, names: Sequence[str], ties: Mapping[str, str]) -> dict[str, str]:
         layouts: dict[_Kind, int] = {}
         tensors = {name: layouts.setdefault(self._kinds[name], len(layouts)) for name in names if name in self._kinds}
-        header = {"version": VERSION, "layouts": [kind.to_json() for kind in layouts], "tensors": tensors}
+        version = max((kind.layout.format._version for kind in layouts), default=1)
+        header = {"version": version, "layouts": [kind.to_json() for kind in layouts], "tensors": tensors}
         return {KEY: json.dumps(header | {"ties": dict(sorted(ties.items()))} | self.extra, separators=(",", ":"))}
 
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:

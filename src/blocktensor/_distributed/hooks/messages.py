@@ -28,6 +28,10 @@ _HEADER_BYTES = 392
 _DIGEST_BYTES = 8
 _ALIGNMENT = 4  # of each part in a payload
 
+# A table does not fit in a header, so a digest stands for it. Ranks decode a header only once they have agreed on the
+# format, and by then each has encoded one of its own.
+_tables: dict[str, str] = {}
+
 
 class Header(NamedTuple):
     layout: Layout  # of the data, without the padding that torch.distributed has added
@@ -93,7 +97,11 @@ def payload_of(tensor: BlockTensor, size: int) -> Tensor:
 
 
 def encode(op: str, header: Header) -> bytes:
-    fields = [header.layout.record(), header.shape, dtype_name(header.dtype), int(header.may_refuse)]
+    (name, element, *rest), *layout = header.layout.record()
+    if header.layout.format._element.kind == "table":
+        element = f"#{digest(op, {'table': element}):x}"
+        _tables[element] = header.layout.format.element
+    fields = [((name, element, *rest), *layout), header.shape, dtype_name(header.dtype), int(header.may_refuse)]
     data = json.dumps(fields, separators=(",", ":")).encode()
     if len(data) > _HEADER_BYTES:
         raise ValueError(
@@ -104,6 +112,7 @@ def encode(op: str, header: Header) -> bytes:
 
 def _decode(data: bytes) -> Header:
     record, shape, dtype, may_refuse = json.loads(data)
+    record[0][1] = _tables.get(record[0][1], record[0][1])
     return Header(Layout.from_record(record), tuple(shape), dtype_named(dtype), bool(may_refuse))
 
 

@@ -1,5 +1,8 @@
 """The reference backend: plain torch on any device. It defines the results of every other backend."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -83,3 +86,27 @@ def move_records(records: Tensor, scales: Tensor, codes: Tensor, half: int, to_r
         nibbles = bits.unpack(old, 4, 0, 2 * old.shape[1]).unflatten(1, (-1, 2, half) if to_records else (-1, half, 2))
         old = bits.pack(nibbles.mT.flatten(1), 4)
     new.copy_(old)
+
+
+class BitRun(NamedTuple):
+    """The same bits of `count` adjacent bytes of a record, each of which belong to one number."""
+
+    byte: int
+    count: int
+    shift: int  # of the bits in their byte
+    width: int
+    number: int  # the index of the first number
+    place: int = 0  # of the bits in their number
+    stride: int = 1  # between the numbers
+
+
+def move_bits(records: Tensor, stream: Tensor, width: int, runs: Sequence[BitRun], to_records: bool) -> None:
+    count = stream.shape[1] * 8 // width
+    numbers = bits.unpack(stream, width, 0, count) if to_records else stream.new_zeros(len(stream), count)
+    for run in runs:
+        in_record = records[:, run.byte : run.byte + run.count], run.shift
+        in_numbers = numbers[:, run.number :: run.stride][:, : run.count], run.place
+        (source, down), (target, up) = (in_numbers, in_record) if to_records else (in_record, in_numbers)
+        target |= (source >> down & (1 << run.width) - 1) << up
+    if not to_records:
+        stream.copy_(bits.pack(numbers, width))

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..._formats import Element, Format, element_type
+from ..._formats import INTEGER_SCALES, Element, Format, element_type
 from ..._packed import Packed
 from ..._packed.blocks import reduce_blocks, spread
 from ..._packed.codec import (
@@ -18,6 +18,8 @@ from ..._packed.codec import (
     encode_integers,
     encode_nearest,
     exponent_field,
+    integer_parts,
+    outer_at_blocks,
     power_of_two,
 )
 
@@ -104,11 +106,33 @@ def _power_of_two(rule: str, blocks: Blocks) -> Encoded:
     return codes, {"scale": torch.where(finite, byte, 255).to(torch.uint8)}
 
 
-def outer_scale(amax: Tensor, fmt: Format) -> Tensor:
-    """The outer scale that takes `amax` to the largest element under the largest block scale."""
+def outer_reach(fmt: Format) -> dict[str, float]:
+    """For each outer factor, the largest magnitude that the blocks can hold when that factor is 1."""
+    element = fmt._element
+    if fmt.scale_dtype not in INTEGER_SCALES:
+        return {"outer_scale": _E4M3.max * element.max}
+    most = INTEGER_SCALES[fmt.scale_dtype][1]
+    if fmt._extra_part is None:
+        return {"outer_scale": most * element.largest}
+    # A block's codes have to span both signs. The best span leaves out about half a step at its ends.
+    return {"outer_scale": most * (element.max + 0.5) / 2, "outer_offset": -most}
+
+
+def outer_factors(amax: Tensor, fmt: Format) -> dict[str, Tensor]:
+    """The outer parts under which the largest block scale just holds `amax`."""
+    wanted = {name: divide(amax, reach) for name, reach in outer_reach(fmt).items()}
+    if fmt.scale_dtype in INTEGER_SCALES:
+        return {name: _half_factor(factor) for name, factor in wanted.items()}
     # Below 2^-121 the encoder's multiplier, 1 / (outer * scale), could overflow.
-    outer = divide(amax, _E4M3.max * fmt._element.max).clamp(min=2.0**-121)
-    return torch.where(amax.isfinite(), torch.where(amax == 0, 1.0, outer), math.nan)
+    outer = wanted["outer_scale"].clamp(min=2.0**-121)
+    return {"outer_scale": torch.where(amax.isfinite(), torch.where(amax == 0, 1.0, outer), math.nan)}
+
+
+def _half_factor(factor: Tensor) -> Tensor:
+    """Round to float16, or to NaN beyond its range. Subnormals are coarse, so they round up and clip nothing."""
+    size = torch.where(factor == 0, 0, (factor.abs() * 2.0**24).ceil().clamp(min=1) * 2.0**-24)
+    rounded = size.copysign(factor).half()
+    return torch.where(rounded.isfinite(), rounded, _quiet_nan(torch.float16, factor.device))
 
 
 def outer_divisor(amax: Tensor, fmt: Format) -> Tensor:
@@ -126,8 +150,10 @@ def _two_level(blocks: Blocks) -> Encoded:
 
 
 def _absmax(blocks: Blocks) -> Encoded:
-    scale = blocks.store(divide(blocks.amax, blocks.element.max))
-    scale = scale.masked_fill(scale == 0, torch.finfo(scale.dtype).tiny)
+    scale = blocks.store(divide(blocks.amax, blocks.element.largest))
+    # A table may lack a zero, so its blocks of zeros keep the scale 0.
+    is_too_small = (scale == 0) & (blocks.amax != 0) if blocks.element.kind == "table" else scale == 0
+    scale = scale.masked_fill(is_too_small, torch.finfo(scale.dtype).tiny)
     return encode_nearest(blocks.values / blocks.spread(scale.float()), blocks.element), {"scale": scale}
 
 
@@ -174,6 +200,17 @@ def _ggml_signed(blocks: Blocks) -> Encoded:
     return encode_integers(integers, element), {"scale": blocks.store(scale)}
 
 
+def _ggml_offset(blocks: Blocks) -> Encoded:
+    # Adding zero makes it irrelevant which of two zeros a reduction keeps.
+    low = blocks.reduce(blocks.values, torch.amin, math.inf) + 0.0
+    high = blocks.reduce(blocks.values, torch.amax, -math.inf) + 0.0
+    scale = divide(high - low, blocks.element.max)
+    inverse = blocks.poison(scale.reciprocal().nan_to_num(posinf=0.0))
+    scaled = ((blocks.values - blocks.spread(low)) * blocks.spread(inverse)).nan_to_num(nan=0.0)
+    parts = {"scale": blocks.store(scale), "offset": blocks.store(low)}
+    return encode_integers((scaled + 0.5).trunc(), blocks.element), parts
+
+
 def _max_exponent(blocks: Blocks) -> Encoded:
     shared = exponent_field(blocks.amax)
     return encode_aligned(blocks.values, blocks.element, blocks.spread(shared)), {"scale": shared.to(torch.uint8)}
@@ -190,7 +227,38 @@ RULES: dict[str, Callable[[Blocks], Encoded]] = {
     "ggml_absmax": _ggml_absmax,
     "ggml_signed": _ggml_signed,
     "max_exponent": _max_exponent,
+    "ggml_offset": _ggml_offset,
 }
+
+
+def _in_units(blocks: Blocks, values: Tensor, outer: Tensor) -> Tensor:
+    """The nearest integer scales or offsets. A value that is not finite has made the outer factor NaN, and gives 0."""
+    return (values / outer).nan_to_num(nan=0.0).clamp(*INTEGER_SCALES[blocks.scale_dtype]).round() + 0.0
+
+
+def _fit(blocks: Blocks) -> dict[str, Tensor]:
+    """The value of largest magnitude goes to the longer end of the element's range, under a scale of either sign."""
+    element, (low, high) = blocks.element, blocks.range
+    end = element.min if -element.min >= element.max else element.max
+    scale = divide(torch.where(-low > high, low, high), end) + 0.0
+    if blocks.scale_dtype not in INTEGER_SCALES:
+        return {"scale": blocks.store(scale)}
+    scale = _in_units(blocks, blocks.poison(scale), outer_at_blocks(blocks.target, "outer_scale"))
+    return integer_parts(blocks.scale_dtype, scale, None)
+
+
+def _fit_offset(blocks: Blocks) -> dict[str, Tensor]:
+    low, high = map(blocks.poison, blocks.range)
+    outer_offset = outer_at_blocks(blocks.target, "outer_offset")
+    offset = _in_units(blocks, low, outer_offset)
+    scale = divide(high - offset * outer_offset, blocks.element.max)
+    scale = _in_units(blocks, scale, outer_at_blocks(blocks.target, "outer_scale"))
+    return integer_parts(blocks.scale_dtype, scale, offset)
+
+
+def guess_parts(blocks: Blocks, rule: str) -> dict[str, Tensor]:
+    """The per-block parts from which a search starts."""
+    return RULES[rule](blocks)[1] if rule in RULES else {"fit": _fit, "fit_offset": _fit_offset}[rule](blocks)
 
 
 def encode_blocks(blocks: Blocks, rule: str) -> None:

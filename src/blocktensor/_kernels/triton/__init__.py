@@ -3,24 +3,40 @@
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from ..._formats import SEARCH, dtype_name
+from ..._formats import INTEGER_SCALES, NIBBLES, SEARCH, Element, dtype_name
 from ..._grid import Axis, Grid, counts
-from ..._packed import Layout, Packed
+from ..._packed import OUTER_PARTS, Layout, Packed
 from ..._packed.blocks import reduce_blocks
 from .. import reference
-from ..reference import amax, copy_codes, move_records, take, write_tiles
+from ..reference import amax, copy_codes, move_bits, move_records, take, write_tiles
 from ..reference.rules import RULES, Blocks
 from . import decode, encode, products
 
-__all__ = ["amax", "copy_codes", "dequantize", "gather", "matmul", "move_records", "quantize", "take", "write_tiles"]
+__all__ = [
+    "amax",
+    "copy_codes",
+    "dequantize",
+    "gather",
+    "matmul",
+    "move_bits",
+    "move_records",
+    "quantize",
+    "take",
+    "write_tiles",
+]
 
 _DENSE = (torch.float32, torch.bfloat16, torch.float16)
+_SCALE_TYPES = {
+    torch.uint8: "exponent",
+    **{dtype: "signed" if low else "unsigned" for dtype, (low, _) in INTEGER_SCALES.items()},
+} | {NIBBLES: "nibbles"}
 _SMALL_BATCH = 4
 instruction_set: str | None = None
 _LONGEST = 1 << 26  # along one dim, so that positions in bits fit in 32; offsets of rows have 64
@@ -41,6 +57,7 @@ class Kind(NamedTuple):
     extra: str
     has_outer: bool
     has_divisor: bool
+    has_outer_offset: bool
     cell: int  # the length of a cell: a run of columns that always lies in one block
 
 
@@ -61,11 +78,19 @@ def _kind(layout: Layout) -> tuple[Kind, int]:
     axis, e = layout.grid[-1], layout.format._element
     cell = 32 if axis.blocks == 1 else math.gcd(axis.block, 32)
     lead = layout.start if axis.blocks == 1 else axis.phase % cell
-    if cell < 8 or (layout.start - lead) * e.bits % 8 or layout.outer_grid[-1].blocks > 1:
+    outer = layout.outer_grid[-1]
+    has_one_outer = outer.blocks == 1 or (outer.block % cell == 0 and outer.phase % cell == lead)
+    if cell < 8 or (layout.start - lead) * e.bits % 8 or not has_one_outer:
         cell, lead = 1, 0
-    scale_type = "exponent" if layout.scale_dtype == torch.uint8 else dtype_name(layout.scale_dtype)
+    scale_type = _SCALE_TYPES.get(layout.scale_dtype) or dtype_name(layout.scale_dtype)
     fields = (e.kind, e.bits, e.exponent_bits, e.bias, e.flip, e.unit, e.max, e.nonfinite == "nan")
-    return Kind(*fields, scale_type, layout.format._extra_part or "", layout.has_outer, layout.has_divisor, cell), lead
+    outers = (layout.has_outer, layout.has_divisor, "outer_offset" in layout.part_dtypes)
+    return Kind(*fields, scale_type, layout.format._extra_part or "", *outers, cell), lead
+
+
+@lru_cache(maxsize=64)
+def _table(element: Element, device: torch.device) -> Tensor:
+    return torch.tensor(element.table, dtype=torch.float32, device=device)
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -88,9 +113,10 @@ def _data(packed: Packed) -> tuple[Any, ...]:
 def _operand(packed: Packed) -> tuple[Any, ...]:
     """A matrix whose codes are packed along its rows. The scale stands in for parts that it lacks."""
     layout = packed.layout
-    names = ("scale", layout.format._extra_part, "outer_scale", "outer_divisor")
+    element, names = layout.format._element, ("scale", layout.format._extra_part, *OUTER_PARTS)
     present = [name if name in packed.parts else "scale" for name in names]
-    return _data(packed), *(_part(packed.parts[name], layout.grid_of(name)) for name in present)
+    table = _table(element, packed.device) if element.table else packed.codes
+    return _data(packed), *(_part(packed.parts[name], layout.grid_of(name)) for name in present), table
 
 
 def _matrices(packed: Packed, dense: Tensor) -> Iterator[tuple[Packed, Tensor]]:
@@ -203,7 +229,8 @@ class _Statistics(Blocks):
 def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
     *others, last = (min(axis.block, axis.size) for axis in out.layout.permute(out.layout.packed_last()).grid)
     spans_matrices = math.prod(others[:-1]) > 1 or (rule == "ggml_signed" and math.prod(others) > 1)
-    if rule == SEARCH or spans_matrices or not _suits(values):
+    has_kernel = rule not in (SEARCH, "ggml_offset") and out.layout.format._element.kind != "table"
+    if not has_kernel or spans_matrices or not _suits(values):
         return reference.quantize(values, out, rule, importance)
     for target, matrix in _matrices(out, values):
         (rows, axis), dtype, device = target.layout.grid, dtype_name(values.dtype), values.device

@@ -18,6 +18,12 @@ def load_float(pointers, mask, TYPE: tl.constexpr):
         return tl.where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).to(tl.float32, bitcast=True)
     elif TYPE == "float8_e4m3fn":
         return small_float(stored.to(tl.int32), 8, 4, 7, True)
+    elif TYPE == "signed":
+        return stored.to(tl.int8, bitcast=True).to(tl.float32)
+    elif TYPE == "nibbles":
+        return (stored & 15).to(tl.float32)
+    elif TYPE == "high nibble":
+        return (stored >> 4).to(tl.float32)
     else:
         return stored.to(tl.float32)
 
@@ -84,7 +90,7 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
 
     Each run of `KIND.cell` columns from `first` lies in one block, so parts are loaded once for each run.
     """
-    data, scale_part, extra_part, outer_part, divisor_part = operand
+    data, scale_part, extra_part, outer_part, divisor_part, outer_offset_part, table = operand
     CELL: tl.constexpr = KIND.cell
     SCALE_TYPE: tl.constexpr = KIND.scale_type  # Triton 3.6 can pass on a string field only as a named constant.
     codes = tl.reshape(_codes(data, rows, has_row, first, COLUMNS, KIND.bits, CELL > 1), (ROWS, COLUMNS // CELL, CELL))
@@ -93,12 +99,14 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
     cells = tl.maximum(cells, 0)
     scale = load_part(scale_part, rows, cells, has_cell, SCALE_TYPE)
     if KIND.has_outer:
-        scale *= load_part(outer_part, rows, cells, has_cell, "float32")
+        scale *= load_part(outer_part, rows, cells, has_cell, "float")
     if KIND.has_divisor:
-        scale = tl.div_rn(scale, load_part(divisor_part, rows, cells, has_cell, "float32"))
+        scale = tl.div_rn(scale, load_part(divisor_part, rows, cells, has_cell, "float"))
     scale = scale[:, :, None]
     if KIND.element == "int":
         values = ((codes ^ KIND.flip) - KIND.bias).to(tl.float32) * KIND.unit
+    elif KIND.element == "table":
+        values = tl.load(table + codes)
     else:
         values = small_float(codes, KIND.bits, KIND.exponent_bits, KIND.bias, KIND.has_nan)
     if KIND.element == "magnitude":  # as in IEEE, what lies above infinity under the top exponent is NaN
@@ -107,7 +115,13 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
         values -= load_part(extra_part, rows, cells, has_cell, "int")[:, :, None]
     values *= scale
     if KIND.extra == "offset":
-        values += load_part(extra_part, rows, cells, has_cell, SCALE_TYPE)[:, :, None]
+        if SCALE_TYPE == "nibbles":
+            offset = load_part(scale_part, rows, cells, has_cell, "high nibble")
+        else:
+            offset = load_part(extra_part, rows, cells, has_cell, SCALE_TYPE)
+        if KIND.has_outer_offset:
+            offset *= load_part(outer_offset_part, rows, cells, has_cell, "float")
+        values += offset[:, :, None]
     columns = first + tl.arange(0, COLUMNS)
     return tl.where(
         has_row[:, None] & ((columns >= 0) & (columns < data[3]))[None, :], tl.reshape(values, (ROWS, COLUMNS)), 0.0

@@ -16,8 +16,9 @@ from ..._errors import ArgumentValueError, GridWarning
 from ..._formats import rule_for
 from ..._grid import Box, Grid, counts, pieces, whole_grid
 from ..._grid.axis import Indices
+from ..._grid.refine import refines
 from ..._grid.strided import Geometry, place
-from ..._packed import Layout, Packed
+from ..._packed import OUTER_PARTS, Layout, Packed
 from ..._packed.blocks import window
 from ..._packed.views import view_packed
 from ..._packed.widen import common_types, widen
@@ -144,19 +145,31 @@ def _own_rule(base: Packed) -> str:
 
 
 def can_stream(layout: Layout) -> bool:
-    """Whether each block fits in a piece, and there is at most one outer scale."""
-    block = math.prod(min(axis.block, axis.size) for axis in layout.grid)
-    return block <= pieces.PIECE and math.prod(counts(layout.outer_grid)) == 1
+    """Whether pieces can hold whole blocks, and whole outer blocks too if there are several."""
+    grid = layout.outer_grid if _has_outer_blocks(layout) else layout.grid
+    return math.prod(min(axis.block, axis.size) for axis in grid) <= pieces.PIECE and all(
+        map(refines, layout.grid, grid)
+    )
+
+
+def _has_outer_blocks(layout: Layout) -> bool:
+    return math.prod(counts(layout.outer_grid)) != 1
 
 
 def stream(blocks: Packed, compute: Callable[[Box], Tensor], rule: str) -> None:
     """Encode whole blocks in place, a piece at a time."""
     layout = blocks.layout
+    if _has_outer_blocks(layout):
+        for box in pieces.boxes(layout.outer_grid, layout.packed_last()):
+            _kernels.quantize(compute(box), blocks.cut(box), rule)
+        return
     boxes = list(pieces.boxes(layout.grid, layout.packed_last()))
     staged = blocks
     if layout.has_outer:
         # The old outer scale stays in place until the end, because `compute` may read the target.
-        staged = Packed(layout, blocks.codes, {n: p if n == "scale" else p.clone() for n, p in blocks.parts.items()})
+        staged = Packed(
+            layout, blocks.codes, {n: p.clone() if n in OUTER_PARTS else p for n, p in blocks.parts.items()}
+        )
         maxima = [_kernels.block_amax(piece, whole_grid(piece.shape)) for piece in map(compute, boxes)]
         _kernels.set_outer_scale(staged, torch.stack(maxima).amax(0))
     for box in boxes:

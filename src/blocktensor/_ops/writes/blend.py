@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ... import _kernels
-from ..._formats import SEARCH, element_type
+from ..._formats import SEARCH
 from ..._grid import Axis, Box, Grid, counts, pieces, whole_box, whole_grid
 from ..._grid.axis import Indices, cut_grid
 from ..._grid.selection import Selection
@@ -181,10 +181,21 @@ class _Rounding:
         layout, device = self.old.layout, self.old.device
         grid, is_nested = layout.outer_grid, outer_is_nested(self.base)
         amax = torch.zeros(counts(grid), dtype=torch.float32, device=device)
+        beyond = torch.zeros_like(amax)  # the largest magnitude that is out of the range of its block
         written = torch.zeros(counts(grid), dtype=torch.int64, device=device)
         for piece in itertools.chain.from_iterable(map(self._pieces, self.groups)):
-            cut, so_far = piece.old.layout.outer_grid, block_window(amax, grid, piece.box)
-            so_far.copy_(torch.maximum(so_far, _kernels.block_amax(piece.values, cut)))
+            cut, values = piece.old.layout.outer_grid, piece.values
+            # Other programs choose tighter outer factors for integer scales than we do. What fits needs no new ones.
+            outside = (
+                values.where(~spread(piece.fits(), piece.old.layout.grid), 0) if layout.has_integer_scales else None
+            )
+            largest = _kernels.block_amax(values, cut)
+            for total, new in (
+                (amax, largest),
+                (beyond, largest if outside is None else _kernels.block_amax(outside, cut)),
+            ):
+                so_far = block_window(total, grid, piece.box)
+                so_far.copy_(torch.maximum(so_far, new))
             block_window(written, grid, piece.box).add_(piece.count_written(cut))
 
         # Several rows of the compact tensor may lie in one outer block.
@@ -192,14 +203,17 @@ class _Rounding:
         (rows,) = places.as_index([np.unique(ids, return_inverse=True)[1]], device)
         written = torch.zeros_like(written).index_add_(0, rows, written)[rows]
         rows_everywhere = rows.view(-1, *[1] * (amax.ndim - 1)).expand(amax.shape)
-        amax = torch.zeros_like(amax).scatter_reduce_(0, rows_everywhere, amax, "amax")[rows]
+        amax, beyond = (
+            torch.zeros_like(each).scatter_reduce_(0, rows_everywhere, each, "amax")[rows] for each in (amax, beyond)
+        )
 
         shared = written < torch.from_numpy(self.selection.block_sizes(self.base.layout.outer_grid, grid)).to(device)
         old = {name: part for name, part in self.old.parts.items() if name in OUTER_PARTS}
-        largest = layout.format._element.max * (
-            element_type("e4m3").max * old["outer_scale"] / old.get("outer_divisor", 1)
-        )
-        self.keeps_outer = shared & ((amax <= largest) | (written == 0)) & is_nested
+        reaches = [reach * old[name].float() for name, reach in _kernels.outer_reach(layout.format).items()]
+        reach = torch.stack(reaches).amin(0) / old.get("outer_divisor", 1)
+        if layout.has_integer_scales:  # signed ones work under an outer scale of either sign
+            reach = reach.clamp(min=0) if layout.has_offset else reach.abs()
+        self.keeps_outer = shared & ((beyond <= reach) | (written == 0)) & is_nested
         self.splits_outer = (shared & ~self.keeps_outer) | (not is_nested)
         self.may_split = bool(self.splits_outer.any())
         fresh = Packed(layout, self.old.codes, {name: torch.empty_like(part) for name, part in old.items()})
