@@ -62,14 +62,16 @@ def _dense(tensor: GgufTensor) -> Tensor:
 
 
 def _quantized(tensor: GgufTensor, outer: GgufTensor | None, layout: Layout) -> BlockTensor:
-    codes, scale = RECORD_TYPES[tensor.type].split(tensor.read())
+    parts = RECORD_TYPES[tensor.type].split(tensor.read())
+    codes, scale = parts.pop("codes"), parts["scale"]
     if tensor.type == _Q.MXFP4:
         without_top_exponent(tensor.path, tensor.name, scale)
     elif tensor.type == _Q.NVFP4 and scale.numel() and int(scale.max()) >= 0x7F:
         if int(scale.max()) > 0x7F:
             raise bad_file(tensor.path, f"{brief(tensor.name)} has a scale with a sign, which NVFP4 in GGUF lacks")
         scale.masked_fill_(scale == 0x7F, 0)  # this byte is NaN in E4M3, but GGUF reads it as zero
-    parts = {"scale": scale} | ({} if outer is None else {"outer_scale": _dense(outer).flatten()})
+    if outer is not None:
+        parts["outer_scale"] = _dense(outer).flatten()
     return assemble(layout, torch.float32, codes, parts)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._formats import E8M0
-from ..._packed import Layout
+from ..._formats import E8M0, INTEGER_SCALES
+from ..._packed import OUTER_PARTS, Layout
 from ..._tensor import BlockTensor
 from ..entries import Entry, in_turn, leaf_of, module_of
 from ..errors import CheckpointError, brief, refusal
@@ -31,17 +31,35 @@ _FILE_TYPES = {
     **{kind: gguf.LlamaFileType[f"MOSTLY_{kind.name}"] for kind in (_Q.F16, _Q.BF16, _Q.Q8_0, _Q.Q4_0, _Q.NVFP4)},
 }
 _LONGEST_NAME = 63
+_FORMAT_NAMES = ", ".join(kind.format.name for kind in RECORD_TYPES.values())
 
 
 def _record_type(layout: Layout) -> RecordType | None:
     fmt = layout.format
-    if fmt.element == "e2m1" and (layout.has_outer or layout.scale_dtype == E8M0):
-        kind = RECORD_TYPES[_Q.NVFP4 if layout.has_outer else _Q.MXFP4]
-    elif fmt.element in ("int8", "int4") and fmt._extra_part is None:
-        kind = RECORD_TYPES[_Q.Q8_0 if fmt.bits == 8 else _Q.Q4_0]
-    else:
-        return None
-    return kind if first_fitting(layout, [(kind.block,)]) else None
+    wanted = (fmt._element, fmt._extra_part, torch.float16 if layout.scale_dtype in FLOATS else layout.scale_dtype)
+    if fmt._element.kind == "int" and layout.scale_dtype == E8M0:
+        wanted = (fmt._element, None, torch.float16)
+    for kind in RECORD_TYPES.values():
+        if (kind.format._element, kind.format._extra_part, kind.format.scale_dtype) == wanted:
+            outer = layout._replace(grid=layout.outer_grid)
+            has_records = not layout.has_integer_scales or first_fitting(outer, [(kind.elements,)])
+            return kind if has_records and first_fitting(layout, [(kind.block,)]) else None
+    return None
+
+
+def _has_tensor_scale(layout: Layout | None) -> bool:
+    """Whether the outer scale is stored as a tensor of its own, as NVFP4's is, and not in the records."""
+    return layout is not None and layout.has_outer and not layout.has_integer_scales
+
+
+def _block_parts(tensor: BlockTensor, kind: RecordType) -> dict[str, Tensor]:
+    """The parts that go into the records, on their grids. Scales that are to be float16 are not rounded yet."""
+    packed = tensor._packed
+    if kind.format.scale_dtype == torch.float16:
+        offset = {"offset": on_grid(tensor, "offset", (kind.block,))} if packed.layout.has_offset else {}
+        return {"scale": float_scales(tensor, (kind.block,))} | offset
+    names = packed.parts if packed.layout.has_integer_scales else ["scale"]
+    return {name: on_grid(tensor, name, (kind.elements if name in OUTER_PARTS else kind.block,)) for name in names}
 
 
 def _outer_scales(tensor: BlockTensor) -> Tensor:
@@ -65,13 +83,13 @@ class Gguf(Target):
         layout = entry.layout
         assert layout is not None
         if (kind := _record_type(layout)) is None:
-            return f"it is {describe(layout)}, and {NAME} holds q8_0, q4_0, mxfp4 and nvfp4, in their usual blocks"
+            return f"it is {describe(layout)}, and {NAME} holds {_FORMAT_NAMES}, in their usual blocks"
         if kind.format.scale_dtype == torch.float16 != layout.scale_dtype:
-            scale = float_scales(entry.read(), (kind.block,)).float()
-            if not torch.equal(scale.half().float(), scale):
+            parts = _block_parts(entry.read(), kind).values()
+            if not all(torch.equal(part.half().float(), part.float()) for part in parts):
                 return f"its scales do not fit in float16, as those of {kind.type.name} must"
         is_several = any(axis.blocks > 1 for axis in layout.outer_grid[-2:]) or len(entry.shape) > 2
-        if layout.has_outer and is_several and not is_uniform(_outer_scales(entry.read())):
+        if _has_tensor_scale(layout) and is_several and not is_uniform(_outer_scales(entry.read())):
             return f"it has several outer scales in a matrix, and {NAME} holds one"
         return None
 
@@ -82,7 +100,7 @@ class Gguf(Target):
             return f"rows of {kind.type.name} must be a multiple of {kind.elements} long"
         if self._model and len(entry.shape) < 2:
             return "llama.cpp takes vectors in float32"
-        if self._model and entry.layout.has_outer and "embed_tokens" in name:
+        if self._model and _has_tensor_scale(entry.layout) and "embed_tokens" in name:
             return "llama.cpp applies no outer scale to an embedding"
         return None
 
@@ -90,7 +108,7 @@ class Gguf(Target):
         return layout._replace(scale_dtype=torch.float16) if layout.scale_dtype in FLOATS else layout
 
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
-        is_nvfp4 = weight is not None and weight.layout is not None and weight.layout.has_outer
+        is_nvfp4 = weight is not None and _has_tensor_scale(weight.layout)
         return self._model is None or (is_nvfp4 and leaf_of(scale_name) in ("input_scale", "input_global_scale"))
 
     def write(self, entries: Mapping[str, Entry], path: Path, progress: bool) -> None:
@@ -143,7 +161,7 @@ class Gguf(Target):
     def _declare(self, entries: Mapping[str, Entry], writer: gguf.GGUFWriter) -> None:
         tensors = [(name, entry.shape, self._type(entry), entry) for name, entry in entries.items()]
         for name, shape, kind, entry in tensors:
-            has_outer = entry.layout is not None and entry.layout.has_outer
+            has_outer = _has_tensor_scale(entry.layout)
             names = [name, outer_name(name)] if has_outer else [name]
             if kind is None or len(shape) > MAX_RANK or max(len(each.encode()) for each in names) > _LONGEST_NAME:
                 raise CheckpointError(
@@ -163,17 +181,24 @@ class Gguf(Target):
             return [tensor]
         kind = _record_type(tensor._layout)
         assert kind is not None
+        parts = _block_parts(tensor, kind)
         if kind.format.scale_dtype == torch.float16:
-            return [kind.join(tensor.codes, float_scales(tensor, (kind.block,)).half())]
-        scale = on_grid(tensor, "scale", (kind.block,))
-        if int(scale.max()) >= (0x7F if kind.type == _Q.NVFP4 else 0xFF):
+            return [kind.join({"codes": tensor.codes} | {name: part.half() for name, part in parts.items()})]
+        if tensor._layout.has_integer_scales:
+            low, high = INTEGER_SCALES[kind.format.scale_dtype]
+            for numbers in (each for each in (tensor.scale, tensor.offset) if each is not None):
+                if int(numbers.min()) < low or int(numbers.max()) > high:
+                    raise refusal(name, NAME, f"it has scales outside {kind.type.name}'s range of {low} to {high}")
+            return [kind.join({"codes": tensor.codes} | parts)]
+        if int(parts["scale"].max()) >= (0x7F if kind.type == _Q.NVFP4 else 0xFF):
             raise refusal(name, NAME, f"it has scales that are NaN or negative, which {kind.type.name} cannot be")
+        records = kind.join({"codes": tensor.codes} | parts)
         if kind.type == _Q.MXFP4:
-            return [kind.join(tensor.codes, scale)]
+            return [records]
         if not bool((outer_parts(tensor._packed)[1] == 1).all()):
             self.notes.add(f"{NAME} multiplies by the outer scale, so it was inverted, which can move last bits", name)
         return [
-            kind.join(tensor.codes, scale),
+            records,
             _outer_scales(tensor)[:, 0].expand(len(tensor) if tensor.ndim == 3 else 1),
         ]
 
