@@ -113,9 +113,10 @@ def outer_reach(fmt: Format) -> dict[str, float]:
         return {"outer_scale": _E4M3.max * element.max}
     most = INTEGER_SCALES[fmt.scale_dtype][1]
     if fmt._extra_part is None:
-        return {"outer_scale": most * element.largest}
-    # A block's codes have to span both signs. The best span leaves out about half a step at its ends.
-    return {"outer_scale": most * (element.max + 0.5) / 2, "outer_offset": -most}
+        # This leaves a search some room above the scale that puts the extreme value on the outermost code.
+        return {"outer_scale": most * element.largest * (1 - 2 / 2**element.bits)}
+    # A block's codes have to span both signs.
+    return {"outer_scale": most * element.max / 2, "outer_offset": -most}
 
 
 def outer_factors(amax: Tensor, fmt: Format) -> dict[str, Tensor]:
