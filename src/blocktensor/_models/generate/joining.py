@@ -1,7 +1,9 @@
 """Fusing linear layers that take the same input, such as q, k and v, into one matmul for inference."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,21 +14,31 @@ from ..._weights.fusion import FUSED_GROUPS
 from ..quantize.activations import rounder_of
 
 
+class _Run(NamedTuple):
+    """The parameters of consecutive layers, concatenated."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
 class _Joined:
     """A fused group of layers.
 
-    The first one called runs the matmul, and the others reuse it if their input is the same.
+    The first one called runs the matmuls, and the others reuse the result if their input is the same. There is one
+    matmul for each of `runs`, and they share the input, which is thus quantized only once.
     """
 
-    def __init__(self, members: list[nn.Linear], weight: Tensor) -> None:
+    def __init__(self, members: list[nn.Linear], runs: list[_Run]) -> None:
         self.sizes = [member.out_features for member in members]
-        self.weight, self.rounder = weight, rounder_of(members[0])
-        self.bias = None if members[0].bias is None else torch.cat([member.bias for member in members])
+        self.runs, self.rounder = runs, rounder_of(members[0])
         self.input: Tensor | None = None
         self.shares: dict[int, Tensor] = {}
 
     def product(self, input: Tensor) -> Tensor:
-        return F.linear(self.rounder.round(input) if self.rounder else input, self.weight, self.bias)
+        input = self.rounder.round(input) if self.rounder else input
+        if len(self.runs) == 1:
+            return F.linear(input, *self.runs[0])
+        return torch.cat([F.linear(input, *run) for run in self.runs], -1)
 
     def forward(self, index: int, input: Tensor) -> Tensor:
         if input is not self.input or index not in self.shares:
@@ -42,7 +54,7 @@ def product_of(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
     if joined := vars(layers[0]).get("_joined"):
         return joined.product
     if len(layers) == 1:
-        return _Joined([*layers], layers[0].weight).product
+        return _Joined([*layers], [_Run(layers[0].weight, layers[0].bias)]).product
     return lambda input: torch.cat([layer(input) for layer in layers], -1)
 
 
@@ -51,22 +63,36 @@ def is_joined_forward(function: object) -> bool:
     return isinstance(function, partial) and isinstance(getattr(function.func, "__self__", None), _Joined)
 
 
+def _concatenated(layers: list[nn.Linear]) -> list[_Run]:
+    """One run for layers of one format, unless concatenating them would refine their grids and so cost memory."""
+    if len(layers) > 1:
+        weight = torch.cat([layer.weight for layer in layers])
+        if weight.nbytes <= 1.01 * sum(layer.weight.nbytes for layer in layers):
+            for layer, view in zip(layers, weight.split([layer.out_features for layer in layers]), strict=True):
+                layer.weight = nn.Parameter(view, requires_grad=False)
+            return [_Run(weight, None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]))]
+    return [_Run(layer.weight, layer.bias) for layer in layers]
+
+
 @torch.no_grad()
 def join_projections(model: nn.Module) -> None:
-    """Fuse q, k and v, and gate and up, with the lossless `cat`. Their weights become views of the result."""
+    """Fuse q, k and v, and gate and up, with the lossless `cat`. Their weights become views of the result.
+
+    Only neighbours of one format are concatenated. In Q4_K_M, for example, v often has more bits than q and k.
+    """
     for parent in model.modules():
         for names in FUSED_GROUPS:
             members = [getattr(parent, name, None) for name in names]
             layers = [each for each in members if type(each) is nn.Linear and isinstance(each.weight, BlockTensor)]
-            kinds = {(each.in_features, each.bias is None, each.weight.dtype, each.weight.format) for each in layers}  # type: ignore[attr-defined]
+            kinds = {(each.in_features, each.bias is None, each.weight.dtype) for each in layers}
             if len(layers) < len(names) or len(kinds) > 1 or getattr(parent, "is_cross_attention", False):
                 continue
-            weight = torch.cat([layer.weight for layer in layers])
-            if weight.nbytes > 1.01 * sum(layer.weight.nbytes for layer in layers):  # the grids did not match
+            neighbours = itertools.groupby(layers, key=lambda layer: layer.weight.format)  # type: ignore[attr-defined]
+            runs = [run for _, alike in neighbours for run in _concatenated(list(alike))]
+            if len(runs) == len(layers) and rounder_of(layers[0]) is None:  # there is no work to share
                 continue
-            joined = vars(layers[0])["_joined"] = _Joined(layers, weight)
-            for index, (layer, view) in enumerate(zip(layers, weight.split(joined.sizes), strict=True)):
-                layer.weight = nn.Parameter(view, requires_grad=False)
+            joined = vars(layers[0])["_joined"] = _Joined(layers, runs)
+            for index, layer in enumerate(layers):
                 layer.forward = partial(joined.forward, index)  # type: ignore[method-assign]
                 if (rounder := rounder_of(layer)) and rounder.handle:
                     rounder.handle.remove()
