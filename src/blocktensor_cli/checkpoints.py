@@ -34,7 +34,9 @@ def _add(
 
 def add_parser(commands: options.Commands) -> None:
     parser = _add(commands, "quantize", "quantize a model's files, a tensor at a time", _quantize, "MODEL")
-    parser.add_argument("--format", required=True, metavar="F", help="such as mxfp4, nvfp4, q8_0 or int4_sym")
+    parser.add_argument(
+        "--format", required=True, metavar="F", help="such as mxfp4, nvfp4, q8_0, int4_sym, or a mix like q4_k_m"
+    )
     options.add_rounding(parser)
 
     parser = _add(commands, "convert", "write a checkpoint in another convention, without rounding again", _convert)

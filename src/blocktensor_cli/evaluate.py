@@ -15,7 +15,7 @@ _LEAST_WINDOW = 8
 def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "eval", "measure what each format costs a language model", run)
     parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file, or a Hugging Face hub name")
-    parser.add_argument("--format", required=True, metavar="F[,F...]", help="such as mxfp4,nvfp4,q8_0")
+    parser.add_argument("--format", required=True, metavar="F[,F...]", help="such as mxfp4,q8_0,q4_k_m")
     parser.add_argument("--text", required=True, metavar="FILE", help=f"to measure on, in {options.ENCODINGS}")
     options.add_rounding(parser)
     parser.add_argument(

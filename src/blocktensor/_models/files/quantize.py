@@ -59,7 +59,7 @@ def _weights_in(checkpoint: Checkpoint) -> list[Weight]:
                     is_transposed_on_load = shape != whole and shape == (*whole[:-2], *whole[:-3:-1])
                     # An expert that has a tensor of its own is stored [out, in], like a linear layer.
                     is_transposed = len(shape) == len(whole) and weight.is_transposed != is_transposed_on_load
-                    weights.append(Weight(is_transposed, [name, *weight.names]))
+                    weights.append(Weight(is_transposed, [name, *weight.names], weight.slots))
             return weights
     if checkpoint.config is not None:
         warnings.warn(

@@ -3,11 +3,24 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..._formats import Format, check_rule, get_format
+from ..._formats import PUBLISHED, SEARCH, Format, check_rule, formats, get_format
 from ..._tensor.layouts import layout_for
+from ..._weights.mixes import MIXES, Matrix, Mix, formats_for
 from ..._weights.recipe import Recipe
 from ..._weights.rounding import Rounding
 from ..weights import Weight
+
+
+def format_or_mix(op: str, format: str | Format) -> Format | Mix:
+    """Resolve the `format` argument of a function on whole models. A format that a user has registered comes first."""
+    if isinstance(format, str) and format in MIXES and format not in formats():
+        return MIXES[format]
+    try:
+        return get_format(op, format)
+    except ValueError as error:
+        if not isinstance(format, str):
+            raise
+        raise ValueError(f"{error}, or one of the mixes {', '.join(MIXES)}") from None
 
 
 class Choices:
@@ -22,10 +35,17 @@ class Choices:
         skip: str | Iterable[str] = (),
         overrides: Mapping[str, str | Format] | None = None,
     ) -> None:
-        fmt = get_format(op, format)
-        layout_for(op, fmt, (1, 1), block_size)
-        check_rule(op, fmt, fmt.scale_dtype, scale_rule)
-        self.op, self.default = op, Rounding(fmt, block_size, scale_rule)
+        fmt = format_or_mix(op, format)
+        if isinstance(fmt, Format):
+            layout_for(op, fmt, (1, 1), block_size)
+            check_rule(op, fmt, fmt.scale_dtype, scale_rule)
+        elif block_size is not None:
+            raise ValueError(f"{op}: the block size is {block_size!r}, but {fmt.name} mixes formats; leave it out")
+        elif scale_rule not in (None, SEARCH, PUBLISHED):
+            raise ValueError(
+                f"{op}: the scale rule is {scale_rule!r}, but {fmt.name} mixes formats; use {SEARCH} or {PUBLISHED}"
+            )
+        self.op, self._format, self._block_size, self._scale_rule = op, fmt, block_size, scale_rule
         self.patterns: dict[str, Rounding | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip)
         for pattern, name in (overrides or {}).items():
             self.patterns.setdefault(pattern, Rounding(get_format(op, name)))
@@ -42,8 +62,17 @@ class Choices:
                 warnings.warn(
                     f"{self.op}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=4
                 )
-        return [(weight, Recipe(each, weight.is_transposed)) for weight in weights if (each := self._rounding(weight))]
+        roundings = zip(weights, map(self._rounding, weights, self._defaults(weights)), strict=True)
+        return [(weight, Recipe(each, weight.is_transposed)) for weight, each in roundings if each]
 
-    def _rounding(self, weight: Weight) -> Rounding | None:
+    def _defaults(self, weights: Sequence[Weight]) -> list[Rounding | None]:
+        """What each weight gets if no pattern names it."""
+        if isinstance(self._format, Format):
+            return [Rounding(self._format, self._block_size, self._scale_rule)] * len(weights)
+        matrices = [Matrix(weight.names, weight.parameter.shape if weight.slots else ()) for weight in weights]
+        names = formats_for(self._format, matrices)
+        return [Rounding(get_format(self.op, name), None, self._scale_rule) if name else None for name in names]
+
+    def _rounding(self, weight: Weight, default: Rounding | None) -> Rounding | None:
         """The first matching pattern decides. None means that the weight is skipped."""
-        return next((rounding for pattern, rounding in self.patterns.items() if weight.matches(pattern)), self.default)
+        return next((rounding for pattern, rounding in self.patterns.items() if weight.matches(pattern)), default)
