@@ -47,12 +47,16 @@ def logits(model):
         return model(torch.tensor([[5, 17, 99, 3, 42, 200, 7]])).logits
 
 
-def save_tiny_model(folder, kind="llama", chat_template=None, **options):
-    """With a tokenizer that has one token per byte."""
+def save_byte_tokenizer(folder, chat_template=None):
+    """A tokenizer that has one token per byte."""
     vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template).save_pretrained(folder)
+
+
+def save_tiny_model(folder, kind="llama", chat_template=None, **options):
+    save_byte_tokenizer(folder, chat_template)
     tiny_model(kind, **options).save_pretrained(folder)
     return str(folder)
 

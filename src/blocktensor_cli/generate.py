@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from . import options, ranks
-from .terminal import emit
+from .terminal import emit, one_line
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -22,7 +22,7 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument(
         "--format",
         metavar="F",
-        help=f"such as mxfp4, nvfp4 or mxfp8 (default: a quantized model's own, and otherwise {_DEFAULT_FORMAT})",
+        help=f"such as mxfp4, nvfp4 or q4_k_m (default: a quantized model's own, and otherwise {_DEFAULT_FORMAT})",
     )
     parser.add_argument(
         "--prompt", default="What is the capital of France?", metavar="TEXT", help="(default: %(default)r)"
@@ -88,4 +88,4 @@ def _footer(result: "Generation", rank_count: int) -> str:
         f"\n\nsize:    {size}\n"
         f"speed:   {rate}first of {result.tokens} tokens after {result.first_token_seconds:.2f} s\n"
         f"kernels: {result.kernels}, {result.threads} thread{'s' * (result.threads > 1)}\n"
-    )
+    ) + "".join(f"note:    {one_line(note)}\n" for note in result.notes)

@@ -27,9 +27,13 @@ ROPES = {
 }
 
 
-def write_gguf(path, tensors, architecture="test", **options):
+def write_gguf(path, tensors, architecture="test", like=None, **options):
+    """`like` is a reader whose keys are copied."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_array("some.strings", ["a", "é"])
+    for key, field in like.fields.items() if like else ():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
@@ -51,10 +55,11 @@ def library_tensors():
     # gguf has no encoder for these, so their bytes are random.
     nvfp4 = generator.choice([byte for byte in range(256) if 8 not in divmod(byte, 16)], (15, 4, 36)).astype(np.uint8)
     nvfp4[..., :4] = np.arange(240).reshape(15, 4, 4) % 128
-    q6_k = generator.integers(0, 60, (5, 210), dtype=np.uint8)
+    q6_k, iq2_xs = (generator.integers(0, 60, (5, size), dtype=np.uint8) for size in (210, 74))
     return tensors | {
         "NVFP4.weight": (nvfp4.reshape(15, -1), Q.NVFP4),
         "Q6_K.weight": (q6_k, Q.Q6_K),
+        "IQ2_XS.weight": (iq2_xs, Q.IQ2_XS),
         "norm": (values[0, 0], None),
     }
 
@@ -66,7 +71,7 @@ def test_a_file_of_the_gguf_package(backend, tmp_path):
     for name, values in theirs.items():
         assert_same_bits(ours[name].float(), values)
     formats = [each.format.name for each in ours.values() if isinstance(each, bt.BlockTensor)]
-    assert formats == ["q8_0", "q4_0", "mxfp4", "nvfp4"]
+    assert formats == ["q8_0", "q4_0", "mxfp4", "q5_1", "nvfp4", "q6_k"]
 
     bt.save(ours, tmp_path / "b.gguf")
     again = gguf.GGUFReader(tmp_path / "b.gguf")
@@ -81,7 +86,7 @@ def test_a_file_of_the_gguf_package(backend, tmp_path):
 def test_inspect_says_what_loads_as_dense(tmp_path):
     write_gguf(tmp_path / "a.gguf", library_tensors())
     lines = [" ".join(line.split()) for line in run("inspect", tmp_path).splitlines()]
-    assert "Q6_K.weight Q6_K 5x256 6.56 loads as dense float32" in lines
+    assert "IQ2_XS.weight IQ2_XS 5x256 2.31 loads as dense float32" in lines
     assert "Q4_0.weight q4_0 3x5x256 1x1x32 4.50" in lines
     assert lines[-1] == "convention: gguf, in 1 file"
 

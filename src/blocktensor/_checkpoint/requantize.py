@@ -6,14 +6,16 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from .._formats import PUBLISHED, SEARCH
 from .._weights.recipe import Recipe, amax, row_order
+from .._weights.rounding import Rounding
 from .entries import Entry
 from .errors import CheckpointError, brief
 from .target import Target
 
 
 def fitted_recipes(target: Target, entries: Mapping[str, Entry], recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
-    """The recipes, adapted to the target's scale types and fused groups.
+    """The recipes, adapted to the target's scale types, row lengths and fused groups.
 
     Weights that the target stores dense are left out, with a note. Raises if it cannot hold a recipe's format.
     """
@@ -21,10 +23,18 @@ def fitted_recipes(target: Target, entries: Mapping[str, Entry], recipes: Mappin
     for name, recipe in recipes.items():
         fitted[name] = recipe._replace(dtype=entries[name].dtype, adapt=target.own_form)
         planned = _quantized(entries[name], fitted[name])
+        own = planned.kind
+        if fallback := target.fallback(planned):
+            # The two formats have no scale rule in common by name.
+            rule = recipe.rounding.scale_rule if recipe.rounding.scale_rule in (SEARCH, PUBLISHED) else None
+            fitted[name] = fitted[name]._replace(rounding=Rounding(fallback[0], None, rule))
+            planned = _quantized(entries[name], fitted[name])
         if reason := target.dense_reason(name, planned, is_fresh=True):
             dense[name] = reason
         elif reason := target.objection(planned):
             raise CheckpointError(f"{brief(name)} cannot go to {target.name}: {reason}; choose another format")
+        elif fallback:
+            target.notes.add(f"{planned.kind} in place of {own}, as {fallback[1]}", name)
     for group in target.groups(entries):
         members = [name for name in group if name in fitted and name not in dense]
         if len(members) < len(group):

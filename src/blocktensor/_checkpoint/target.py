@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._formats import Format
 from .._grid import Grid, make_grid
 from .._grid.refine import refines
 from .._packed import Layout, Packed
@@ -60,6 +61,10 @@ class Target:
 
         `is_fresh` means that it is about to be quantized, rather than quantized in the source.
         """
+        return None
+
+    def fallback(self, entry: Entry) -> tuple[Format, str] | None:
+        """A similar format and the reason for it, if a weight that is about to be quantized does not fit its own."""
         return None
 
     def groups(self, entries: Mapping[str, Entry]) -> list[list[str]]:

@@ -37,6 +37,9 @@ _TARGETS: dict[str, type[Target]] = {
     each.name: each
     for each in (native.Native, compressed_tensors_target.CompressedTensors, block_fp8.BlockFp8, dense.Dense)
 }
+# These GGUF types are in most downloads, and few other conventions have them. Another target that cannot hold them
+# gets dense weights and a note, where it would refuse any other format.
+_DENSE_IF_UNFIT = ("q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 _TENSORS_PER_FILE = 50_000  # keeps a header well under its limit
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -80,6 +83,18 @@ def output_for(source: Checkpoint, destination: Destination) -> Iterator[Path]:
         yield draft
 
 
+def named_for(model: Checkpoint, destination: Destination) -> Checkpoint:
+    """A model from `open_model`, with the tensors that other programs expect at a checked destination.
+
+    The experts of a GGUF file come in stacks, but most families' safetensors files have a tensor for each expert.
+    """
+    if model.convention != GGUF or model.config is None or destination.convention == GGUF:
+        return model
+    from .gguf.model import with_experts_apart
+
+    return with_experts_apart(model)
+
+
 def write_checkpoint(
     source: Checkpoint,
     destination: Destination,
@@ -119,20 +134,33 @@ def write_checkpoint(
     return notes.lines()
 
 
+def dense_notes(checkpoint: Checkpoint) -> list[str]:
+    """A note for each GGUF type in the checkpoint that has no format here."""
+    _note_dense_types(checkpoint.entries, notes := Notes())
+    return notes.lines()
+
+
+def _note_dense_types(entries: Mapping[str, Entry], notes: Notes) -> None:
+    for name, entry in entries.items():
+        if entry.stored is not None:
+            notes.add(f"GGUF's {entry.stored.type.name} is read as dense", name)
+
+
 def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) -> dict[str, Entry]:
     """The entries as the target will hold them. Those not in `fresh` are kept, requantized or made dense."""
     source, notes = target.source.entries, target.notes
     entries, misfits, reasons = source | fresh, {}, {}
+    if target.name != GGUF or target.source.gguf_metadata is None:  # otherwise their bytes are copied
+        _note_dense_types(entries, notes)
     for name, entry in entries.items():
-        if entry.stored is not None and name not in fresh and target.name != GGUF:
-            notes.add(f"GGUF's {entry.stored.type.name} is read as dense", name)
         if entry.layout is None or name in fresh:
             continue
         if reason := target.dense_reason(name, entry, is_fresh=False):
             reasons[name] = reason
         elif reason := target.objection(entry):
             misfits[name] = reason
-    for group in target.groups(entries):
+    groups = target.groups(entries)
+    for group in groups:
         if any(name in reasons for name in group):
             joined = "vLLM joins it to a weight that cannot stay quantized"
             reasons = {name: joined for name in group if entries[name].layout and name not in misfits} | reasons
@@ -145,16 +173,21 @@ def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) 
                 for name in group
                 if name not in misfits
             }
-    for name, reason in misfits.items():
-        if requantize is None:
-            raise refusal(name, target.name, reason)
+    if requantize is None:
+        # The members of a fused group are all quantized or all dense.
+        excused = {name for name in misfits if entries[name].kind in _DENSE_IF_UNFIT and target.name != GGUF}
+        excused.update(*(group for group in groups if excused.intersection(group)))
+        for name, reason in misfits.items():
+            if name not in excused:
+                raise refusal(name, target.name, reason)
+        reasons |= {name: f"{target.name} cannot hold it in {entries[name].kind}" for name in misfits}
     if requantize is not None and misfits:
         recipes = dict.fromkeys(misfits, Recipe(Rounding(requantize)))
         again = quantized_entries(entries, fitted_recipes(target, entries, recipes))
         entries |= again
         fresh = fresh | again
         for name in again:
-            notes.add(f"rounded again, to {requantize.name}", name)
+            notes.add(f"rounded again, to {again[name].kind}", name)
         reasons |= {
             name: f"it fits neither in {entries[name].kind} nor in {requantize.name}"
             for name in misfits

@@ -8,9 +8,11 @@ import torch
 from .._checkpoint.entries import Checkpoint
 from .._checkpoint.inventory import inventory
 from .._checkpoint.reader import open_model
-from .._formats import get_format
+from .._checkpoint.writer import dense_notes
+from .._formats import dtype_name, get_format
 from .._kernels import backend_info
 from .._models.api import parallelize, quantize_model
+from .._models.quantize.choices import format_or_mix
 from .._models.weights import parameter_bytes
 from .arguments import dtype_or_none, hide_loading_bars
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 class ModelSize(NamedTuple):
     formats: list[str]
-    nbytes: int
+    nbytes: int  # of the parameters in memory
     nbytes_before: int | None  # None if the checkpoint's own quantized weights were used
 
 
@@ -32,6 +34,7 @@ class Generation(NamedTuple):
     tokens_per_second: float | None
     kernels: str
     threads: int
+    notes: Sequence[str]
 
 
 def generate(
@@ -53,7 +56,7 @@ def generate(
     Without a `format`, a quantized checkpoint is used as it is, and a dense one is quantized to `default_format`. With
     a `mesh`, all of its ranks must make this call.
     """
-    fmt = get_format("--format", format or default_format)
+    fmt = format_or_mix("--format", format or default_format).name
     input_format = None if activations is None else get_format("--activations", activations)
     backend_info()  # fails early on a bad BLOCKTENSOR_ISA
     checkpoint = open_model(source)
@@ -77,19 +80,23 @@ def generate(
         raise ValueError(f"{source}: {type(model).__name__} does not generate text; use a causal language model")
 
     if is_kept:
-        size = _stored_size(checkpoint)
+        size = _loaded_size(checkpoint, model, is_sharded)
     else:
         summary = quantize_model(model, fmt, skip=skip)
-        size = ModelSize([fmt.name], summary.bytes_after, summary.bytes_before)
+        size = ModelSize([fmt], summary.bytes_after, summary.bytes_before)
     if mesh is not None:
         model, ids = (model if is_sharded else parallelize(model, mesh)).to(mesh.device_type), ids.to(mesh.device_type)
     rank_nbytes = None if mesh is None else parameter_bytes(model)
     engine.prepare(model, input_format, is_sharded=mesh is not None)
     timing = engine.generate(model, tokenizer, ids, max_new_tokens, on_text)
-    return Generation(size, rank_nbytes, *timing, str(backend_info(ids.device)), torch.get_num_threads())
+    notes = dense_notes(checkpoint) if is_kept else []
+    return Generation(size, rank_nbytes, *timing, str(backend_info(ids.device)), torch.get_num_threads(), notes)
 
 
-def _stored_size(checkpoint: Checkpoint) -> ModelSize:
-    held = inventory(checkpoint)
-    formats = dict.fromkeys(each["format"] for each in held["tensors"] if each["block_size"] or each["loads_as_dense"])
-    return ModelSize(list(formats), held["total"]["bytes"], None)
+def _loaded_size(checkpoint: Checkpoint, model: torch.nn.Module, is_sharded: bool) -> ModelSize:
+    """A rank has loaded only its own shards, so for it the whole model's size comes from the headers."""
+    dtype = next(model.parameters()).dtype
+    held = [each for each in checkpoint.entries.values() if each.layout or each.stored]
+    formats = dict.fromkeys(each.kind if each.layout else dtype_name(dtype) for each in held)
+    nbytes = inventory(checkpoint.with_dtype(dtype))["total"]["bytes"] if is_sharded else parameter_bytes(model)
+    return ModelSize(list(formats), nbytes, None)

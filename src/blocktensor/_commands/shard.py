@@ -1,11 +1,12 @@
 """`blocktensor shard`: write one file for each rank of tensor parallelism."""
 
 from .._checkpoint.reader import open_model
+from .._checkpoint.writer import named_for
 from .._models.files.shard import shard_files
 from .output import Output, Written, written
 
 
 def shard(model: str, output: Output, ranks: int) -> Written:
     destination = output.destination(model)
-    shard_files(open_model(model), destination, ranks)
+    shard_files(named_for(open_model(model), destination), destination, ranks)
     return written(destination)

@@ -1,6 +1,7 @@
 """The public functions on whole models. They import transformers and DTensor only when a call needs them."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .._checkpoint.errors import raised_by
 from .._checkpoint.reader import open_model
+from .._checkpoint.writer import dense_notes
 from .._formats import Format, get_format
 from .._tensor.core import check_dtype
 from .corpus.text import calibration_windows, read_text, tokenize
@@ -38,7 +40,8 @@ def quantize_model(
 
     Args:
         model: The module to change in place. Tied weights stay tied.
-        format: The format of every weight that no pattern names.
+        format: The format of every weight that no pattern names, or one of llama.cpp's mixes, which give some weights
+            more bits than others: "q3_k_m", "q4_k_s", "q4_k_m" or "q5_k_m".
         block_size: The block for `format`, given as if each weight were stored [out, in].
         scale_rule: The rule for `format`. The default is the one that gave the best model in our measurements, which
             is "search" for most formats. "published" is the format's own.
@@ -95,7 +98,11 @@ def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None
     from .hf.loading import model_from
 
     with raised_by("load_model"):
-        return model_from(open_model(path), dtype)
+        checkpoint = open_model(path)
+        model = model_from(checkpoint, dtype)
+    for note in dense_notes(checkpoint):
+        warnings.warn(f"load_model: {note}", stacklevel=2)
+    return model
 
 
 def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[str, str] | None = None) -> nn.Module:

@@ -11,25 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._formats import E8M0, INTEGER_SCALES
+from ..._formats import E8M0, INTEGER_SCALES, Format, formats
 from ..._packed import OUTER_PARTS, Layout
 from ..._tensor import BlockTensor
+from ..._weights.mixes import FALLBACKS
 from ..entries import Entry, in_turn, leaf_of, module_of
 from ..errors import CheckpointError, brief, refusal
 from ..safetensors.stored import FLOATS, as_bytes
 from ..target import Target, describe, first_fitting, float_scales, is_uniform, on_grid, outer_parts
 from . import model
+from .file_type import file_type
 from .header import MAX_ITEMS, MAX_RANK, Metadata
 from .reader import NAME, outer_name
 from .records import DENSE, RECORD_TYPES, RecordType
 
 _Q = gguf.GGMLQuantizationType
 _DENSE_TYPES = {dtype: kind for kind, dtype in DENSE.items()}
-_FILE_TYPES = {
-    _Q.F32: gguf.LlamaFileType.ALL_F32,
-    _Q.MXFP4: gguf.LlamaFileType.MOSTLY_MXFP4_MOE,
-    **{kind: gguf.LlamaFileType[f"MOSTLY_{kind.name}"] for kind in (_Q.F16, _Q.BF16, _Q.Q8_0, _Q.Q4_0, _Q.NVFP4)},
-}
 _LONGEST_NAME = 63
 _FORMAT_NAMES = ", ".join(kind.format.name for kind in RECORD_TYPES.values())
 
@@ -77,11 +74,18 @@ class Gguf(Target):
         super().__init__(*args)
         source = self.source
         # Refuses an unknown architecture or tokenizer before any work is done.
-        self._model = model.ToGguf(source) if source.gguf_metadata is None and source.config is not None else None
+        is_model = source.gguf_metadata is None and source.config is not None
+        self._model = model.ToGguf(source, self.notes) if is_model else None
+
+    def _upright(self, entry: Entry) -> Entry:
+        return self._model.upright(entry) if self._model else entry
 
     def objection(self, entry: Entry) -> str | None:
+        entry = self._upright(entry)
         layout = entry.layout
         assert layout is not None
+        if self._model and _has_tensor_scale(layout) and not self._model.family.applies_outer_scales:
+            return f"it is {layout.format.name}, and llama.cpp ignores outer scales in {self._model.family.title}"
         if (kind := _record_type(layout)) is None:
             return f"it is {describe(layout)}, and {NAME} holds {_FORMAT_NAMES}, in their usual blocks"
         if kind.format.scale_dtype == torch.float16 != layout.scale_dtype:
@@ -94,7 +98,10 @@ class Gguf(Target):
         return None
 
     def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
+        entry = self._upright(entry)
         assert entry.layout is not None
+        if self._model and self._model.leaves_out(name):
+            return "it is no part of the language model"
         kind = _record_type(entry.layout)
         if kind and (not entry.shape or entry.shape[-1] % kind.elements or not entry.numel):
             return f"rows of {kind.type.name} must be a multiple of {kind.elements} long"
@@ -104,11 +111,20 @@ class Gguf(Target):
             return "llama.cpp applies no outer scale to an embedding"
         return None
 
+    def fallback(self, entry: Entry) -> tuple[Format, str] | None:
+        entry = self._upright(entry)
+        assert entry.layout is not None
+        kind = _record_type(entry.layout)
+        if kind is None or kind.format.name not in FALLBACKS or not entry.shape or not entry.shape[-1] % kind.elements:
+            return None
+        return formats()[FALLBACKS[kind.format.name]], f"{NAME} needs rows that are a multiple of {kind.elements}"
+
     def own_form(self, layout: Layout) -> Layout:
         return layout._replace(scale_dtype=torch.float16) if layout.scale_dtype in FLOATS else layout
 
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
-        is_nvfp4 = weight is not None and _has_tensor_scale(weight.layout)
+        # llama.cpp stacks the experts, and runs without their input scales.
+        is_nvfp4 = weight is not None and _has_tensor_scale(weight.layout) and ".experts." not in scale_name
         return self._model is None or (is_nvfp4 and leaf_of(scale_name) in ("input_scale", "input_global_scale"))
 
     def write(self, entries: Mapping[str, Entry], path: Path, progress: bool) -> None:
@@ -116,8 +132,7 @@ class Gguf(Target):
         if self._model:
             entries = self._model.translate(self._with_multipliers(entries))
             self._model.add_metadata(writer)
-            largest = max(entries.values(), key=lambda entry: (entry.layout is not None, entry.numel))
-            writer.add_file_type(_FILE_TYPES.get(self._type(largest), gguf.LlamaFileType.ALL_F32))
+            writer.add_file_type(file_type(entries, {name: self._type(entry) for name, entry in entries.items()}))
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         elif isinstance(self.source.gguf_metadata, Metadata):
             _copy_metadata(self.source.gguf_metadata, writer)

@@ -16,16 +16,25 @@ from ..files.side_files import SideFiles, side_json, side_text
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")  # llama.cpp stops at these too
+# llama.cpp stops at these too.
+_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>")
+# gpt-oss ends its turn with one of these. Its <|end|> only closes one message of the turn, where Phi-3's ends the turn.
+_HARMONY_ENDS, _END = ("<|return|>", "<|call|>"), "<|end|>"
+# Phi-3's special tokens, apart from these, swallow the white space after them. GGUF has no key for that, so llama.cpp
+# goes by the model's name.
+_NAME, _PHI3, _PHI3_PLAIN = "general.name", "Phi-3", ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\u2581"
 _LONGEST_PIECE = 256
 
 
-def _split(digits: str) -> list[dict[str, Any]]:
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+_CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_WORDS_BY_CASE = f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+
+
+def _split(digits: str, words: str = _WORDS, after_symbols: str = r"[\r\n]") -> list[dict[str, Any]]:
+    pattern = rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+{after_symbols}*|\s*[\r\n]+|\s+(?!\S)|\s+"
     return [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}, _bytes(False)]
 
 
@@ -34,12 +43,14 @@ def _bytes(use_regex: bool) -> dict[str, Any]:
 
 
 # For each value of tokenizer.ggml.pre: how text is split, and whether a word in the vocabulary skips the merges.
+# None means that the merges of its vocabulary reach every word, so that models come with either setting.
 _PRE = {
     "gpt-2": ([_bytes(True)], False),
     "smollm": ([{"type": "Digits", "individual_digits": True}, _bytes(True)], False),
     "llama-bpe": (_split(r"\p{N}{1,3}"), True),
     "smaug-bpe": (_split(r"\p{N}{1,3}"), False),
     "qwen2": (_split(r"\p{N}"), False),
+    "gpt-4o": (_split(r"\p{N}{1,3}", _WORDS_BY_CASE, r"[\r\n/]"), None),
 }
 _PRE_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2", "dbrx": "smaug-bpe"}
 
@@ -50,7 +61,12 @@ def _steps(tokenizer: dict[str, Any], key: str, inner: str) -> list[dict[str, An
 
 
 def _essence(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{"use_regex": True} | step | {"trim_offsets": None} for step in steps]
+    def plain(step: dict[str, Any]) -> dict[str, Any]:
+        # The patterns match all of any text, so removing what they miss is the same as isolating what they match.
+        removes_misses = (step.get("behavior"), step.get("invert")) == ("Removed", True)
+        return step | {"behavior": "Isolated", "invert": False} if removes_misses else step
+
+    return [{"use_regex": True} | plain(step) | {"trim_offsets": None} for step in steps]
 
 
 def to_gguf(source: Checkpoint, size: int) -> dict[str, Any]:
@@ -79,8 +95,13 @@ def to_gguf(source: Checkpoint, size: int) -> dict[str, Any]:
         if isinstance(template, list):
             named = items(config, "chat_template", dict)
             template = next((each.get("template") for each in named if each.get("name") == "default"), None)
-    template_key = {_TEMPLATE: template} if isinstance(template, str) and template else {}
-    return {_KEY + key: value for key, value in keys.items()} | template_key
+        strips = any(
+            each.get("rstrip") for each in items(tokenizer, "added_tokens", dict, ()) if each["content"] == _END
+        )
+    others = {_TEMPLATE: template} if isinstance(template, str) and template else {}
+    if strips and ids.keys() >= {*_PHI3_PLAIN, "</s>"}:  # llama.cpp needs these tokens in a model of that name
+        others[_NAME] = _PHI3
+    return {_KEY + key: value for key, value in keys.items()} | others
 
 
 def _pair(merge: Any) -> Sequence[str]:
@@ -95,6 +116,8 @@ def _kind(tokenizer: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         _steps(tokenizer, "normalizer", "normalizers"),
         _steps(tokenizer, "pre_tokenizer", "pretokenizers"),
     )
+    if [step.get("type") for step in normalizers] == ["Replace"]:  # Gemma then splits at spaces, but none is left
+        splits = [step for step in splits if step.get("pattern") != {"String": " "}]
     kinds = [field(step, "type", str) for step in (*normalizers, *splits)]
     is_bpe = model.get("type") == "BPE" and not (
         model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
@@ -104,7 +127,7 @@ def _kind(tokenizer: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
         return {"model": "llama", "pre": "default", "add_space_prefix": has_prefix}
     if is_bpe and kinds[: len(normalizers)] in ([], ["NFC"]):
         for pre, (steps, skips_merges) in _PRE.items():
-            if _essence(steps) == _essence(splits) and skips_merges == bool(model.get("ignore_merges")):
+            if _essence(steps) == _essence(splits) and skips_merges in (None, bool(model.get("ignore_merges"))):
                 return {"model": "gpt2", "pre": pre}
     raise ValueError(f"the tokenizer, {brief(model.get('type'))} with {brief(kinds)}, is unknown to us for GGUF")
 
@@ -125,7 +148,12 @@ def _tokens(
             TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED,
         )
         is_unknown = is_pieces and token == (model.get("unk_token") or "<unk>")
-        listed.append((token, field(added, "id", int), TokenType.UNKNOWN if is_unknown else kind))
+        # llama.cpp prints a user-defined token as it is spelled, so Gemma's runs of spaces must stay normal ones.
+        is_spaces = is_pieces and not token.strip(_SPACE) and token in model["vocab"]
+        # Gemma 3's text models list an image token for which they have no embedding.
+        is_unusable = added.get("special") and field(added, "id", int) >= size
+        if not (is_spaces or is_unusable):
+            listed.append((token, field(added, "id", int), TokenType.UNKNOWN if is_unknown else kind))
     for token, index, kind in listed:
         if type(index) is not int or not 0 <= index < size:
             raise ValueError(f"the token {brief(token)} has id {brief(index)}, but the embedding has {size} rows")
@@ -185,6 +213,7 @@ def _config(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> d
 
 def _generation(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:
     ends = {*_ENDS, *(_special_token(metadata, tokens, key) for key in ("eos", "eot", "eom"))}
+    ends.update(_HARMONY_ENDS if all(each in tokens for each in _HARMONY_ENDS) else [_END])
     return special_ids(metadata) | {
         "eos_token_id": [index for index, token in enumerate(tokens) if token in ends] or None
     }
@@ -199,9 +228,11 @@ def _tokenizer(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -
     types = items(metadata, f"{_KEY}token_type", int, (TokenType.NORMAL,) * len(tokens), count=len(tokens))
     used = max((index + 1 for index, each in enumerate(types) if each != TokenType.UNUSED), default=0)
     vocabulary = {token: index for index, token in enumerate(tokens[:used])}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    flags = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+    is_phi3 = re.search("phi-?3", field(metadata, _NAME, str, ""), re.IGNORECASE) is not None
     added = [
         {"id": index, "content": tokens[index], **flags, "special": each != TokenType.USER_DEFINED}
+        | {"rstrip": is_phi3 and tokens[index] not in _PHI3_PLAIN}
         for index, each in enumerate(types)
         if each in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     ]
@@ -217,7 +248,7 @@ def _byte_level(metadata: Mapping[str, Any], pre: str, vocabulary: dict[str, int
         "normalizer": {"type": "NFC"} if pre == "qwen2" else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": _bytes(True),
-        "model": {"type": "BPE", "ignore_merges": skips_merges, "vocab": vocabulary, "merges": merges},
+        "model": {"type": "BPE", "ignore_merges": bool(skips_merges), "vocab": vocabulary, "merges": merges},
     }
 
 
