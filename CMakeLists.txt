@@ -45,8 +45,11 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_instruction_set(AVX2 avx2.cpp -mavx2 -mfma -mf16c -mtune=haswell)
   add_instruction_set(AVX2_VNNI avx2.cpp -mavx2 -mfma -mf16c -mavxvnni -mtune=haswell)
-  add_instruction_set(AVX512 avx512.cpp -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512vnni -mavx512bf16
-    -mfma -mf16c -mbmi2 -mtune=icelake-server -mprefer-vector-width=512)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi2 -mprefer-vector-width=512)
+  add_instruction_set(AVX512_BW avx512.cpp ${avx512} -mtune=skylake-avx512)
+  add_instruction_set(AVX512_VNNI avx512.cpp ${avx512} -mavx512vnni -DBT_WITH_VNNI -mtune=cascadelake)
+  add_instruction_set(AVX512 avx512.cpp ${avx512} -mavx512vnni -mavx512vbmi -mavx512bf16 -DBT_WITH_VNNI -DBT_WITH_VBMI
+    -mtune=icelake-server)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   add_instruction_set(NEON neon.cpp -march=armv8.2-a+dotprod)
 endif()

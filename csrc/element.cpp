@@ -7,19 +7,44 @@
 namespace bt {
 namespace {
 
-void add_lookup(Element& element, const std::vector<float>& values) {
-    float step = element.max;
-    for (float value : values) {
-        if (value > 0) step = std::min(step, value);
+// The largest relative error of the values as multiples of `step`, or any error of at least `enough`.
+double rounding_error(const std::vector<float>& values, float step, double enough) {
+    double error = 0;
+    for (double value : values) {
+        if (value != 0) error = std::max(error, std::abs(std::round(value / step) * step / value - 1));
+        if (error >= enough) break;
     }
-    element.lookup_step = step;
-    element.lookup_bias = -element.min / step;
-    element.has_lookup = (element.bits == 4 || element.bits == 2) && (element.max - element.min) / step < 32;
-    element.lookup_is_identity = true;
-    for (int code = 0; element.has_lookup && code < int(values.size()); ++code) {
-        element.lookup[code] = Byte((values[code] - element.min) / step);
-        element.lookup_is_identity &= element.lookup[code] == code;
+    return error;
+}
+
+// Finds the largest step of which all values are multiples, within float32's rounding. Failing that, it takes the step
+// that comes closest, if its error is at most a quarter of that of rounding the values to float16.
+Multiples find_multiples(const std::vector<float>& values) {
+    constexpr int kMost = 127 * 256 + 127;
+    constexpr double kExact = 0x1p-23, kClose = 0x1p-13;
+    Multiples multiples{};
+    float largest = 0;
+    for (float value : values) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : INFINITY;
+    // Beyond this range, the step could make the kernels' scales underflow or overflow.
+    if (values.size() > std::size(multiples.of) || !(0x1p-15f <= largest && largest <= 0x1p30f)) return multiples;
+    double least_error = kClose;
+    for (int most = 1; most <= kMost && least_error > kExact; ++most) {
+        const float step = largest / float(most);
+        const double error = rounding_error(values, step, least_error);
+        if (error < least_error) least_error = error, multiples.step = step;
     }
+    if (multiples.step == 0) return multiples;
+    multiples.are_rounded = least_error > kExact;
+    multiples.count_up = true;
+    for (int code = 0; code < int(values.size()); ++code) {
+        const int multiple = multiples.of[code] = std::int16_t(std::lround(double(values[code]) / multiples.step));
+        multiples.least = std::min(multiples.least, multiple);
+        multiples.most = std::max(multiples.most, multiple);
+        multiples.count_up &= multiple == multiples.of[0] + code;
+    }
+    multiples.limbs = -128 <= multiples.least && multiples.most <= 127 ? 1 : 2;
+    multiples.count_up &= multiples.limbs == 1;
+    return multiples;
 }
 
 }  // namespace
@@ -53,9 +78,8 @@ Element make_element(const std::string& kind, int bits, int exponent_bits, int b
             element.max = std::max(element.max, value);
         }
     }
-    if (bits == 4) std::copy(values.begin(), values.end(), element.nibble_values);
     std::copy(values.begin(), values.end(), element.values);
-    if (element.kind != Element::table) add_lookup(element, values);
+    element.multiples = find_multiples(values);
     return element;
 }
 

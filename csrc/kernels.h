@@ -31,6 +31,16 @@ enum class Rule {
     fit_offset,
 };
 
+// The values of codes of up to 6 bits as integer multiples of one step, for the integer kernels.
+struct Multiples {
+    int limbs;         // signed bytes in a multiple: 1 or 2, or 0 if the values are no such multiples
+    bool are_rounded;  // whether they are only close enough for a 16-bit result
+    bool count_up;     // whether each code's multiple is one more than that of the code before
+    int least, most;
+    float step;
+    std::int16_t of[64];
+};
+
 // Mirrors blocktensor._formats.Element.
 struct Element {
     enum Kind { floating, magnitude, integer, table } kind;
@@ -38,14 +48,8 @@ struct Element {
     float unit, min, max;
     bool has_nan_code;  // E4M3
 
-    // For 2- and 4-bit codes whose values are small multiples of one step: value = (lookup[code] - lookup_bias) *
-    // lookup_step.
-    bool has_lookup, lookup_is_identity;
-    Byte lookup[16];  // below 32
-    float lookup_bias, lookup_step;
-    float nibble_values[16];  // of any 4-bit codes
-
     float values[256];  // of every code
+    Multiples multiples;
 };
 
 // Element i is in block (i + phase) / block.
@@ -139,6 +143,12 @@ namespace avx2 {
 extern const Kernels kernels;
 }
 namespace avx2_vnni {
+extern void (*const matmul_kernel)(const Pool&, const Product&);
+}
+namespace avx512_bw {
+extern const Kernels kernels;
+}
+namespace avx512_vnni {
 extern void (*const matmul_kernel)(const Pool&, const Product&);
 }
 namespace avx512 {

@@ -25,13 +25,13 @@ namespace bt::BT_ISA {
 
 // With Traits::has_integer_dot.
 
-// Adds to each 32-bit lane of `sum` the two products of its 16-bit integers.
-Ints dot_shorts(Ints sum, Shorts a, Shorts b);
 // Each byte of `places` selects one of the 16 bytes in the same 128 bits of `table`.
 Ints look_up(Ints table, Ints places);
 
 // With Traits::has_integer_dot, but without Traits::has_byte_dot.
 
+// Adds to each 32-bit lane of `sum` the two products of its 16-bit integers.
+Ints dot_shorts(Ints sum, Shorts a, Shorts b);
 // Each 16-bit lane is the sum of the two products of its bytes. `w` is unsigned and `x` is signed.
 Shorts dot_byte_pairs(Ints w, Ints x);
 
@@ -40,6 +40,13 @@ Shorts dot_byte_pairs(Ints w, Ints x);
 // Adds to each 32-bit lane of `sum` the four products of its bytes. `x` is signed. `w` is from 0 to 127, or any signed
 // byte plus Traits::byte_dot_bias.
 Ints dot_bytes(Ints sum, Ints w, Ints x);
+
+// With Traits::has_byte_permute.
+
+// Each byte of `places` selects any byte of `values`.
+Ints permute_bytes(Ints values, Ints places);
+// Each byte of `offsets` selects the eight bits that start at that bit of the same 64-bit lane of `values`.
+Ints select_bits(Ints values, Ints offsets);
 
 // With Traits::has_bfloat16_dot.
 

@@ -63,18 +63,23 @@ struct Unpacker : ShuffledCodes {
     }
 };
 
-BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
-    return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+BT_INLINE Ints permute(Ints values, Ints places) {
+    return Ints(_mm256_permutevar8x32_epi32(__m256i(values), __m256i(places)));
 }
+
+BT_INLINE Floats gather(const float* table, Ints places) { return _mm256_i32gather_ps(table, __m256i(places), 4); }
 
 BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(places))); }
 
 #ifdef __AVXVNNI__
-
 BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
 }
 #else
+BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
+    return sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
 BT_INLINE Shorts dot_byte_pairs(Ints w, Ints x) { return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
 #endif
 

@@ -7,6 +7,11 @@
 
 namespace bt::BT_ISA {
 
+#if defined(BT_WITH_VNNI) && !defined(BT_WITH_VBMI)
+// Only matmul gains from VNNI, so the other kernels are those of avx512_bw.
+void (*const matmul_kernel)(const Pool&, const Product&) = matmul<kIsa>;
+#else
 const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>};
+#endif
 
 }  // namespace bt::BT_ISA

@@ -1,4 +1,5 @@
-// AVX-512 with VNNI and VBMI: Ice Lake, Zen 4 and later. portable.h and active.h document the functions.
+// AVX-512, built three times: for Skylake, with VNNI for Cascade Lake, and with VBMI too for Ice Lake, Zen 4 and later.
+// portable.h and active.h document the functions.
 #pragma once
 
 #if defined(__GNUC__) && !defined(__clang__)
@@ -7,7 +8,13 @@
 #endif
 #include <immintrin.h>
 
+#if defined(BT_WITH_VBMI)
 #define BT_ISA avx512
+#elif defined(BT_WITH_VNNI)
+#define BT_ISA avx512_vnni
+#else
+#define BT_ISA avx512_bw
+#endif
 #include "vectors.h"
 
 namespace bt::BT_ISA {
@@ -54,21 +61,58 @@ BT_INLINE Halves low_bytes_times(Halves pairs) {
     return Halves(_mm512_maddubs_epi16(_mm512_set1_epi16(Factor), __m512i(pairs)));
 }
 
+BT_INLINE Ints permute(Ints values, Ints places) {
+    return Ints(_mm512_permutexvar_epi32(__m512i(places), __m512i(values)));
+}
+
+BT_INLINE Floats gather(const float* table, Ints places) { return _mm512_i32gather_ps(__m512i(places), table, 4); }
+
+BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(places))); }
+
+#ifdef BT_WITH_VNNI
+BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+}
+#else
+BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
+    return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+
+BT_INLINE Shorts dot_byte_pairs(Ints w, Ints x) { return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
+#endif
+
+#ifndef BT_WITH_VBMI
+// Bytes move only within 128 bits, so each 128 bits first get the four 32-bit words that hold their eight codes.
+struct Unpacker : ShuffledCodes {
+    static constexpr int kLoadBytes = 32;
+    Ints words;
+
+    void init(int bits, int first_bit) {
+        ShuffledCodes::init(bits, first_bit);
+        for (int i = 0; i < kLanes; ++i) words[i] = i / 4 * bits / 4 + i % 4;
+        for (int i = 0; i < 2 * kLanes; ++i) bytes[i] -= std::uint16_t(i / 8 * bits / 4 * 4 * 0x101);
+    }
+
+    BT_INLINE Halves operator()(const Byte* from) const {
+        return Halves(look_up(permute(Ints(_mm512_castsi256_si512(load<__m256i>(from))), words), Ints(bytes))) * factors;
+    }
+};
+#else
+BT_INLINE Ints permute_bytes(Ints values, Ints places) {
+    return Ints(_mm512_permutexvar_epi8(__m512i(places), __m512i(values)));
+}
+
+BT_INLINE Ints select_bits(Ints values, Ints offsets) {
+    return Ints(_mm512_multishift_epi64_epi8(__m512i(offsets), __m512i(values)));
+}
+
 struct Unpacker : ShuffledCodes {
     static constexpr int kLoadBytes = 32;
 
     BT_INLINE Halves operator()(const Byte* from) const {
-        return Halves(_mm512_permutexvar_epi8(__m512i(bytes), _mm512_castsi256_si512(load<__m256i>(from)))) * factors;
+        return Halves(permute_bytes(Ints(_mm512_castsi256_si512(load<__m256i>(from))), Ints(bytes))) * factors;
     }
 };
-
-BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
-    return sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-}
-BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(places))); }
-BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
-}
 
 BT_INLINE Ints to_bfloat16(Floats low, Floats high) { return Ints(_mm512_cvtne2ps_pbh(high, low)); }
 
@@ -88,6 +132,7 @@ BT_INLINE Ints in_register(Ints value) {
 #endif
     return value;
 }
+#endif
 
 }  // namespace
 }  // namespace bt::BT_ISA

@@ -56,10 +56,12 @@ struct Unpacker : ShuffledCodes {
     }
 };
 
-BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
-    const int16x8_t left = int16x8_t(a);
-    const int16x8_t right = int16x8_t(b);
-    return sum + Ints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
+BT_INLINE Ints permute(Ints values, Ints places) {
+    return Ints(vqtbl1q_u8(uint8x16_t(values), uint8x16_t((places & 3) * 0x04040404 + 0x03020100)));
+}
+
+BT_INLINE Floats gather(const float* table, Ints places) {
+    return Floats{table[places[0]], table[places[1]], table[places[2]], table[places[3]]};
 }
 
 BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(places))); }

@@ -66,6 +66,17 @@ BT_INLINE Halves low_bytes_times(Halves pairs) {
     return Halves(Shorts(pairs << 8) >> (8 - __builtin_ctz(Factor)));
 }
 
+// Lane i is values[places[i] % kLanes].
+BT_INLINE Ints permute(Ints values, Ints places) {
+    places &= 3;
+    return Ints{values[places[0]], values[places[1]], values[places[2]], values[places[3]]};
+}
+
+// Lane i is table[places[i]].
+BT_INLINE Floats gather(const float* table, Ints places) {
+    return Floats{table[places[0]], table[places[1]], table[places[2]], table[places[3]]};
+}
+
 // Reads 2 * kLanes codes that start `shift` bits into a byte. Each code ends up in the top bits of a 16-bit lane, and
 // the bits below it are junk.
 struct Unpacker {

@@ -11,9 +11,10 @@ struct Traits {
     int lanes;      // 32-bit lanes in a vector
     int registers;  // vector registers
 
-    bool has_integer_dot = false;   // dot products of 16-bit integers, and table lookups of bytes
+    bool has_integer_dot = false;   // dot products of small integers, and table lookups of bytes
     bool has_byte_dot = false;      // a four-way dot product of bytes: VNNI on x86, SDOT on Arm
     int byte_dot_bias = 0;          // added to signed weights for that instruction: 128 if it takes them unsigned
+    bool has_byte_permute = false;  // moves of bytes and of bit fields across a whole vector: VBMI
     bool has_bfloat16_dot = false;  // dot products of bfloat16 pairs, used only if Pool::has_bfloat16 is also set
 };
 
@@ -22,6 +23,7 @@ struct Traits {
 struct Tuning {
     Index max_float_gemv_batch = 8;         // larger batches go to the float GEMM
     Index min_integer_gemm_batch = 3;       // smaller batches go to the integer GEMV
+    Index max_two_limb_batch = 2;           // for weights of two limbs in the integer GEMV
     Index min_gemm_outputs = 8;             // fewer outputs would leave most of a GEMM's tile empty
     Index max_short_row = 64;               // the integer GEMV would spend most of a step on padding for such rows
     Index gemv_activation_bytes = 1 << 18;  // packed activations of one integer GEMV, to stay in the L2 cache
@@ -67,13 +69,10 @@ constexpr Traits kIsa = [] {
 constexpr Tuning kTuning = avx2::kTuning;
 }  // namespace avx2_vnni
 
-namespace avx512 {
+namespace avx512_bw {
 constexpr Traits kIsa = [] {
     Traits isa{16, 32};
     isa.has_integer_dot = true;
-    isa.has_byte_dot = true;
-    isa.byte_dot_bias = 128;
-    isa.has_bfloat16_dot = true;
     return isa;
 }();
 constexpr Tuning kTuning = [] {
@@ -83,6 +82,26 @@ constexpr Tuning kTuning = [] {
     tuning.integer_gemm_vectors = 2;
     return tuning;
 }();
+}  // namespace avx512_bw
+
+namespace avx512_vnni {
+constexpr Traits kIsa = [] {
+    Traits isa = avx512_bw::kIsa;
+    isa.has_byte_dot = true;
+    isa.byte_dot_bias = 128;
+    return isa;
+}();
+constexpr Tuning kTuning = avx512_bw::kTuning;
+}  // namespace avx512_vnni
+
+namespace avx512 {
+constexpr Traits kIsa = [] {
+    Traits isa = avx512_vnni::kIsa;
+    isa.has_byte_permute = true;
+    isa.has_bfloat16_dot = true;
+    return isa;
+}();
+constexpr Tuning kTuning = avx512_bw::kTuning;
 }  // namespace avx512
 
 namespace neon {

@@ -29,7 +29,7 @@ static_assert(kCellSlack >= kVectorSlack && kPadMultiple / 16 <= kLanes);
 
 class Cells {
   public:
-    explicit Cells(const Product& p) : p_(p), op_(*p.weight), axis_(op_.grid[1]) {
+    explicit Cells(const Product& p) : parts(*p.weight), p_(p), op_(*p.weight), axis_(op_.grid[1]) {
         size = axis_.blocks == 1 || axis_.block % 32 == 0 ? 32 : 16;
         // Cells should also lie inside the blocks of quantized activations.
         for (const int candidate : {size, 16}) {
@@ -45,9 +45,10 @@ class Cells {
         padded_k = round_up(left_padding + p.k, kPadMultiple);
         code_offset = (op_.start - left_padding) * op_.element.bits / 8;
         fit_weight = are_inside(axis_, size, left_padding) && (op_.start - left_padding) * op_.element.bits % 8 == 0 &&
-                     op_.outer_grid[1].blocks == 1;
+                     parts.is_nested && !is_table_with_offset(op_);
     }
 
+    const BlockParts parts;  // of the weight
     int size;              // elements in a cell
     Index left_padding;    // zeros before the activations
     Index padded_k;        // the length of a padded row
@@ -85,10 +86,14 @@ class Cells {
         } else if (axis.block == Cell) {
             load_blocks(first / Cell, cells, out);
         } else if (axis.block == 4 * Cell && axis.phase < Cell && first % (4 * Cell) == 0) {
-            // Groups of 128 are common, and this case spares them the divisions below.
+            // Groups of 128 and of 64 are common, and these cases spare them the divisions below.
             Buffer<float> values;
             load_blocks(first / (4 * Cell), divide_up(cells, 4), values);
             spread(values, 4, 0, cells, out);
+        } else if (axis.block == 2 * Cell && axis.phase < Cell && first % (2 * Cell) == 0) {
+            Buffer<float> values;
+            load_blocks(first / (2 * Cell), divide_up(cells, 2), values);
+            spread(values, 2, 0, cells, out);
         } else {
             const Index per_block = axis.block / Cell;
             const Index cell = (first + axis.phase) / Cell;
@@ -100,20 +105,18 @@ class Cells {
         if (cells < count / Cell) store(out + cells, Floats{});
     }
 
+    // Loads the weight's scale for each cell.
     template <int Cell>
-    BT_INLINE void scales(const Operand& op, const Row& row, Index first, Index count, Bounded<float> out) const {
-        per_cell<Cell>(op.grid[op.rank - 1], first, count, out, [&](Index block, Index blocks, Bounded<float> to) {
-            load_scales(op, row, 0, block, blocks, to);
-        });
+    BT_INLINE void scales(const Row& row, Index first, Index count, Bounded<float> out) const {
+        per_cell<Cell>(axis_, first, count, out,
+                       [&](Index block, Index blocks, Bounded<float> to) { parts.scales(row, block, blocks, to); });
     }
 
     // Loads the weight's zero point or offset for each cell.
     template <int Cell>
     BT_INLINE void extras(const Row& row, Index first, Index count, Bounded<float> out) const {
-        per_cell<Cell>(axis_, first, count, out, [&](Index block, Index blocks, Bounded<float> to) {
-            load_part(op_, row.offset ? op_.offset : op_.zero_point, row.offset ? row.offset : row.zero_point, block,
-                      blocks, to);
-        });
+        per_cell<Cell>(axis_, first, count, out,
+                       [&](Index block, Index blocks, Bounded<float> to) { parts.extras(row, block, blocks, to); });
     }
 
   private:
@@ -125,15 +128,6 @@ class Cells {
     const Operand& op_;
     const Axis axis_;
 };
-
-// Rewrites code * scale + offset as (code - zero_point) * scale, with a zero point that need not be an integer.
-BT_INLINE void offsets_to_zero_points(const float* scales, Bounded<float> extras, Index cells) {
-    BT_ASSERT_ROOM(extras, round_up(cells, kLanes));
-    for (Index c = 0; c < cells; c += kLanes) {
-        const Floats offset = load<Floats>(extras + c);
-        store(extras + c, offset == 0 ? offset : -offset / load<Floats>(scales + c));
-    }
-}
 
 }  // namespace
 }  // namespace bt::BT_ISA

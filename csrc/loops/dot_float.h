@@ -1,4 +1,4 @@
-// The float32 dot loops of the GEMV kernel, which take any weight and any activations. gemv.h describes their
+// The float32 dot loops of the GEMV kernel, which take any weight and any activations. streams.h describes their
 // interface.
 //
 // A step is eight vectors. FloatDot decodes them with CodeReader, so its lanes are in the order of the elements.
@@ -99,31 +99,34 @@ BT_INLINE void multiply_scales(Bounded<float> scales, Index cells, float factor)
         store(scales + c, load<Floats>(scales + c) * kOverflowProbe * (factor / kOverflowProbe));
 }
 
-// What FloatDot decodes: float or sign-magnitude codes, or integers, which may have a zero point or an offset.
-enum class Codes { floats, integers, zero_point, offset };
+// What FloatDot decodes: float or sign-magnitude codes, a table's, or integers, which may have a zero point or an
+// offset.
+enum class Codes { floats, table, integers, zero_point, offset };
 
 template <Codes Kind, int Cell>
-class FloatDot {
+class FloatDot final : public DotLoop {
   public:
-    static constexpr Path kPath = Path::gemv_float;
-    static constexpr int kCell = Cell;
-    static constexpr int kStep = FloatActivations::kStep;
-    static constexpr int kPerAddition = Cell;
-
     FloatDot(const Product& p, const Cells& cells)
-        : reader_(p.weight->element, 0), x_(p, cells, [](Floats*) {}), bits_(p.weight->element.bits) {}
+        : DotLoop({Path::gemv_float, FloatActivations::kStep, Cell, unpacker_overread(p.weight->element.bits)}),
+          reader_(p.weight->element, 0),
+          x_(p, cells, [](Floats*) {}),
+          bits_(p.weight->element.bits) {}
 
     bool could_underflow() const { return x_.could_underflow(); }
 
-    // The bytes that are read past the codes that are used.
-    Index overread() const { return unpacker_overread(bits_); }
-
-    BT_INLINE void prepare(Bounded<float> scales, Bounded<float>, Index cells) const {
+    void prepare(Bounded<float> scales, Index cells) const override {
         multiply_scales(scales, cells, Kind == Codes::floats ? reader_.unit[0] : 1);
     }
 
+    void add(const Rows& rows, Totals& totals) const override {
+        rows.batch == 1 ? add<true>(rows, totals) : add<false>(rows, totals);
+    }
+
+  private:
     template <bool Single>
     BT_INLINE void add(const Rows& rows, Totals& totals) const {
+        // A table's entries can have any magnitude, so they are scaled before they meet the activations.
+        constexpr bool kScalesSums = Single && Kind != Codes::offset && Kind != Codes::table;
         constexpr int kVectors = FloatActivations::kVectors;
         constexpr int kPerCell = Cell / kLanes;
         constexpr int kGroup = kPerCell > 2 ? kPerCell : 2;
@@ -138,7 +141,8 @@ class FloatDot {
                     BT_UNROLL
                     for (int v = first; v < first + kGroup; v += 2, step.codes += pair_bytes) {
                         if constexpr (Kind == Codes::floats) reader.finite_floats(step.codes, w + v);
-                        else reader.values<false>(step.codes, w + v);
+                        else if constexpr (Kind == Codes::table) reader.values<Decoding::table>(step.codes, w + v);
+                        else reader.values<Decoding::fields>(step.codes, w + v);
                     }
                     Floats sum;
                     BT_UNROLL
@@ -146,11 +150,11 @@ class FloatDot {
                         const float scale = step.scales[v / kPerCell];
                         if constexpr (Kind == Codes::zero_point) w[v] -= step.extras[v / kPerCell];
                         if constexpr (Kind == Codes::offset) w[v] = w[v] * scale + step.extras[v / kPerCell];
-                        else if constexpr (!Single) w[v] *= scale;
+                        else if constexpr (!kScalesSums) w[v] *= scale;
                         if constexpr (Single) {
                             sum = v % kPerCell ? fma(w[v], x[v], sum) : w[v] * x[v];
                             if ((v + 1) % kPerCell == 0)
-                                *to = Kind == Codes::offset ? *to + sum : fma(sum, splat(scale), *to);
+                                *to = kScalesSums ? fma(sum, splat(scale), *to) : *to + sum;
                         } else {
                             FloatActivations::multiply_add<batch>(w[v], x + v, to);
                         }
@@ -159,7 +163,6 @@ class FloatDot {
             });
     }
 
-  private:
     CodeReader reader_;
     FloatActivations x_;
     int bits_;
@@ -169,17 +172,13 @@ class FloatDot {
 // time of a conversion through float16. The exponent is not rebiased, so the result is the code's value times 2^-120
 // (E4M3) or 2^-112 (E5M2). That also holds for subnormal codes.
 template <int ExponentBits, int Cell>
-class Float8Dot {
+class Float8Dot final : public DotLoop {
   public:
-    static constexpr Path kPath = Path::gemv_float8;
-    static constexpr int kCell = Cell;
-    static constexpr int kStep = FloatActivations::kStep;
-    static constexpr int kPerAddition = 4 * kLanes;
-
     // The inverse of that tiny factor normally goes into the scales. A single activation row is multiplied by the
     // weights before they are scaled, and those products would underflow, so the activations take 2^96 of it.
     Float8Dot(const Product& p, const Cells& cells)
-        : x_(p, cells,
+        : DotLoop({Path::gemv_float8, FloatActivations::kStep, 4 * kLanes, 0}),
+          x_(p, cells,
              [factor = p.m == 1 ? 0x1p96f : 1](Floats* run) {
                  by_byte(run, factor);
                  by_byte(run + 4, factor);
@@ -188,15 +187,18 @@ class Float8Dot {
 
     bool could_underflow() const { return x_.could_underflow(); }
 
-    Index overread() const { return 0; }
-
     // If this thread reads subnormals as zero, subnormal codes would be lost, so NaN scales hand all rows to the
     // fallback.
-    BT_INLINE void prepare(Bounded<float> scales, Bounded<float>, Index cells) const {
+    void prepare(Bounded<float> scales, Index cells) const override {
         static const volatile float subnormal = 0x1p-130f;
         multiply_scales(scales, cells, subnormal == 0 ? kNan : factor_);
     }
 
+    void add(const Rows& rows, Totals& totals) const override {
+        rows.batch == 1 ? add<true>(rows, totals) : add<false>(rows, totals);
+    }
+
+  private:
     template <bool Single>
     BT_INLINE void add(const Rows& rows, Totals& totals) const {
         constexpr unsigned kFields = 0x80000000 | 0x7F << (16 + ExponentBits);
@@ -231,7 +233,6 @@ class Float8Dot {
         for (int s = 0; s < kStreams; ++s) totals[s][0] += special;
     }
 
-  private:
     // Permutes four vectors of activations into the order of `fields`, and multiplies them by `factor`.
     static BT_INLINE void by_byte(Floats* v, float factor) {
         const Floats even[] = {pick<EveryOther<1, 0>>(v[0], v[1]), pick<EveryOther<1, 0>>(v[2], v[3])};

@@ -1,4 +1,4 @@
-// The integer dot loop of the GEMV kernel, for integer-valued weights of 2, 4 or 8 bits. gemv.h describes its
+// The integer dot loop of the GEMV kernel, for any of the code readers of readers.h. streams.h describes its
 // interface, and integers.h its activations.
 //
 // Integer sums can only be formed among elements that share a scale. So the packed codes are shuffled until each 32-bit
@@ -12,6 +12,7 @@
 //   C0 C1 C2 C3      A2 B2 C2 D2   ->   w[4]: 16 18 20 22      w[5]: 17 19 21 23
 //   D0 D1 D2 D3      A3 B3 C3 D3   ->   w[6]: 24 26 28 30      w[7]: 25 27 29 31
 //
+// With 8-bit slots a lane holds only 16 elements, so that a step needs no more than four loads.
 // The activations are put into the same order once, when they are packed.
 #pragma once
 
@@ -22,63 +23,14 @@
 namespace bt::BT_ISA {
 namespace {
 
-// Codes of 2 or 4 bits become small unsigned bytes, and are multiplied by each of the `Limbs` bytes of the activations.
-// Codes of 8 bits are widened to 16 bits, and are multiplied by whole 16-bit activations.
-template <int Bits, int Cell, int Limbs>
-class IntegerDot {
-    static constexpr int kPerLane = Bits == 8 ? 16 : Cell;
-    static constexpr int kLoads = kPerLane * Bits / 32;
-    static constexpr int kVectors = Bits == 8 ? 8 : Cell / 4;  // of decoded weights
-
-  public:
-    static constexpr Path kPath = Path::gemv_integer;
-    static constexpr int kCell = Cell;
+// Where the elements of a step go.
+template <int SlotBits, int Cell>
+struct StepOrder {
+    static constexpr int kPerLane = SlotBits == 8 ? 16 : Cell;
+    static constexpr int kLoads = kPerLane * SlotBits / 32;
+    static constexpr int kVectors = kPerLane / 4;  // of bytes
     static constexpr int kStep = kLanes * kPerLane;
-    static constexpr int kPerAddition = kStep;
     static_assert(kChunk % kStep == 0, "`pack` rounds a chunk up to whole steps");
-
-    IntegerDot(const Pool& pool, const Product& p, const Cells& cells)
-        : rows_(p.m),
-          bytes_(p.weight->element),
-          table_(repeat_table(p.weight->element.lookup)),
-          flip_(Ints(Bytes{} + Byte(bytes_.flip))),
-          has_offset_(p.weight->offset.data),
-          has_extras_(has_offset_ || p.weight->zero_point.data),
-          is_plain_(Bits == 8 ? is_int8(p.weight->element) : p.weight->element.lookup_is_identity),
-          memory_(p.m * divide_up(cells.padded_k, kStep) * Index(sizeof(PackedStep))) {
-        for_each_row_task(pool, p, [&](Index m) {
-            if (!pack(p, cells, m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
-        });
-    }
-
-    bool is_accurate = true;  // whether integers represent the activations well enough
-
-    Index overread() const { return 0; }
-
-    BT_INLINE void prepare(Bounded<float> scales, Bounded<float> extras, Index cells) const {
-        if (has_offset_) offsets_to_zero_points(scales, extras, cells);
-    }
-
-    template <bool Single>
-    BT_INLINE void add(const Rows& rows, Totals& totals) const {
-        if (has_extras_) is_plain_ ? add<Single, true, true>(rows, totals) : add<Single, false, true>(rows, totals);
-        else is_plain_ ? add<Single, true, false>(rows, totals) : add<Single, false, false>(rows, totals);
-    }
-
-  private:
-    // One step of an activation row, in the order of the decoded weights.
-    struct PackedStep {
-        Ints values[Limbs][kVectors];  // the low limb first
-        Ints corrections;              // cancel the bias that the weights' integers carry
-        Floats minus_sums;             // the negated sum of each lane's activations, for the zero points
-        Floats units;
-
-        BT_INLINE Ints dot(const Ints* w, Ints sum) const {
-            if constexpr (Bits == 8) return dot_short_vectors<kVectors>(sum, w, values[0]);
-            if constexpr (Limbs == 2) sum = dot_small_bytes<kVectors, 256>(sum, w, values[1]);
-            return dot_small_bytes<kVectors, 1>(sum, w, values[0]);
-        }
-    };
 
     // Returns which run of kPerLane elements of a step ends up in a lane. With more than four lanes the runs are out of
     // order, because the shuffles stay within quads.
@@ -87,113 +39,198 @@ class IntegerDot {
         return lane % 4 / kPerQuad * (kLanes / kLoads) + lane / 4 * kPerQuad + lane % kPerQuad;
     }
 
-    struct CellOfLane {
-        static constexpr int of(int lane) { return run_of(lane) * kPerLane / Cell; }
+    // The cell of a lane.
+    static constexpr int of(int lane) { return run_of(lane) * kPerLane / Cell; }
+
+    static BT_INLINE Floats by_lane(const float* per_cell) { return pick<StepOrder>(load<Floats>(per_cell), Floats{}); }
+};
+
+// The even and the odd bytes of a vector, as signed 16-bit integers.
+BT_INLINE Shorts even_bytes(Ints bytes) { return Shorts(low_bytes_times<1>(Halves(bytes))); }
+BT_INLINE Shorts odd_bytes(Ints bytes) { return Shorts(bytes) >> 8; }
+
+// Adds to each 32-bit lane `Factor` times the products of its bytes in `Count` pairs of vectors. `x` is signed, and `w`
+// is at most `Max`. Without a byte dot product, as many vectors as cannot overflow are first added up in 16 bits.
+template <int Count, int Max, int Factor>
+BT_INLINE Ints dot_byte_vectors(Ints sum, const Ints* w, const Ints* x) {
+    if constexpr (kIsa.has_byte_dot) {
+        Ints products = Factor == 1 ? sum : Ints{};
+        BT_UNROLL
+        for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
+        return Factor == 1 ? products : sum + products * Factor;
+    } else {
+        constexpr int kTogether = Max < 32 ? 4 : 2;
+        static_assert(Count % kTogether == 0 && kTogether * 2 * Max * 128 < 1 << 15);
+        BT_UNROLL
+        for (int i = 0; i < Count; i += kTogether) {
+            Shorts pairs = dot_byte_pairs(w[i], x[i]);
+            BT_UNROLL
+            for (int j = 1; j < kTogether; ++j) pairs += dot_byte_pairs(w[i + j], x[i + j]);
+            sum = dot_shorts(sum, pairs, Shorts{} + std::int16_t(Factor));
+        }
+        return sum;
+    }
+}
+
+// Activations packed as integers, in the layout [step][row]. They are `Limbs` bytes each, or with `AsShorts` whole
+// 16-bit integers.
+template <int SlotBits, int Cell, int Limbs, bool AsShorts>
+class IntegerActivations {
+    using Order = StepOrder<SlotBits, Cell>;
+    static constexpr int kVectors = Order::kVectors;
+    static_assert(!AsShorts || Limbs == 2);
+
+  public:
+    // One step of an activation row, in the order of the decoded weights.
+    struct Step {
+        Ints values[Limbs][kVectors];  // the low limb first, or the integers that meet the even bytes first
+        Ints corrections;              // cancel the bias that the weights' bytes carry
+        Floats sums, units;            // as `add_cell` takes them
     };
 
-    static BT_INLINE Floats by_lane(const float* per_cell) {
-        return pick<CellOfLane>(load<Floats>(per_cell), Floats{});
+    __attribute__((noinline)) IntegerActivations(const Pool& pool, const Product& p, const Cells& cells, int bias)
+        : rows_(p.m), memory_(p.m * divide_up(cells.padded_k, Order::kStep) * Index(sizeof(Step))) {
+        for_each_row_task(pool, p, [&](Index m) {
+            if (!pack(p, cells, m, bias)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
+        });
     }
 
-    PackedStep* steps() const { return static_cast<PackedStep*>(memory_.data); }
+    bool is_accurate = true;  // whether integers represent the activations well enough
 
-    template <bool Single, bool IsPlain, bool HasExtras>
-    BT_INLINE void add(const Rows& rows, Totals& totals) const {
-        constexpr int kBytes = kLoads * sizeof(Ints);
-        const Index batch = Single ? 1 : rows.batch;
-        const PackedStep* const first = steps() + std::size_t(rows.first) / kStep * batch;
-        interleave_streams<Single ? 1 : kAnyBatch, kStep, kBytes, Cell>(
-            rows, kBytes, first, batch,
-            totals, [&](StepWeights step, const PackedStep* x, Floats* to) __attribute__((always_inline)) {
-                Ints w[kVectors];
-                decode<IsPlain>(step.codes, w);
-                const Floats scales = by_lane(step.scales) * kOverflowProbe;
-                Floats zero_points{};
-                if constexpr (HasExtras) zero_points = by_lane(step.extras);
-                Floats* const end = to + batch;
-                do {
-                    Floats dot = to_floats(x->dot(w, x->corrections));
-                    // Exact with 8-bit activations, where every term is an integer below 2^24.
-                    if constexpr (HasExtras) dot = fma(zero_points, x->minus_sums, dot);
-                    *to = fma(dot * x->units, scales, *to);
-                } while (++x, ++to < end);
-            });
+    BT_INLINE Step* at(Index first) const {
+        return static_cast<Step*>(memory_.data) + std::size_t(first) / Order::kStep * rows_;
     }
 
-    template <bool IsPlain>
-    BT_INLINE void decode(const Byte* codes, Ints* w) const {
-        Ints lanes[kLoads];
-        BT_UNROLL
-        for (int i = 0; i < kLoads; ++i) lanes[i] = load<Ints>(codes + i * sizeof(Ints));
-        deinterleave_quads<kLoads>(lanes);
-        if constexpr (Bits == 8) {
-            if constexpr (!IsPlain) {
-                BT_UNROLL
-                for (int i = 0; i < kLoads; ++i)
-                    lanes[i] = bytes_.is_magnitude ? from_magnitudes(lanes[i]) : lanes[i] ^ flip_;
-            }
-            BT_UNROLL
-            for (int i = 0; i < kLoads; ++i) {
-                w[2 * i] = Ints(low_bytes_times<1>(Halves(lanes[i])));
-                w[2 * i + 1] = Ints(Shorts(lanes[i]) >> 8);
-            }
-        } else {
-            BT_UNROLL
-            for (int i = 0; i < kVectors; ++i) w[i] = field_of_bytes<Bits>(lanes[i / (8 / Bits)], i % (8 / Bits));
-            if constexpr (IsPlain) return;
-            BT_UNROLL
-            for (int i = 0; i < kVectors; ++i) w[i] = look_up(table_, w[i]);
-        }
-    }
-
+  private:
     // Packs activation row m, and returns whether it is accurate as integers.
-    bool pack(const Product& p, const Cells& cells, Index m) const {
-        constexpr Byte kEvenFirst[] = {0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
-        const Ints order = Bits == 8 ? repeat_table(kEvenFirst) : order_of_fields(Bits);
-        const float weight_unit = Bits == 8 ? bytes_.unit : p.weight->element.lookup_step;
-        const int bias = Bits == 8 ? bytes_.bias : int(p.weight->element.lookup_bias);
+    bool pack(const Product& p, const Cells& cells, Index m, int bias) const {
+        const Ints order = order_of_fields(SlotBits);
+        const float factor = sum_factor(extra_of(*p.weight));
         Ints ones[kVectors];
-        for (Ints& each : ones) each = splat(Bits == 8 ? 0x00010001 : 0x01010101);
+        for (Ints& each : ones) each = splat_byte(1);
         IntegerRow<Cell> row(p, cells, m);
         for (Index first = 0; first < cells.padded_k; first += kChunk) {
-            const Index count = round_up(min<Index>(kChunk, cells.padded_k - first), kStep);
+            const Index count = round_up(min<Index>(kChunk, cells.padded_k - first), Order::kStep);
             Buffer<std::int16_t> values;
             Buffer<float> units;
             row.convert(first, count, values, units);
-            for (Index k = 0; k < count; k += kStep) {
-                PackedStep& x = steps()[(first + k) / kStep * rows_ + m];
+            for (Index k = 0; k < count; k += Order::kStep) {
+                Step& x = at(first + k)[m];
                 for (int limb = 0; limb < Limbs; ++limb) {
                     Ints runs[kVectors];
                     for (int v = 0; v < kVectors; ++v) {
-                        const std::int16_t* const from = values + k + v * (kStep / kVectors);
-                        runs[v] = look_up(Bits == 8 ? load<Ints>(from)
-                                          : limb    ? limbs_of<true>(from)
-                                                    : limbs_of<false>(from),
-                                          order);
+                        const std::int16_t* const from = values + k + v * sizeof(Ints);
+                        runs[v] = look_up(limb ? limbs_of<true>(from) : limbs_of<false>(from), order);
                     }
                     BT_UNROLL
                     for (int lane = 0; lane < kLanes; ++lane) {
-                        const Byte* const from = reinterpret_cast<const Byte*>(runs) + run_of(lane) * 4 * kVectors;
+                        const Byte* const from =
+                            reinterpret_cast<const Byte*>(runs) + Order::run_of(lane) * Order::kPerLane;
                         Byte* const to = reinterpret_cast<Byte*>(x.values[limb]) + 4 * lane;
                         BT_UNROLL
                         for (int v = 0; v < kVectors; ++v) store(to + v * sizeof(Ints), load<int>(from + 4 * v));
                     }
                 }
-                const Ints sums = x.dot(ones, Ints{});
+                Ints sums = dot_byte_vectors<kVectors, 1, 1>(Ints{}, ones, x.values[0]);
+                if constexpr (Limbs == 2) sums = dot_byte_vectors<kVectors, 1, 256>(sums, ones, x.values[1]);
                 x.corrections = sums * -bias;
-                x.minus_sums = to_floats(-sums);
-                x.units = by_lane(units + k / Cell) * weight_unit;
+                x.sums = to_floats(sums) * factor;
+                x.units = Order::by_lane(units + k / Cell);
+                for (int v = 0; AsShorts && v < kVectors; ++v) {
+                    const Ints low = x.values[0][v];
+                    const Ints high = x.values[Limbs - 1][v];
+                    x.values[0][v] = Ints(even_bytes(low) + even_bytes(high) * 256);
+                    x.values[Limbs - 1][v] = Ints(odd_bytes(low) + odd_bytes(high) * 256);
+                }
             }
         }
         return row.is_accurate();
     }
 
     const Index rows_;
-    const ByteCodes bytes_;
-    const Ints table_, flip_;
-    const bool has_offset_, has_extras_;
-    const bool is_plain_;  // whether the codes are the integers themselves, and need no conversion
-    Scratch memory_;       // the packed activations, [step][row]
+    Scratch memory_;
+};
+
+// Whether the dot loop widens a reader's bytes to 16 bits, because their products would overflow `dot_byte_pairs`.
+template <class Reader>
+constexpr bool kWidens = !kIsa.has_byte_dot && Reader::kMax == kAnyByte;
+
+// `Limbs` is the number of bytes in an activation.
+template <class Reader, int Cell, int Limbs>
+class IntegerDot final : public DotLoop {
+    using Order = StepOrder<Reader::kSlotBits, Cell>;
+    using Activations = IntegerActivations<Reader::kSlotBits, Cell, Limbs, kWidens<Reader>>;
+    using Step = typename Activations::Step;
+    static constexpr int kLoads = Order::kLoads;
+    static constexpr int kVectors = Order::kVectors;
+
+  public:
+    IntegerDot(const Pool& pool, const Product& p, const Cells& cells, const Reader& reader)
+        : DotLoop({Path::gemv_integer, Order::kStep, Order::kStep, Index(sizeof(Ints)) - reader.layout.stride()}),
+          reader_(reader),
+          x_(pool, p, cells, reader.convert.bias),
+          extra_(extra_of(*p.weight)) {}
+
+    bool is_accurate() const { return x_.is_accurate; }
+
+    void add(const Rows& rows, Totals& totals) const override {
+        rows.batch == 1 ? add<true>(rows, totals) : add<false>(rows, totals);
+    }
+
+  private:
+    template <bool Single>
+    BT_INLINE void add(const Rows& rows, Totals& totals) const {
+        const Reader reader = reader_;
+        const Index stride = reader.layout.stride();
+        const Index batch = Single ? 1 : rows.batch;
+        const Extra extra = Reader::kLimbs == 2 ? Extra::none : extra_;
+        const Floats factor = splat(kOverflowProbe * reader.convert.unit);
+        constexpr int kMostBytes = Order::kStep * Reader::kMaxBits / 8;
+        interleave_streams<Single ? 1 : kAnyBatch, Order::kStep, kMostBytes, Cell>(
+            rows, kLoads * stride, x_.at(rows.first), batch,
+            totals, [&](StepWeights step, const Step* x, Floats* to) __attribute__((always_inline)) {
+                Ints slots[kLoads];
+                BT_UNROLL
+                for (int i = 0; i < kLoads; ++i) slots[i] = reader.layout.read(step.codes + i * stride);
+                deinterleave_quads<kLoads>(slots);
+                Ints w[Reader::kLimbs][kVectors];
+                BT_UNROLL
+                for (int limb = 0; limb < Reader::kLimbs; ++limb) {
+                    BT_UNROLL
+                    for (int v = 0; v < kVectors; ++v)
+                        w[limb][v] = reader.bytes(slots[v / Reader::kFields], v % Reader::kFields, limb);
+                }
+                const Floats scales = Order::by_lane(step.scales) * factor;
+                Floats extras{};
+                if (extra != Extra::none) extras = Order::by_lane(step.extras);
+                Floats* const end = to + batch;
+                do {
+                    Floats sums = dot(w[0], *x);
+                    if constexpr (Reader::kLimbs == 2) sums = fma(dot(w[1], *x), splat(256.0f), sums);
+                    *to = add_cell(extra, *to, sums, scales, extras, x->sums, x->units);
+                } while (++x, ++to < end);
+            });
+    }
+
+    // The dot product of each lane's weights, without their bias, and its activations.
+    static BT_INLINE Floats dot(const Ints* w, const Step& x) {
+        Ints sum = x.corrections;
+        if constexpr (kWidens<Reader>) {
+            BT_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+                sum = dot_shorts(sum, even_bytes(w[v]), Shorts(x.values[0][v]));
+                sum = dot_shorts(sum, odd_bytes(w[v]), Shorts(x.values[1][v]));
+            }
+        } else {
+            sum = dot_byte_vectors<kVectors, Reader::kMax, 1>(sum, w, x.values[0]);
+            if constexpr (Limbs == 2) sum = dot_byte_vectors<kVectors, Reader::kMax, 256>(sum, w, x.values[1]);
+        }
+        return to_floats(sum);
+    }
+
+    const Reader reader_;
+    Activations x_;
+    const Extra extra_;
 };
 
 }  // namespace

@@ -172,7 +172,7 @@ class Gemm {
                     continue;
                 }
                 const Row row = Row::of_matrix(op_, n + v * kLanes + i);
-                if (k == 0) prefetch_scales(op_, n + kPanel + v * kLanes + i, 0, p_.k);
+                if (k == 0) decode_.parts().prefetch(row, kPanel, 1);
                 const Byte* const codes = row.codes + k * op_.element.bits / 8;
                 for (Index byte = 0; byte < count * op_.element.bits / 8; byte += 64)
                     prefetch_ahead(codes + byte, 2 * op_.codes.stride[0]);

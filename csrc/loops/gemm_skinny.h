@@ -116,9 +116,9 @@ class SkinnyGemm {
                     for (int i = 0; i < kRows; ++i) sums[i] = kNan;
                     return;
                 }
-                prefetch_scales(op_, n + r + 2 * kRows, first, count);
+                if (first == 0) cells_.parts.prefetch(row, 2 * kRows, 1);
                 rows.codes[r] = row.codes + cells_.code_offset + first * bits / 8;
-                cells_.scales<Cell>(op_, row, first, count, rows.scales[r]);
+                cells_.scales<Cell>(row, first, count, rows.scales[r]);
                 if constexpr (HasExtra) cells_.extras<Cell>(row, first, count, rows.extras[r]);
             }
             in_runs<kBatch>(p_.m, [&](Index m, auto batch) {
@@ -133,7 +133,7 @@ class SkinnyGemm {
         const CodeReader reader = reader_;
         const Index step_bytes = Kind == Weights::nibbles ? 16 : 4 * op_.element.bits;
         const Index ahead = kRows * op_.codes.stride[0];
-        const Floats table = load<Floats>(op_.element.nibble_values);
+        const Floats table = load<Floats>(op_.element.values);
         const Floats unit = splat(op_.element.unit);
         const bool has_offset = op_.offset.data;
         Halves shifts, second_cell;
@@ -168,7 +168,11 @@ class SkinnyGemm {
                     if constexpr (Kind == Weights::int8) {
                         values[0] = load_vector<Number::int8>(codes) * unit;
                         values[1] = load_vector<Number::int8>(codes + kLanes) * unit;
-                    } else reader.values<Kind == Weights::any_with_nan>(codes, values);
+                    } else if constexpr (Kind == Weights::any_with_nan) {
+                        reader.values<Decoding::fields_with_nan>(codes, values);
+                    } else {
+                        reader.values<Decoding::fields>(codes, values);
+                    }
                     w[r] = to_bfloat16(scaled(values[0], 0), scaled(values[1], 1));
                 }
             }
@@ -210,6 +214,7 @@ bool skinny_gemm(const Pool& pool, const Product& p, const Cells& cells) {
     const bool has_extra = p.weight->zero_point.data || p.weight->offset.data;
     if (e.bits == 4 && has_extra) return SkinnyGemm<Weights::nibbles, Cell, true>(pool, p, cells).run();
     if (e.bits == 4) return SkinnyGemm<Weights::nibbles, Cell, false>(pool, p, cells).run();
+    if (e.kind == Element::table) return false;
     if (has_extra) return SkinnyGemm<Weights::any, Cell, true>(pool, p, cells).run();
     if (is_int8(e) && Cell == 32) return SkinnyGemm<Weights::int8, 32, false>(pool, p, cells).run();
     if (e.has_nan_code) return SkinnyGemm<Weights::any_with_nan, Cell, false>(pool, p, cells).run();

@@ -8,14 +8,7 @@
 //   task 0        |###               |###               |###               |###               |
 //   task 1        |   ###            |   ###            |   ###            |   ###            |
 //
-// The arithmetic is in a dot loop, which holds the packed activations: FloatDot, Float8Dot or IntegerDot. It provides
-//
-//   kCell, kStep                     the elements in a cell and in a step
-//   kPerAddition                     the elements for each float addition to a lane of a total
-//   kPath                            its counter
-//   overread()                       the bytes that it reads past the codes that it uses
-//   prepare(scales, extras, cells)   adjusts the scales and extras of some cells in place
-//   add<Single>(rows, totals)        computes the totals; `Single` says that there is one activation row
+// The arithmetic is in a DotLoop: FloatDot, Float8Dot or IntegerDot.
 #pragma once
 
 #include "cells.h"
@@ -29,26 +22,26 @@ namespace {
 constexpr Index kMaxSpan = 8192;
 
 // The most bytes that a dot loop reads past the codes that it uses.
-constexpr Index kCodeSlack = Unpacker::kLoadBytes;
+constexpr Index kCodeSlack = 64;
 
 // The four streams always advance together. One that has run out of rows, or cannot read its row, reads these zeros.
 constexpr Byte kNoCodes[kMaxSpan + kCodeSlack] = {};
 
-template <class Dot>
+template <int Cell>
 class Gemv {
   public:
-    Gemv(const Product& p, const Cells& cells, const Dot& dot)
+    Gemv(const Product& p, const Cells& cells, const DotLoop& dot)
         : p_(p),
           op_(*p.weight),
           cells_(cells),
           dot_(dot),
-          width_(round_up(cells.padded_k, Dot::kStep)),
-          row_bytes_(width_ * op_.element.bits / 8 + dot.overread()),
-          extras_(op_.offset.data ? op_.offset : op_.zero_point),
+          span_(min<Index>(kMaxAdditions * dot.shape.per_addition, kMaxSpan)),
+          width_(round_up(cells.padded_k, dot.shape.step)),
+          row_bytes_(width_ * op_.element.bits / 8 + dot.shape.overread),
           group_(has_flat_parts() ? max<Index>(kGroupCells / op_.grid[1].blocks, 1) : 1) {}
 
     void run(const Pool& pool) const {
-        BT_ASSERT(p_.m <= kMaxGemvBatch && dot_.overread() <= kCodeSlack);
+        BT_ASSERT(p_.m <= kMaxGemvBatch && dot_.shape.overread <= kCodeSlack && span_ % dot_.shape.step == 0);
         // Streams that lie a large power of two apart would compete for the same sets of the caches.
         const Index quarter = divide_up(p_.n, kStreams) | (p_.n > 1024);
         const Index per_task = min(round_up(divide_up(2 * kTaskElements, kStreams * width_ * p_.m), kLanes), kMaxRows);
@@ -65,9 +58,9 @@ class Gemv {
                 }
             }
             for (Index i = 0; i < count; i += group_) {
-                for (Index k = 0; k < width_; k += kSpan) {
+                for (Index k = 0; k < width_; k += span_) {
                     const Index end = min(i + group_, count);
-                    const Index length = min(kSpan, width_ - k);
+                    const Index length = min(span_, width_ - k);
                     p_.m == 1 ? multiply<true>(streams, i, end, k, length)
                               : multiply<false>(streams, i, end, k, length);
                 }
@@ -82,11 +75,11 @@ class Gemv {
 
   private:
     // A longer chain of additions could exceed the bound on rounding errors that docs/performance.md gives.
-    static constexpr Index kSpan = 128 * Dot::kPerAddition < kMaxSpan ? 128 * Dot::kPerAddition : kMaxSpan;
+    static constexpr Index kMaxAdditions = 128;
     static constexpr Index kMaxRows = 32;  // of a stream, in one task
     static constexpr Index kSumsStride = kMaxRows + kVectorSlack;
     static constexpr Index kGroupCells = 256;  // the most cells of several rows whose scales are loaded together
-    static_assert(kSpan % Dot::kStep == 0 && kSpan / Dot::kCell + kCellSlack <= Buffer<float>::kSize);
+    static_assert(kMaxSpan / Cell + kCellSlack <= Buffer<float>::kSize);
 
     struct Stream {
         float sums[kMaxGemvBatch][kSumsStride];
@@ -97,41 +90,28 @@ class Gemv {
     // several short rows can be loaded together.
     bool has_flat_parts() const {
         const Axis& axis = op_.grid[1];
-        const auto is_flat = [&](const Array& part) {
-            return !part.data || part.stride[0] == axis.blocks * part.stride[1];
-        };
-        return axis.block == Dot::kCell && axis.blocks > 1 && op_.grid[0].block == 1 && op_.outer_grid[0].blocks == 1 &&
-               width_ <= kSpan && is_flat(op_.scale) && is_flat(extras_);
+        return axis.block == Cell && axis.blocks > 1 && width_ <= span_ && cells_.parts.are_flat();
     }
 
     // Loads the scales and extras for `count` elements from k, of `rows` rows from n.
     BT_INLINE void load_parts(Parts& parts, Index n, Index rows, Index k, Index count) const {
         const Row row = Row::of_matrix(op_, n);
-        const Byte* const extras = row.offset ? row.offset : row.zero_point;
-        if (k == 0) {
-            prefetch_rows(op_.scale, row.scale, rows);
-            if (extras) prefetch_rows(extras_, extras, rows);
-        }
-        Index cells = count / Dot::kCell;
+        const bool has_extras = row.offset || row.zero_point;
+        if (k == 0) cells_.parts.prefetch<3>(row, rows, rows);
+        Index cells = count / Cell;
         if (rows == 1) {
-            cells_.scales<Dot::kCell>(op_, row, k, count, parts.scales);
-            if (extras) cells_.extras<Dot::kCell>(row, k, count, parts.extras);
+            cells_.scales<Cell>(row, k, count, parts.scales);
+            if (has_extras) cells_.extras<Cell>(row, k, count, parts.extras);
         } else {
             // A row's padding gets the next row's scales. That is harmless, because the activations there are zero.
             const Index blocks = rows * op_.grid[1].blocks;
-            load_scales(op_, row, 0, 0, blocks, parts.scales);
-            if (extras) load_part(op_, extras_, extras, 0, blocks, parts.extras);
+            cells_.parts.scales(row, 0, blocks, parts.scales);
+            if (has_extras) cells_.parts.extras(row, 0, blocks, parts.extras);
             store(parts.scales + blocks, Floats{});
             store(parts.extras + blocks, Floats{});
             cells += blocks - op_.grid[1].blocks;
         }
-        dot_.prepare(parts.scales, parts.extras, cells);
-    }
-
-    // Prefetches a part for the next group of `rows` rows.
-    BT_INLINE void prefetch_rows(const Array& part, const Byte* row, Index rows) const {
-        const Index bytes = min(rows * part.stride[0], rows * op_.grid[1].blocks * part.stride[1]);
-        for (Index byte = 0; byte < bytes; byte += 64) prefetch_ahead(row, rows * part.stride[0] + byte);
+        dot_.prepare(parts.scales, cells);
     }
 
     // Multiplies `count` elements from k, in the rows of each stream from `first_row` to `end_row`.
@@ -159,9 +139,9 @@ class Gemv {
                     is_read[s] ? op_.codes.data + (start + cells_.code_offset + (k >> 3) * op_.element.bits) : kNoCodes;
             }
             // The dot loops load the scales of a step as a whole vector.
-            BT_ASSERT(rows.first_cell + count / Dot::kCell + kVectorSlack <= Buffer<float>::kSize);
+            BT_ASSERT(rows.first_cell + count / Cell + kVectorSlack <= Buffer<float>::kSize);
             Totals totals;
-            dot_.template add<Single>(rows, totals);
+            dot_.add(rows, totals);
             for (int s = 0; s < kStreams; ++s) {
                 // NaN hands a row that could not be read to the fallback. See Note [Decoding fallback].
                 for (Index m = 0; m < batch; ++m) streams[s].sums[m][i] += is_read[s] ? sum_lanes(totals[s][m]) : kNan;
@@ -172,16 +152,15 @@ class Gemv {
     const Product& p_;
     const Operand& op_;
     const Cells& cells_;
-    const Dot& dot_;
+    const DotLoop& dot_;
+    const Index span_;               // the elements that are multiplied at a time
     const Index width_, row_bytes_;  // the elements of a padded row, and the bytes that are read for it
-    const Array& extras_;
-    const Index group_;  // rows whose parts are loaded together
+    const Index group_;              // rows whose parts are loaded together
 };
 
-template <class Dot>
-void gemv(const Pool& pool, const Product& p, const Cells& cells, const Dot& dot) {
-    count_path(Dot::kPath);
-    Gemv<Dot>(p, cells, dot).run(pool);
+__attribute__((noinline)) inline void gemv(const Pool& pool, const Product& p, const Cells& cells, const DotLoop& dot) {
+    count_path(dot.shape.path);
+    cells.size == 32 ? Gemv<32>(p, cells, dot).run(pool) : Gemv<16>(p, cells, dot).run(pool);
 }
 
 // A GEMV that uses the decoding fallback for every row. It serves grids that cannot be divided into cells, and

@@ -1,4 +1,5 @@
-// What the integer GEMV and the integer GEMM share: converting activations to integers, and codes to bytes.
+// What the integer GEMV and the integer GEMM share: converting activations to integers, and scaling the sums.
+// readers.h turns the weights into integers.
 //
 // An activation is represented as an integer times its cell's unit, which is a float. Activations that are quantized to
 // int8 keep their codes, and the unit is their scale. bfloat16 and float16 activations are rounded to 16-bit integers,
@@ -10,52 +11,47 @@
 
 #include "cells.h"
 #include "fallback.h"
+#include "readers.h"
 
 namespace bt::BT_ISA {
 namespace {
 
-BT_INLINE bool is_int8(const Element& e) { return e.flip == 0x80 && e.bias == 128; }
-
-// Adds to each 32-bit lane the products of its 16-bit integers in `Count` pairs of vectors.
-template <int Count>
-BT_INLINE Ints dot_short_vectors(Ints sum, const Ints* w, const Ints* x) {
-    BT_UNROLL
-    for (int i = 0; i < Count; ++i) sum = dot_shorts(sum, Shorts(w[i]), Shorts(x[i]));
-    return sum;
-}
-
-// Adds to each 32-bit lane `Factor` times the products of its bytes in `Count` pairs of vectors. `x` is signed. `w` is
-// below 32, so that without a byte dot product the products of four vectors still add up in 16 bits.
-template <int Count, int Factor>
-BT_INLINE Ints dot_small_bytes(Ints sum, const Ints* w, const Ints* x) {
-    if constexpr (kIsa.has_byte_dot) {
-        Ints products{};
-        BT_UNROLL
-        for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
-        return sum + products * Factor;
-    } else {
-        static_assert(Count % 4 == 0);
-        const auto pairs = [=](int i) { return dot_byte_pairs(w[i], x[i]); };
-        BT_UNROLL
-        for (int i = 0; i < Count; i += 4) {
-            sum =
-                dot_shorts(sum, pairs(i) + pairs(i + 1) + pairs(i + 2) + pairs(i + 3), Shorts{} + std::int16_t(Factor));
-        }
-        return sum;
-    }
-}
-
 // Whether the activations are int8 codes that the integer kernels can take as they are.
 inline bool has_byte_activations(const Product& p, const Cells& cells) {
     const Operand* const x = p.quantized_x;
-    return x && cells.fit_activations && is_int8(x->element) && !x->zero_point.data;
+    return x && cells.fit_activations && is_int8(x->element) && !x->zero_point.data && !x->offset.data &&
+           BlockParts(*x).is_nested;
 }
 
-inline bool has_integer_activations(const Product& p, const Cells& cells) {
-    // The integer kernels treat an offset as a fractional zero point, which is not accurate enough for a float32
-    // result.
-    if (p.weight->offset.data && p.out.type == Number::float32) return false;
+// Whether the integer kernels can take both operands.
+inline bool has_integer_operands(const Product& p, const Cells& cells) {
+    const Operand& op = *p.weight;
+    const Multiples& multiples = op.element.multiples;
+    if (!has_code_reader(op.element)) return false;
+    if (multiples.are_rounded && p.out.type == Number::float32) return false;
+    if (multiples.limbs == 2 && (op.offset.data || op.zero_point.data)) return false;
     return p.quantized_x ? has_byte_activations(p, cells) : p.x.type != Number::float32;
+}
+
+// The integer kernels take a block's extra out of the sum over its cell:
+//
+//   sum of (w - zero_point) * scale * x = (dot(w, x) - zero_point * sum of x) * scale
+//   sum of (w * scale + offset) * x     = dot(w, x) * scale + offset * sum of x
+enum class Extra { none, zero_point, offset };
+
+BT_INLINE Extra extra_of(const Operand& op) {
+    return op.offset.data ? Extra::offset : op.zero_point.data ? Extra::zero_point : Extra::none;
+}
+
+// What to multiply the sum of a cell's activations by, for `add_cell`.
+BT_INLINE float sum_factor(Extra extra) { return extra == Extra::offset ? kOverflowProbe : -1; }
+
+// Adds the products of a cell to `total`. `scale` includes kOverflowProbe, and `unit` its inverse.
+BT_INLINE Floats add_cell(Extra kind, Floats total, Floats dot, Floats scale, Floats extra, Floats sum, Floats unit) {
+    if (kind == Extra::offset) return fma(fma(dot, scale, extra * sum), unit, total);
+    // This is exact with 8-bit activations, where every term is an integer below 2^24.
+    if (kind == Extra::zero_point) dot = fma(extra, sum, dot);
+    return fma(dot * unit, scale, total);
 }
 
 // Converts one activation row to integers, a chunk at a time, and keeps track of the rounding error.
@@ -92,7 +88,9 @@ class IntegerRow {
         for (Index i = 0; i < begin; ++i) values[i] = 0;
         for (Index i = begin; i < end; ++i) values[i] = codes[i - begin];
         for (Index i = end; i < count; ++i) values[i] = 0;
-        cells_.scales<Cell>(x, row, first, count, units);
+        const BlockParts parts(x);
+        cells_.per_cell<Cell>(x.grid[x.rank - 1], first, count, units,
+                              [&](Index block, Index blocks, Bounded<float> to) { parts.scales(row, block, blocks, to); });
         for (Index c = 0; c < count / Cell; ++c) {
             const float size = units[c] < 0 ? -units[c] : units[c];
             if (size != 0 && !(0x1p-74f <= size && size <= 0x1p26f)) error_ = splat(kNan);
@@ -148,12 +146,6 @@ BT_INLINE Ints limbs_of(const std::int16_t* values) {
     return Ints(pick<EveryOther<1, High>>(Bytes(High ? a + 128 : a), Bytes(High ? b + 128 : b)));
 }
 
-// Extracts code j of each byte.
-template <int Bits>
-BT_INLINE Ints field_of_bytes(Ints bytes, int j) {
-    return Ints(Words(bytes) >> j * Bits) & ((1 << Bits) - 1) * 0x01010101;
-}
-
 // Returns the places with which `look_up` puts each 16 bytes of activations into the order of the weights. For each
 // 32-bit lane of codes, `field_of_bytes` gives code 0 of its four bytes, then code 1 of them, and so on.
 BT_INLINE Ints order_of_fields(int bits) {
@@ -163,25 +155,6 @@ BT_INLINE Ints order_of_fields(int bits) {
         places[i] = Byte(i / (4 * per_byte) * 4 * per_byte + i % 4 * per_byte + i / 4 % per_byte);
     return repeat_table(places);
 }
-
-// Converts sign-magnitude bytes to two's complement.
-BT_INLINE Ints from_magnitudes(Ints bytes) { return Ints(Chars(bytes) < 0 ? -128 - Chars(bytes) : Chars(bytes)); }
-
-// How to read 8-bit codes as signed bytes: value = (byte - bias) * unit. The byte is `code ^ flip`, or for
-// sign-magnitude codes the result of `from_magnitudes`.
-struct ByteCodes {
-    explicit ByteCodes(const Element& e)
-        : is_magnitude(e.kind == Element::magnitude),
-          flip(e.flip ^ 0x80),
-          bias(is_magnitude ? 0 : e.bias - 128),
-          unit(is_magnitude ? e.max / 127 : e.unit) {}
-
-    static bool suit(const Element& e) { return e.bits == 8 && e.kind != Element::floating; }
-
-    bool is_magnitude;
-    int flip, bias;
-    float unit;
-};
 
 }  // namespace
 }  // namespace bt::BT_ISA

@@ -53,6 +53,7 @@ inline void float_gemv(const Pool& pool, const Product& p, const Cells& cells) {
         const Operand& op = *p.weight;
         if (op.offset.data) run(FloatDot<Codes::offset, cell>(p, cells));
         else if (op.zero_point.data) run(FloatDot<Codes::zero_point, cell>(p, cells));
+        else if (op.element.kind == Element::table) run(FloatDot<Codes::table, cell>(p, cells));
         else if (op.element.kind == Element::integer) run(FloatDot<Codes::integers, cell>(p, cells));
         else if (op.element.has_nan_code) run(Float8Dot<4, cell>(p, cells));
         else if (op.element.exponent_bits == 5) run(Float8Dot<5, cell>(p, cells));
@@ -72,40 +73,50 @@ void float_matmul(const Pool& pool, const Product& p) {
 
 // The integer kernels return whether they have done the matmul. If not, they have written nothing.
 
-template <int Limbs>
-bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
-    const auto run = [&](const auto& dot) {
-        if (dot.is_accurate) gemv(pool, p, cells, dot);
-        return dot.is_accurate;
-    };
-    return with_cell(cells, [&](auto cell) {
-        const int bits = p.weight->element.bits;
-        return bits == 8   ? run(IntegerDot<8, cell, 1>(pool, p, cells))
-               : bits == 4 ? run(IntegerDot<4, cell, Limbs>(pool, p, cells))
-                           : run(IntegerDot<2, cell, Limbs>(pool, p, cells));
-    });
+template <int Cell, int Limbs, class Reader>
+bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells, const Reader& reader) {
+    const IntegerDot<Reader, Cell, kWidens<Reader> ? 2 : Limbs> dot(pool, p, cells, reader);
+    if (dot.is_accurate()) gemv(pool, p, cells, dot);
+    return dot.is_accurate();
 }
 
 template <int Limbs>
+bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
+    return with_reader(p.weight->element, [&](const auto& reader) {
+        return with_cell(cells, [&](auto cell) { return integer_gemv<cell, Limbs>(pool, p, cells, reader); });
+    });
+}
+
+template <int Limbs, int WeightLimbs>
+__attribute__((noinline)) bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells,
+                                            const TileDecoder& decoder) {
+    return with_cell(cells,
+                     [&](auto cell) { return IntegerGemm<cell, Limbs, WeightLimbs>(pool, p, cells, decoder).run(); });
+}
+
+// Two limbs on both sides would take as long as multiplying floats, so the integer GEMM declines them.
+template <const Traits& Isa>
 bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
-    return with_cell(cells, [&](auto cell) {
-        return p.weight->element.has_lookup ? IntegerGemm<cell, Limbs, false>(pool, p, cells).run()
-                                            : IntegerGemm<cell, Limbs, true>(pool, p, cells).run();
+    return with_reader(p.weight->element, [&](const auto& reader) {
+        const ReaderTiles decoder(*p.weight, cells, reader);
+        constexpr int kLimbs = std::decay_t<decltype(reader)>::kLimbs;
+        if (p.quantized_x) return integer_gemm<1, kLimbs>(pool, p, cells, decoder);
+        return kLimbs == 1 && !takes_bfloat16(pool, p) && integer_gemm<2, 1>(pool, p, cells, decoder);
     });
 }
 
 template <const Traits& Isa>
 bool integer_matmul(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
-    if (!(e.has_lookup || ByteCodes::suit(e)) || !has_integer_activations(p, cells)) return false;
+    if (!has_integer_operands(p, cells)) return false;
     if constexpr (Isa.has_byte_dot) {
-        if (p.m >= kTuning.min_integer_gemm_batch && p.n >= kTuning.min_gemm_outputs) {
-            if (p.quantized_x) return integer_gemm<1>(pool, p, cells);
-            return !takes_bfloat16(pool, p) && integer_gemm<2>(pool, p, cells);
-        }
+        if (p.m >= kTuning.min_integer_gemm_batch && p.n >= kTuning.min_gemm_outputs)
+            return integer_gemm<Isa>(pool, p, cells);
     }
+    // With two limbs, a weight is cheaper to decode than as a float, but dearer to multiply.
+    if (e.multiples.limbs == 2 && p.m > kTuning.max_two_limb_batch) return false;
     if (cells.padded_k <= kTuning.max_short_row) return false;
-    const Index row_bytes = p.quantized_x && e.has_lookup ? p.k : 2 * p.k;
+    const Index row_bytes = p.quantized_x && e.bits < 8 ? p.k : 2 * p.k;
     const Index batch = min(max<Index>(kTuning.gemv_activation_bytes / row_bytes, 8), kMaxGemvBatch);
     in_batches(p, batch, [&](const Product& part) {
         const Cells own(part);

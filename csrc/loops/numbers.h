@@ -13,9 +13,11 @@ BT_INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
 BT_INLINE Index round_up(Index a, Index b) { return divide_up(a, b) * b; }
 BT_INLINE bool is_finite(float value) { return value - value == 0; }
 
-// Prefetches the memory `bytes` past `at`. The address need not be valid.
+// Prefetches the memory `bytes` past `at`. The address need not be valid. A locality of 3 is for the L1 cache, and 2
+// for the L2 cache.
+template <int Locality = 3>
 BT_INLINE void prefetch_ahead(const Byte* at, Index bytes = 3072) {
-    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + bytes));
+    __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(at) + bytes), 0, Locality);
 }
 
 // Rounds to the nearest integer, with ties to even. Magnitudes must be below 2^22.
@@ -104,25 +106,35 @@ BT_INLINE void store_vector(Byte* to, Floats values) {
     } else narrow<Byte>(to, truncate(values) & 0xFF);
 }
 
-// Converts exactly `count` numbers, `stride` bytes apart, to float32. Writes whole vectors.
-inline void load_floats(Number type, const Byte* from, Index stride, Index count, Bounded<float> out) {
+// Converts exactly `count` numbers, `stride` bytes apart, to float32. Writes whole vectors. `finish(i, vector)` returns
+// what to write for the vector that starts at number i.
+template <class Finish>
+BT_INLINE void load_floats(Number type, const Byte* from, Index stride, Index count, Bounded<float> out,
+                           Finish finish) {
     BT_ASSERT_ROOM(out, round_up(count, kLanes));
-    with_type(type, [&](auto tag) {
+    with_type(type, [&](auto tag) __attribute__((always_inline)) {
+        const auto convert = [&](Index i, const Byte* vector) __attribute__((always_inline)) {
+            store(out + i, finish(i, load_vector<decltype(tag)::type>(vector)));
+        };
         if (stride == tag.size && count >= kLanes) {
             const Index last = count - kLanes;
             BT_UNROLL_4
-            for (Index i = 0; i < last; i += kLanes)
-                store(out + i, load_vector<decltype(tag)::type>(from + i * tag.size));
-            return store(out + last, load_vector<decltype(tag)::type>(from + last * tag.size));
+            for (Index i = 0; i < last; i += kLanes) convert(i, from + i * tag.size);
+            return convert(last, from + last * tag.size);
         }
         for (Index i = 0; i < count; i += kLanes) {
             Byte staged[sizeof(Floats)] = {};
-            for (Index j = 0; j < min<Index>(kLanes, count - i); ++j) {
+            const Index length = min<Index>(kLanes, count - i);
+            BT_ROLLED
+            for (Index j = 0; j < length; ++j)
                 __builtin_memcpy(staged + j * tag.size, from + (i + j) * stride, tag.size);
-            }
-            store(out + i, load_vector<decltype(tag)::type>(staged));
+            convert(i, staged);
         }
     });
+}
+
+inline void load_floats(Number type, const Byte* from, Index stride, Index count, Bounded<float> out) {
+    load_floats(type, from, stride, count, out, [](Index, Floats values) { return values; });
 }
 
 // Writes exactly `count` numbers, `stride` bytes apart. Reads whole vectors of `values`.
@@ -166,6 +178,11 @@ inline void spread(const float* values, Index block, Index phase, Index count, B
     if (phase == 0 && block == 4) {
         BT_UNROLL_4
         for (Index i = 0; i < count; i += kLanes, values += kLanes / 4) store(out + i, repeat_each<4>(values));
+        return;
+    }
+    if (phase == 0 && block == 2) {
+        BT_UNROLL_4
+        for (Index i = 0; i < count; i += kLanes, values += kLanes / 2) store(out + i, repeat_each<2>(values));
         return;
     }
     for (Index i = 0, edge = block - phase; i < count; i = edge, edge += block) {

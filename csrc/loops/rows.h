@@ -1,5 +1,5 @@
 // Addressing the rows of an operand, and handing work to threads. A part is any array of an operand other than its
-// codes: scales, zero points, offsets, and the outer scales and divisors.
+// codes: scales, zero points, offsets, and the outer scales, divisors and offsets.
 #pragma once
 
 #include "../paths.h"
@@ -32,7 +32,7 @@ BT_INLINE Index block_of(const Axis& axis, Index i) {
 
 // Where a row starts in each part of an operand, and in a dense array of the same shape.
 struct Row {
-    Byte *codes, *scale, *zero_point, *offset, *outer_scale, *outer_divisor, *dense;
+    Byte *codes, *scale, *zero_point, *offset, *outer_scale, *outer_divisor, *outer_offset, *dense;
 
     BT_INLINE Row(const Operand& op, Index row, const Array* array = nullptr) : Row(op, row, array, op.rank) {}
     static BT_INLINE Row of_matrix(const Operand& op, Index row) { return Row(op, row, nullptr, 2); }
@@ -45,6 +45,7 @@ struct Row {
           offset(op.offset.data),
           outer_scale(op.outer_scale.data),
           outer_divisor(op.outer_divisor.data),
+          outer_offset(op.outer_offset.data),
           dense(array ? array->data : nullptr) {
         for (int dim = rank - 2; dim >= 0; --dim) {
             const Index i = dim ? row % op.grid[dim].size : row;
@@ -57,39 +58,10 @@ struct Row {
             if (offset) offset += block * op.offset.stride[dim];
             if (outer_scale) outer_scale += block_of(op.outer_grid[dim], i) * op.outer_scale.stride[dim];
             if (outer_divisor) outer_divisor += block_of(op.outer_grid[dim], i) * op.outer_divisor.stride[dim];
+            if (outer_offset) outer_offset += block_of(op.outer_grid[dim], i) * op.outer_offset.stride[dim];
         }
     }
 };
-
-// Loads `count` values of a per-block part, from block `first` of a row. Writes whole vectors.
-BT_INLINE void load_part(const Operand& op, const Array& part, const Byte* row, Index first, Index count,
-                         Bounded<float> out) {
-    const Index stride = part.stride[op.rank - 1];
-    load_floats(part.type, row + first * stride, stride, count, out);
-}
-
-// Loads (scale * outer scale) / outer divisor for `count` blocks, which must all lie in the outer block `outer`.
-BT_INLINE void load_scales(const Operand& op, const Row& row, Index outer, Index first, Index count,
-                           Bounded<float> out) {
-    load_part(op, op.scale, row.scale, first, count, out);
-    if (row.outer_scale) {
-        const float factor = load<float>(row.outer_scale + outer * op.outer_scale.stride[op.rank - 1]);
-        for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) * factor);
-    }
-    if (row.outer_divisor) {
-        const float divisor = load<float>(row.outer_divisor + outer * op.outer_divisor.stride[op.rank - 1]);
-        for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) / divisor);
-    }
-}
-
-// Prefetches the scales of `count` elements of a row of a matrix. Does nothing if the row does not exist.
-BT_INLINE void prefetch_scales(const Operand& op, Index row, Index first, Index count) {
-    if (row >= op.rows) return;
-    const Byte* const scales = op.scale.data + block_of(op.grid[0], row) * op.scale.stride[0];
-    const Index last = block_of(op.grid[1], min(first + count, op.columns) - 1) * op.scale.stride[1];
-    for (Index byte = block_of(op.grid[1], first) * op.scale.stride[1]; byte <= last; byte += 64)
-        __builtin_prefetch(scales + byte, 0, 2);
-}
 
 }  // namespace
 }  // namespace bt::BT_ISA

@@ -10,6 +10,7 @@
 //   stream 3      | 3 | 7 | 11 |
 #pragma once
 
+#include "../paths.h"
 #include "numbers.h"
 
 namespace bt::BT_ISA {
@@ -34,6 +35,27 @@ struct Rows {
 
 // For each stream and activation row, a vector whose lanes add up to their dot product.
 using Totals = Floats[kStreams][kMaxGemvBatch];
+
+// The arithmetic of the GEMV kernel, which also holds the packed activations. It is called once for four weight rows,
+// so a virtual call costs little, and the rest of the kernel is compiled only once.
+class DotLoop {
+  public:
+    struct Shape {
+        Path path;         // its counter
+        int step;          // the elements in a step
+        int per_addition;  // the elements for each float addition to a lane of a total
+        Index overread;    // the bytes that it reads past the codes that it uses
+    };
+    const Shape shape;
+
+    // Adjusts the scales of some cells in place, before `add` gets them.
+    virtual void prepare(Bounded<float>, Index) const {}
+    virtual void add(const Rows& rows, Totals& totals) const = 0;
+
+  protected:
+    explicit DotLoop(Shape given) : shape(given) {}
+    ~DotLoop() = default;
+};
 
 // The weights of one step.
 struct StepWeights {

@@ -14,13 +14,15 @@ from blocktensor import _native
 
 OUTPUTS, DEPTH = 128, 512
 BATCHES = [1, 2, 3, 8, 9, 16, 17, 40, 41]  # both sides of every threshold
-ACTIVATIONS = ["float32", "bfloat16", "float16", "q8_0"]
+ACTIVATIONS = ["float32", "bfloat16", "float16", "q8_0", "q8_0 in bfloat16"]
 
-# The skinny GEMM decodes 4-bit codes and int8 cheaply, and so takes more batch sizes for them.
-CHEAP = ["mxfp4", "nvfp4", "bfp4", "int4", "int4_sym", "q4_0", "mxint8", "int8", "q8_0"]
-INTEGER_VALUED = [*CHEAP, "bfp8", "bfp2", "uint8"]
 FLOAT8 = ["mxfp8_e4m3", "mxfp8_e5m2", "fp8_block", "fp8"]
-FORMATS = [*INTEGER_VALUED, *FLOAT8, "mxfp6_e2m3", "mxfp6_e3m2"]
+FLOAT6 = ["mxfp6_e2m3", "mxfp6_e3m2"]
+TWO_LIMBS = ["nf4", "bnb_fp4", "mxfp6_e3m2"]  # whose values are integers of more than 8 bits, times a step
+# The skinny GEMM decodes 4-bit codes and int8 cheaply, and so takes more batch sizes for them.
+FOUR_BITS = ["mxfp4", "nvfp4", "bfp4", "int4", "int4_sym", "q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "nf4", "bnb_fp4"]
+CHEAP = [*FOUR_BITS, "mxint8", "int8", "q8_0"]
+FORMATS = [*CHEAP, *FLOAT8, *FLOAT6, "bfp8", "bfp2", "uint8", "q5_0", "q5_1", "q2_k", "q3_k", "q5_k", "q6_k"]
 BUILT_IN = set(bt.formats())
 
 # A kernel leaves rows to the fallback if it would read past an end of the codes: up to three rows at each end.
@@ -38,14 +40,29 @@ def expected_gemm(instruction_set, activations):
     return "gemm_bfloat16" if activations == "bfloat16" and multiplies_bfloat16(instruction_set) else "gemm_float32"
 
 
+def expected_integer_kernel(instruction_set, name, activations, batch):
+    is_quantized = activations.startswith("q8_0")
+    if instruction_set == "portable" or name in FLOAT8 or activations == "float32":
+        return None
+    if name == "nf4" and activations == "q8_0":  # its table is rounded, which a float32 result would show
+        return None
+    if batch >= 3 and instruction_set not in ("avx2", "avx512_bw"):
+        return "gemm_integer" if is_quantized or name not in TWO_LIMBS else None
+    if batch >= 3 and name in TWO_LIMBS:
+        return None
+    if name in FLOAT6 and instruction_set != "avx512" and not (is_quantized and batch >= 3):
+        return None
+    return "gemv_integer"
+
+
 def expected_kernel(instruction_set, name, activations, batch):
     """The table of docs/kernels.md, for a weight whose blocks lie along the contracted dim."""
     if activations == "bfloat16" and multiplies_bfloat16(instruction_set):
         least, most = (2, 40) if name in CHEAP else (3, 16)
         if batch >= least:
             return "skinny_bfloat16" if batch <= most else "gemm_bfloat16"
-    if name in INTEGER_VALUED and activations != "float32" and instruction_set != "portable":
-        return "gemm_integer" if batch >= 3 and instruction_set != "avx2" else "gemv_integer"
+    if kernel := expected_integer_kernel(instruction_set, name, activations, batch):
+        return kernel
     if batch <= (16 if instruction_set in ("avx2", "avx2_vnni") else 8):
         return "gemv_float8" if name in FLOAT8 else "gemv_float"
     return "gemm_float32"
@@ -70,14 +87,17 @@ def fast_paths_of(function, *args):
     return set(counts)
 
 
+def dtype_of(activations):
+    return torch.float32 if activations == "q8_0" else getattr(torch, activations.split()[-1])
+
+
 def inputs(activations, batch, depth=DEPTH):
-    x = torch.randn(batch, depth)
-    return bt.quantize(x, "q8_0") if activations == "q8_0" else x.to(getattr(torch, activations))
+    x = torch.randn(batch, depth).to(dtype_of(activations))
+    return bt.quantize(x, "q8_0") if activations.startswith("q8_0") else x
 
 
 def weight(name, activations="float32", shape=(OUTPUTS, DEPTH), **options):
-    dtype = torch.float32 if activations == "q8_0" else getattr(torch, activations)
-    return bt.quantize(torch.randn(shape, dtype=dtype), name, **options)
+    return bt.quantize(torch.randn(shape, dtype=dtype_of(activations)), name, **options)
 
 
 def test_every_format_is_listed():
@@ -122,12 +142,42 @@ def test_other_forms_of_linear(instruction_set, batch):
 
 
 @pytest.mark.parametrize("activations", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "q8_0", "int4", "mxfp8_e4m3"])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "q8_0", "int4", "mxfp8_e4m3", "q4_k", "q6_k", "nf4"])
 def test_shards_that_cut_blocks_keep_their_kernel(instruction_set, name, activations):
     w = weight(name, activations)[:, 20:500]
     for batch in (1, 8, 41):
         taken = fast_paths_of(F.linear, inputs(activations, batch, 480), w) - {"decode_general"}
         assert taken == {expected_kernel(instruction_set, name, activations, batch)}, batch
+
+
+@pytest.mark.parametrize("activations", ["float32", "bfloat16", "q8_0"])
+def test_outer_scales_along_the_contracted_dim_keep_their_kernel(instruction_set, activations):
+    for widths in ((256, 256), (96, 96, 96, 224), (48, 464)):
+        w = torch.cat([weight("nvfp4", activations, (OUTPUTS, width)) for width in widths], 1)
+        assert w.outer_scale.shape[1] > 1
+        assert paths_of(w.dequantize) == {"dequantize": 1}
+        for batch in (1, 8, 41):
+            taken = fast_paths_of(F.linear, inputs(activations, batch), w)
+            assert taken == {expected_kernel(instruction_set, "nvfp4", activations, batch)}, (widths, batch)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("name", ["q4_1", "q2_k", "q4_k"])
+def test_an_offset_with_a_scale_of_zero_stays_on_the_fast_path(instruction_set, name, batch):
+    values = torch.randn(OUTPUTS, DEPTH)
+    values[:, 32:64] = -1
+    w = bt.quantize(values, name)
+    assert (w.dequantize()[:, 32:48].diff() == 0).all()
+    assert fast_paths_of(F.linear, inputs("q8_0", batch), w) == {expected_kernel(instruction_set, name, "q8_0", batch)}
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6])
+def test_a_table_of_small_integers_takes_the_integer_kernels(instruction_set, bits):
+    entries = (torch.randperm(255)[: 1 << bits] - 127) * 0.375
+    w = weight(bt.Format("entries", entries.tolist(), (32,), torch.float32, "absmax"))
+    for batch in (1, 8):
+        taken = fast_paths_of(F.linear, inputs("q8_0", batch), w)
+        assert taken == {expected_kernel(instruction_set, "iq4_nl", "q8_0", batch)}
 
 
 def test_few_outputs_take_a_gemv(instruction_set):
@@ -203,9 +253,8 @@ def test_quantize_and_dequantize(instruction_set, dtype):
     """A call that fell to the reference backend would count nothing."""
     x = torch.randn(256, DEPTH, dtype=dtype)
     for name in FORMATS:
-        assert paths_of(bt.quantize, x, name) == {"quantize_one_block" if name == "uint8" else "quantize_tiles": 1}, (
-            name
-        )
+        taken = paths_of(bt.quantize, x, name).keys() - {"scale_search"}
+        assert taken == {"quantize_one_block" if name == "uint8" else "quantize_tiles"}, name
         q = bt.quantize(x, name)
         assert paths_of(q.dequantize) == {"dequantize": 1}, name
         assert paths_of(F.embedding, torch.tensor([3, 1]), q) == {"dequantize": 1}, name

@@ -57,7 +57,7 @@ def test_accuracy_of_sums_whose_roundings_all_lean_one_way(instruction_set, name
         assert_accurate(torch.rand(batch, 1).expand(batch, 16384).contiguous(), q)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "bfp2", "q8_0", "mxfp8", "mxfp6_e3m2"])
+@pytest.mark.parametrize("name", ["q4_0", "bfp2", "q8_0", "mxfp8", "mxfp6_e3m2", "q5_0", "q6_k"])
 def test_few_rows_and_short_rows(instruction_set, name):
     """Rows are dealt to four streams, and short ones share a load of scales."""
     for rows in (*range(1, 10), 63, 130):
@@ -90,6 +90,45 @@ def test_outer_scales_that_change_along_either_dim(backend):
         q = torch.cat(pieces, dim)
         for batch in (1, 20):
             assert_accurate(torch.randn(batch, q.shape[1]), q)
+
+
+@pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
+def test_super_blocks_in_short_long_and_cut_rows(instruction_set, name):
+    """Short rows share a load of scales, and long ones take several."""
+    q = bt.quantize(varied(21, 8704), name)
+    cuts = (q[:, :256], q[:, :768], q[:, 96:1632], q[:, 200:2300])
+    for weight in (q, *cuts, *(cut.clone() for cut in cuts)):
+        with bt.backend("reference"):
+            expected = weight.dequantize()
+        assert torch.equal(weight.dequantize().view(torch.int32), expected.view(torch.int32))
+        for batch in (1, 9):
+            x = torch.randn(batch, weight.shape[1]) + 1
+            assert_accurate(x.bfloat16(), weight.bfloat16())
+            rounded = bt.quantize(x, "q8_0")
+            assert relative_error(F.linear(rounded, weight), dense(rounded).double() @ expected.double().T) <= 2e-6
+
+
+TABLES = {
+    "bytes": lambda size: torch.randperm(256)[:size] - 128.0,
+    "short integers": lambda size: torch.randperm(2000)[:size] - 900.0,
+    "any": torch.randn,
+    "many exponents": lambda size: torch.randn(size) * 10 ** torch.linspace(-6, 0, size),
+    "tiny": lambda size: torch.randn(size).sign() * (1 + torch.rand(size)) * 2.0**-16,
+}
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_any_table(instruction_set, bits):
+    for entries in TABLES.values():
+        q = bt.quantize(varied(20, 640), bt.Format("entries", entries(1 << bits).tolist(), (32,), torch.float32, "absmax"))
+        with bt.backend("reference"):
+            expected = q.dequantize()
+        assert torch.equal(q.dequantize(), expected)
+        for batch in (1, 2, 9):
+            x = bt.quantize(torch.randn(batch, 640), "q8_0")
+            assert relative_error(F.linear(x, q), dense(x).double() @ expected.double().T) <= 2e-6
+            for dtype in DTYPES:
+                assert_accurate(torch.randn(batch, 640).to(dtype), q.to(dtype))
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "q4_0", "q8_0", "mxfp8"])

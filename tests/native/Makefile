@@ -12,7 +12,8 @@ HEADERS := $(OWN_HEADERS) $(wildcard emulated/*.h)
 FLAGS := -std=c++17 -Og -ffp-contract=off -fwrapv -Wno-psabi -DBT_DEBUG
 COMMON := check element runtime sets portable
 AVX2 := -mavx2 -mfma -mf16c
-AVX512 := $(AVX2) -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512vnni -mavx512bf16
+WIDEST := -DBT_WITH_VNNI -DBT_WITH_VBMI
+AVX512 := $(AVX2) -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512vnni -mavx512bf16 $(WIDEST)
 NEON := -march=armv8.2-a+dotprod
 
 .PHONY: headers neon avx512 emulated sanitized sanitized-build sanitized-check sanitized-python
@@ -45,7 +46,7 @@ $(OUT)/neon/neon.o: SET := $(NEON)
 $(OUT)/neon/check: $(patsubst %,$(OUT)/neon/%.o,$(COMMON) neon)
 
 $(OUT)/avx512/%: MODE := -DBT_EMULATED_AVX512
-$(OUT)/avx512/avx512.o: SET := $(AVX2) -Iemulated -O0
+$(OUT)/avx512/avx512.o: SET := $(AVX2) $(WIDEST) -Iemulated -O0
 $(OUT)/avx512/check: $(patsubst %,$(OUT)/avx512/%.o,$(COMMON) avx512)
 
 $(OUT)/%/check:

@@ -37,6 +37,13 @@ class Matrix {
 
     bool operator==(const Matrix& other) const { return std::memcmp(array.data, other.array.data, bytes) == 0; }
 
+    // Fills a part with random numbers of moderate size. A byte takes any value.
+    void fill_part() {
+        if (array.type == Number::float32 || array.type == Number::bfloat16) return randomize();
+        for (Index byte = 0; byte < bytes; ++byte) array.data[byte] = Byte(below(8) ? below(256) : 0);
+        for (Index byte = 1; array.type == Number::float16 && byte < bytes; byte += 2) array.data[byte] = (array.data[byte] & 0x87) | 0x20;
+    }
+
     // Of float32 or bfloat16.
     float operator[](Index i) const {
         float value = 0;
@@ -78,6 +85,20 @@ Element integer(int bits, int bias) {
     std::vector<float> values;
     for (int code = 0; code < 1 << bits; ++code) values.push_back(float((code ^ flip) - bias));
     return make_element("int", bits, 0, bias, flip, 1, false, values);
+}
+
+Element table(const std::vector<float>& values) {
+    return make_element("table", __builtin_ctz(unsigned(values.size())), 0, 0, 0, 1, false, values);
+}
+
+// With `most`, the entries are integers up to that magnitude.
+Element random_table(int bits, int most = 0) {
+    std::vector<float> values;
+    for (int code = 0; code < 1 << bits; ++code) {
+        const float magnitude = most ? float(below(most + 1)) : std::uniform_real_distribution<float>(0.1f, 1)(generator);
+        values.push_back(below(2) ? magnitude : -magnitude);
+    }
+    return table(values);
 }
 
 struct Format {
@@ -127,18 +148,57 @@ struct Quantized : Operand {
 
 const Pool kPlain{nullptr, 1, false};
 
+// Operands that are filled with random bytes, not by `quantize`: any element with any parts, on any outer grid.
+struct RandomOperand : Quantized {
+    RandomOperand(const Element& e, Number scale_type, Axis down, Axis across, Index first)
+        : Quantized({e, scale_type, Rule::absmax}, down, across, first) {
+        if (scale_type == Number::low_nibble) offset = scale, offset.type = Number::high_nibble;
+        else if (below(e.kind == Element::integer ? 2 : 8) == 0) offset = add(down.blocks, across.blocks, scale_type);
+        const Index runs[] = {1, 3, 8, 16, 16, 128}, run = runs[below(6)];
+        outer_grid[0] = below(4) ? axis(rows, 1, 0) : axis(rows, 7, 2);
+        if (below(8) == 0) outer_grid[1] = axis(columns, 100, below(100));
+        else if (below(6)) outer_grid[1] = axis(columns, run * across.block, across.phase + (below(2) ? 0 : below(run)) * across.block);
+        const Number type = below(3) ? Number::float16 : Number::float32;
+        if (below(8)) outer_scale = add(outer_grid[0].blocks, outer_grid[1].blocks, type);
+        else if (below(2)) outer_divisor = add(outer_grid[0].blocks, outer_grid[1].blocks, Number::float32);
+        if (offset.data && outer_scale.data) outer_offset = add(outer_grid[0].blocks, outer_grid[1].blocks, type);
+        for (const auto& part : parts) part->fill_part();
+    }
+
+    // The definition of a value, without any code of the kernels.
+    float value(Index row, Index column) const {
+        const Index bit = (start + column) * element.bits;
+        int code = 0;
+        for (int i = 0; i < element.bits; ++i) code |= (codes.data[row * codes.stride[0] + (bit + i) / 8] >> (bit + i) % 8 & 1) << i;
+        const auto part = [&](const Array& array, const Axis* axes) {
+            if (!array.data) return 1.0f;
+            const Byte* const at = array.data + (row + axes[0].phase) / axes[0].block * array.stride[0] + (column + axes[1].phase) / axes[1].block * array.stride[1];
+            if (array.type == Number::low_nibble) return float(*at & 15);
+            if (array.type == Number::high_nibble) return float(*at >> 4);
+            if (array.type == Number::uint8) return float(*at);
+            if (array.type == Number::int8) return float(std::int8_t(*at));
+            if (array.type == Number::float16) return std::ldexp(float(1024 + (at[1] & 3) * 256 + *at), (at[1] >> 2 & 31) - 25) * (at[1] < 128 ? 1 : -1);
+            float number;
+            std::memcpy(&number, at, 4);
+            return number;
+        };
+        const float scaled = element.values[code] * (part(scale, grid) * part(outer_scale, outer_grid) / part(outer_divisor, outer_grid));
+        return offset.data ? scaled + part(offset, grid) * part(outer_offset, outer_grid) : scaled;
+    }
+};
+
 bool products_agree(const Kernels& kernels, const Pool& pool, const Quantized& weight, const Matrix& decoded) {
     const Index batches[] = {1, 1, 2, 3, 7, 9, 19, 45};
     Product p;
     p.weight = &weight, p.transposed = below(4) == 0, p.alpha = p.beta = 1, p.m = batches[below(8)];
     p.n = p.transposed ? weight.columns : weight.rows, p.k = p.transposed ? weight.rows : weight.columns;
     if (p.n == 0) return true;
-    const Index kind = below(3);  // float32, bfloat16 or quantized
-    const Number type = kind == 1 ? Number::bfloat16 : Number::float32;
-    Matrix x(p.m, p.k, type), out(p.m, p.n, type), bias(p.m, p.n, type);
+    const bool is_quantized = below(2), is_short = below(2);
+    const Number type = is_short ? Number::bfloat16 : Number::float32;
+    Matrix x(p.m, p.k, is_quantized ? Number::float32 : type), out(p.m, p.n, type), bias(p.m, p.n, type);
     x.randomize(), bias.randomize();
     const Quantized rounded(kQ8, axis(p.m, 1, 0), axis(p.k, 32, below(2) ? 0 : weight.grid[1].phase % 32), 0);
-    if (kind == 2 && p.k) {
+    if (is_quantized && p.k) {
         portable::kernels.quantize(kPlain, x.array, rounded, kQ8.rule, 0, {});
         portable::kernels.dequantize(kPlain, rounded, nullptr, p.m, x.array);
         p.quantized_x = &rounded;
@@ -151,7 +211,7 @@ bool products_agree(const Kernels& kernels, const Pool& pool, const Quantized& w
             const double term = double(x[i / p.n * p.k + k]) * decoded[p.transposed ? k * p.n + i % p.n : i % p.n * p.k + k];
             sum += term, energy += term * term + 1e-2;
         }
-        if (!(std::abs(out[i] - sum) <= (kind == 1 ? 0.02 : 1e-5) * (std::sqrt(energy) + std::abs(sum)))) return false;
+        if (!(std::abs(out[i] - sum) <= (is_short ? 0.02 : 1e-5) * (std::sqrt(energy) + std::abs(sum)))) return false;
     }
     return true;
 }
@@ -189,6 +249,28 @@ const char* try_one(const Kernels& kernels, bool has_bfloat16) {
     return products_agree(kernels, pool, actual, decoded) && products_agree(kernels, pool, actual, decoded) ? nullptr : "matmul";
 }
 
+const char* try_random_operand(const Kernels& kernels, bool has_bfloat16) {
+    static const std::vector<Element> elements{
+        integer(2, 0),        integer(3, 4),       integer(4, 0),        integer(5, 0),   integer(5, 16),  integer(6, 32),
+        integer(7, 64),       integer(8, 128),     small_float(2, 3),    small_float(3, 2), small_float(2, 1), random_table(2, 100),
+        random_table(3, 127), random_table(4, 12), random_table(4, 127), random_table(4, 9000), random_table(6, 127), random_table(2),
+        random_table(4),      random_table(5),     random_table(8),
+    };
+    const Element& element = elements[below(Index(elements.size()))];
+    const Number types[] = {Number::int8, Number::uint8, Number::low_nibble, Number::float16, Number::float32};
+    const Index blocks[] = {1, 7, 16, 16, 16, 32, 32, 32, 64, 4096}, block = blocks[below(10)];
+    const Index rows = 1 + below(50), columns = below(2) ? 256 * (1 + below(5)) : 1 + below(1200), phase = below(3) ? 0 : below(block);
+    const RandomOperand weight(element, types[below(5)], axis(rows, 1, 0), axis(columns, block, phase), phase % 8);
+    const Pool pool{nullptr, 1 + int(below(3)), has_bfloat16 && below(2)};
+    const Matrix decoded(rows, columns, Number::float32);
+    kernels.dequantize(pool, weight, nullptr, rows, decoded.array);
+    for (Index i = 0; i < rows * columns; ++i) {
+        const float expected = weight.value(i / columns, i % columns);
+        if (std::memcmp(&expected, decoded.array.data + 4 * i, 4) != 0) return "dequantize of random parts";
+    }
+    return products_agree(kernels, pool, weight, decoded) && products_agree(kernels, pool, weight, decoded) ? nullptr : "matmul of random parts";
+}
+
 }  // namespace
 
 // Usage: check ROUNDS. Prints the name of each set that has passed.
@@ -201,7 +283,7 @@ int main(int, char** arguments) {
 #endif
     for (const InstructionSet& set : sets) {
         for (int round = 0; round < std::stoi(arguments[1]); ++round) {
-            if (const char* const fault = try_one(set.kernels, set.has_bfloat16)) {
+            if (const char* const fault = (round % 2 ? try_random_operand : try_one)(set.kernels, set.has_bfloat16)) {
                 std::fprintf(stderr, "%s: %s differs in round %d\n", set.name.c_str(), fault, round);
                 return 1;
             }

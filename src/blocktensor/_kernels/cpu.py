@@ -62,12 +62,6 @@ def _rule(rule: str, element: str, scale_dtype: torch.dtype) -> tuple[_native.Ru
     return _native.Rule[rule], INTEGER_SCALES.get(scale_dtype, (0, 0))[1]
 
 
-def _is_decoded(*operands: Tensor | Packed) -> bool:
-    """Whether the extension's decoders have these formats yet."""
-    formats = [each.layout.format for each in operands if isinstance(each, Packed)]
-    return not any(fmt._element.kind == "table" or fmt.scale_dtype in INTEGER_SCALES for fmt in formats)
-
-
 def _addresses(packed: Packed) -> list[int]:
     return [packed.codes.data_ptr(), *map(Tensor.data_ptr, packed.parts.values())]
 
@@ -208,8 +202,6 @@ class Backend:
         n, rows = plan.geometry.size[0], shape[0] if len(shape) == 2 else math.prod(shape[:-1])
         if plan.native is None or not 0 < rows < TILE_ROWS or dtype is torch.float64:
             return None
-        if not _is_decoded(x, Packed(plan.layout, weight[0], {})):
-            return None
         if not isinstance(x, Packed):
             x = x.contiguous()
             address, operand = x.data_ptr(), None
@@ -236,8 +228,6 @@ class Backend:
         return out
 
     def dequantize(self, packed: Packed, out: Tensor) -> None:
-        if not _is_decoded(packed):
-            return reference.dequantize(packed, out)
         if packed.layout.dim != out.ndim - 1:
             out = out.movedim(packed.layout.dim, -1)
         target = _staging(out)
@@ -248,7 +238,7 @@ class Backend:
     def matmul(
         self, x: Tensor | Packed, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> None:
-        if out.dtype not in _DENSE or not _is_decoded(x, weight):
+        if out.dtype not in _DENSE:
             return reference.matmul(x, weight, out, bias, alpha, beta)
         if isinstance(x, Packed) and x.layout.dim != out.ndim - 1:
             dense = torch.empty(x.layout.shape, dtype=torch.float32, device=out.device)
@@ -294,7 +284,7 @@ class Backend:
             flat[:, start : start + count] = torch.addmm(addend, x, panel.t(), alpha=alpha, beta=beta)
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
-        if packed.layout.dim == 0 or not _is_decoded(packed):
+        if packed.layout.dim == 0:
             return reference.gather(packed, index, out)
         target = _staging(out)
         self._kernels.gather(

@@ -61,10 +61,18 @@ inline __m512 dot_bfloat16(__m512 sum, __m512i a, __m512i b) {
     return as<__m512>(sums);
 }
 
+inline __m512 gather(__m512i places, const float* table, int) {
+    Sixteen<float> values;
+    for (int i = 0; i < 16; ++i) values.at[i] = table[as<Sixteen<std::int32_t>>(places).at[i]];
+    return as<__m512>(values);
+}
+
 }  // namespace shims
 
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_i32gather_ps
+#define _mm512_i32gather_ps shims::gather
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtph_ps
 #define _mm512_cvtepu16_epi32 shims::convert<std::int32_t, std::uint16_t, __m512i>

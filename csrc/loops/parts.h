@@ -1,0 +1,156 @@
+// Loading the scale and the extra of each block as float32, with their outer factors applied:
+//
+//   scale = (scale * outer_scale) / outer_divisor        extra = zero_point, or offset * outer_offset
+//
+// The outer grid may change along a row, as in a K-quant or a join of NVFP4 tensors. The loops do not notice, as long as
+// it is nested, which means that every block lies inside one outer block. For outer blocks of four, after a cut:
+//
+//   blocks            | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 |
+//   outer blocks  |       0       |       1       |   2
+//                 |<->| shift     |<---- run ---->|
+#pragma once
+
+#include "rows.h"
+
+namespace bt::BT_ISA {
+namespace {
+
+class BlockParts {
+  public:
+    // Stands for the outer block in which each block lies. The grid must then be nested.
+    static constexpr Index kOwnOuter = -1;
+
+    explicit BlockParts(const Operand& op)
+        : op_(op),
+          dim_(op.rank - 1),
+          extras_(op.offset.data ? op.offset : op.zero_point) {
+        const Axis& axis = op.grid[dim_];
+        const Axis& outer = op.outer_grid[dim_];
+        if (outer.blocks <= 1) return;
+        const Index edge = outer.block - outer.phase + axis.phase;
+        is_nested = edge % axis.block == 0 && (outer.blocks == 2 || outer.block % axis.block == 0);
+        run_ = outer.block % axis.block == 0 ? outer.block / axis.block : axis.blocks;
+        shift_ = run_ - edge / axis.block;
+        if (run_ > kLongestRun || (run_ & (run_ - 1))) return;
+        log_run_ = __builtin_ctzll(run_);
+        for (int i = 0; i < run_ + kLanes; ++i) places_[i] = i >> log_run_;
+    }
+
+    bool is_nested = true;
+
+    // Loads the scales of `count` blocks of a row, from block `first`. Writes whole vectors.
+    BT_INLINE void scales(const Row& row, Index first, Index count, Bounded<float> out, Index outer = kOwnOuter) const {
+        load_times(op_.scale, row.scale, op_.outer_scale, row.outer_scale, {first, count, outer}, out);
+        if (row.outer_divisor) divide(row.outer_divisor, {first, count, outer}, out);
+    }
+
+    // The same for the zero points or the offsets.
+    BT_INLINE void extras(const Row& row, Index first, Index count, Bounded<float> out, Index outer = kOwnOuter) const {
+        load_times(extras_, row.offset ? row.offset : row.zero_point, op_.outer_offset, row.outer_offset,
+                   {first, count, outer}, out);
+    }
+
+    // Whether each part of a matrix continues from one row to the next, so that a load may run on into later rows.
+    bool are_flat() const {
+        const Index blocks = op_.grid[1].blocks;
+        const Index outer_blocks = op_.outer_grid[1].blocks;
+        const auto is_flat = [](const Array& part, Index count) {
+            return !part.data || part.stride[0] == count * part.stride[1];
+        };
+        if (op_.grid[0].block != 1 || !is_flat(op_.scale, blocks) || !is_flat(extras_, blocks)) return false;
+        if (!run_) return op_.outer_grid[0].blocks == 1;
+        return op_.outer_grid[0].block == 1 && shift_ == 0 && blocks == outer_blocks * run_ &&
+               is_flat(op_.outer_scale, outer_blocks) && is_flat(op_.outer_offset, outer_blocks) &&
+               is_flat(op_.outer_divisor, outer_blocks);
+    }
+
+    // Prefetches the parts of `rows` rows of a matrix, which start `ahead` rows after `row` and need not exist. Rows
+    // that share their parts with their neighbours need no prefetching.
+    template <int Locality = 2>
+    BT_INLINE void prefetch(const Row& row, Index ahead, Index rows) const {
+        if (op_.grid[0].block != 1) return;
+        const auto fetch = [=](const Array& part, const Byte* start, Index blocks) __attribute__((always_inline)) {
+            if (!start) return;
+            const Index bytes = rows * min(part.stride[0], blocks * part.stride[1]);
+            for (Index byte = 0; byte < bytes; byte += 64) prefetch_ahead<Locality>(start, ahead * part.stride[0] + byte);
+        };
+        fetch(op_.scale, row.scale, op_.grid[1].blocks);
+        if (extras_.type != Number::high_nibble)
+            fetch(extras_, row.offset ? row.offset : row.zero_point, op_.grid[1].blocks);
+        if (!run_) return;
+        fetch(op_.outer_scale, row.outer_scale, op_.outer_grid[1].blocks);
+        fetch(op_.outer_offset, row.outer_offset, op_.outer_grid[1].blocks);
+        fetch(op_.outer_divisor, row.outer_divisor, op_.outer_grid[1].blocks);
+    }
+
+  private:
+    static constexpr int kLongestRun = 64;  // that `places_` serves
+
+    struct Blocks {
+        Index first, count, outer;
+    };
+
+    BT_INLINE void load_times(const Array& part, const Byte* row, const Array& outer_part,
+                              const Byte* outer_row, Blocks blocks, Bounded<float> out) const {
+        const Index stride = part.stride[dim_];
+        if (outer_row) multiply(part.type, row + blocks.first * stride, stride, outer_part, outer_row, blocks, out);
+        else load_floats(part.type, row + blocks.first * stride, stride, blocks.count, out);
+    }
+
+    __attribute__((noinline)) void multiply(Number type, const Byte* from, Index stride, const Array& outer_part,
+                                            const Byte* outer_row, Blocks blocks, Bounded<float> out) const {
+        const Index count = blocks.count;
+        with_factors(outer_part, outer_row, blocks, [=](auto factors) __attribute__((always_inline)) {
+            load_floats(type, from, stride, count, out, [=](Index i, Floats values) { return values * factors(i); });
+        });
+    }
+
+    __attribute__((noinline)) void divide(const Byte* divisors, Blocks blocks, Bounded<float> out) const {
+        const Index count = blocks.count;
+        with_factors(op_.outer_divisor, divisors, blocks, [=](auto factors) __attribute__((always_inline)) {
+            for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) / factors(i));
+        });
+    }
+
+    // Calls `body(factors)`, where `factors(i)` is the vector of an outer part's values for the blocks from number i.
+    template <class Body>
+    BT_INLINE void with_factors(const Array& part, const Byte* row, Blocks blocks, Body body) const {
+        BT_ASSERT(blocks.count <= kChunk && (is_nested || blocks.outer != kOwnOuter));
+        const Index stride = part.stride[dim_];
+        Buffer<float> values;
+        if (!run_ && blocks.outer == kOwnOuter) blocks.outer = 0;
+        if (blocks.outer != kOwnOuter) {
+            const Byte* const at = row + blocks.outer * stride;
+            if (part.type != Number::float32) load_floats(part.type, at, stride, 1, values);
+            const Floats factor = splat(part.type == Number::float32 ? load<float>(at) : values[0]);
+            return body([factor](Index) { return factor; });
+        }
+        const Index position = blocks.first + shift_;
+        const int log_run = log_run_;
+        const Index first = log_run < 0 ? position / run_ : position >> log_run;
+        const Index phase = position - first * run_;
+        const Index last = log_run < 0 ? (phase + blocks.count - 1) / run_ : (phase + blocks.count - 1) >> log_run;
+        load_floats(part.type, row + first * stride, stride, last + 1, values);
+        const float* const per_outer = values;
+        if (log_run < 0) {
+            Buffer<float> spread_values;
+            spread(per_outer, run_, phase, blocks.count, spread_values);
+            return body([from = spread_values.data](Index i) { return load<Floats>(from + i); });
+        }
+        body([per_outer, phase, log_run, mask = run_ - 1, places = places_](Index i) {
+            const Index at = i + phase;
+            return Floats(permute(load<Ints>(per_outer + (at >> log_run)), load<Ints>(places + (at & mask))));
+        });
+    }
+
+    const Operand& op_;
+    const int dim_;
+    const Array& extras_;
+    Index run_ = 0;     // blocks in an outer block, or 0 if a row has only one outer block
+    Index shift_ = 0;   // blocks that the first outer block lacks
+    int log_run_ = -1;  // if the run is a short power of two
+    alignas(64) int places_[kLongestRun + kLanes];  // then i / run_
+};
+
+}  // namespace
+}  // namespace bt::BT_ISA
