@@ -13,17 +13,18 @@ from . import _moved, _torch
 from ._distributed import wrappers
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, state_dict
 from ._models import lora
-from ._ops import dispatch, functions, library, outputs, quantization
+from ._ops import act_order, dispatch, functions, library, outputs, quantization
 from ._ops.compute import linear, lookups, products, reductions
 from ._ops.inplace import assignments, scatters
 from ._ops.structural import copies, joins, pads, takes, views
 from ._ops.table import INSTALLED
 from ._ops.writes import apply
 from ._tensor import BlockTensor, pickling
+from ._tensor.act_order import ActOrderTensor, load_tensor
 
 # Where several have a shortcut for one torch function, they are tried in this order.
 _WITH_TABLES = (
-    *(outputs, quantization, apply, linear, functions),
+    *(outputs, quantization, apply, linear, act_order, functions),
     *(views, copies, joins, pads, takes, products, reductions, lookups, assignments, scatters),
     *(collectives, dtensor_calls, gathered, padding, wrappers),
 )
@@ -35,10 +36,11 @@ def install() -> None:
     BlockTensor._call_function = staticmethod(functions.call_function)
     BlockTensor._call_op = staticmethod(dispatch.call_op)
     BlockTensor._dequantize_into = staticmethod(outputs.dequantize_into)
+    ActOrderTensor._call_op = staticmethod(act_order.call_op)
     library.define_ops()
 
     pickling.add_methods()
-    torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor])
+    torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor, load_tensor])
     _moved.add_old_modules()
 
     fsdp.add_methods()
