@@ -64,7 +64,7 @@ FILES = {
     "huge tensor": (one_tensor(shape=[1 << 40], data_offsets=[0, 1 << 40]), "truncated"),
     "huge and empty": (one_tensor(shape=[0, 1 << 62]), "no file can hold"),
     "rank": (one_tensor(shape=[0] * 17), "17 dims, more than the limit of 16"),
-    "newer": (join_file({"__metadata__": {"blocktensor": '{"version": 2}'}}), "version 2 of the convention"),
+    "newer": (join_file({"__metadata__": {"blocktensor": '{"version": 3}'}}), "version 3 of the convention"),
     "deep json": (join_file({"__metadata__": {"blocktensor": "[" * 100_000}}), "JSON is damaged"),
     "gguf version": (gguf_file(version=4), "version 4 of GGUF"),
     "gguf byte order": (gguf_file(version=3 << 24), "big-endian"),
@@ -127,7 +127,7 @@ FOLDERS = {
     "no outer scale": ({"quant_method": "modelopt"}, NVFP4 | {"a.weight_scale_2": None}, "needs 'a.weight_scale_2'"),
     "awq scales": ({"quant_method": "modelopt"}, NVFP4 | {"a.pre_quant_scale": torch.ones(32)}, "as AWQ does"),
     "no expert scales": ({"quant_method": "mxfp4"}, {"e.down_proj_blocks": BYTES[None]}, "needs 'e.down_proj_scales'"),
-    "g_idx": (ct(INT4), PACKED | {"a.weight_g_idx": torch.zeros(32).int()}, "reorders the groups"),
+    "g_idx": (ct(INT4), PACKED | {"a.weight_g_idx": torch.arange(32).int() % 2}, "has groups of 16, but the scales"),
     "no zero point": (ct(INT4 | {"symmetric": False}), PACKED, "needs 'a.weight_zero_point'"),
     "stray zero point": (ct(INT4), PACKED | {"a.weight_zero_point": torch.ones(1, 1).int()}, "is not zero"),
     "false shape": (ct(INT4), PACKED | {"a.weight_shape": torch.tensor([8, 1 << 50])}, "cannot hold a weight"),
@@ -136,8 +136,8 @@ FOLDERS = {
         {"a.weight": BYTES.view(torch.uint32), "a.scales": torch.ones(8, 1)},
         "needs 'a.biases'",
     ),
-    "gptq by name": (None, {"a.qweight": BYTES, "a.g_idx": BYTES.clone()}, "is of GPTQ"),
-    "bitsandbytes by name": (None, {"a.weight": BYTES, "a.weight.absmax": torch.ones(1)}, "is of bitsandbytes"),
+    "gptq by name": (None, {"a.qweight": BYTES, "a.g_idx": BYTES.clone()}, "nothing says how"),
+    "bitsandbytes by name": (None, {"a.weight": BYTES, "a.weight.absmax": torch.ones(1)}, "belongs to no weight"),
 }
 
 
@@ -153,9 +153,7 @@ def test_tensors_that_do_not_fit_their_convention(case, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "quantized with GPTQ, which is not supported"),
-        ({"quant_method": "awq"}, "quantized with AWQ"),
-        ({"load_in_4bit": True}, "quantized with bitsandbytes"),
+        ({"quant_method": "hqq"}, "quantized with HQQ, which is not supported"),
         ({"quant_method": "next"}, "quantized with 'next'"),
         ({"quant_algo": "W4A8_AWQ"}, "ModelOpt's 'W4A8_AWQ' is not supported"),
         (ct(INT4, transform_config={"config_groups": {"u": {}}}), "rotated weights"),

@@ -17,7 +17,8 @@ from .. import _torch
 from .._formats import dtype_name
 from .._packed import Layout
 from .._tensor import BlockTensor
-from .._tensor.core import LOGICAL_DTYPES, relabel, wrap
+from .._tensor.act_order import ORDER_DTYPE, ActOrderTensor, relabel_any, sorted_form
+from .._tensor.core import LOGICAL_DTYPES, wrap
 from .files.mapping import is_mapped
 from .files.progress import Bar
 from .files.side_files import SideFiles
@@ -37,11 +38,15 @@ class Entry:
     layout: Layout | None  # None if it is dense
     read: Callable[[], Any]
     stored: Any = None  # the GGUF tensor, for a type that is read as dense
+    # How an act-order weight is stored. Its `layout` has a scale for each element, as its tensor reports.
+    sorted_layout: Layout | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
         layout = tensor._layout if isinstance(tensor, BlockTensor) else None
-        return cls(tuple(tensor.shape), tensor.dtype, layout, lambda: tensor.detach().cpu())
+        form = sorted_form(tensor)
+        sorted_layout = None if form is None else form.layout
+        return cls(tuple(tensor.shape), tensor.dtype, layout, lambda: tensor.detach().cpu(), None, sorted_layout)
 
     @property
     def numel(self) -> int:
@@ -51,6 +56,8 @@ class Entry:
     def nbytes(self) -> int:
         if self.stored is not None:
             return self.stored.nbytes
+        if (layout := self.sorted_layout) is not None:
+            return layout.nbytes + math.prod(self.shape[:-2]) * self.shape[layout.dim] * ORDER_DTYPE.itemsize
         return self.numel * self.dtype.itemsize if self.layout is None else self.layout.nbytes
 
     @property
@@ -59,7 +66,8 @@ class Entry:
 
     def then(self, step: Callable[[Any], Any], **changes: Any) -> "Entry":
         """A new entry that applies `step` to this one's tensor when it is read. `changes` updates the description."""
-        return replace(self, **{"read": lambda: step(self.read()), "stored": None, **changes})
+        kept = {"stored": None, "sorted_layout": None if "layout" in changes else self.sorted_layout}
+        return replace(self, **{"read": lambda: step(self.read()), **kept, **changes})
 
     def dense(self, dtype: torch.dtype | None = None) -> "Entry":
         dtype = dtype or self.dtype
@@ -71,7 +79,7 @@ class Entry:
         """This entry with another logical dtype. Dense floats are cast, and codes stay as they are."""
         if self.layout is None:
             return self.dense(dtype) if self.dtype in LOGICAL_DTYPES else self
-        return self if dtype == self.dtype else self.then(lambda q: relabel(q, dtype), dtype=dtype)
+        return self if dtype == self.dtype else self.then(lambda q: relabel_any(q, dtype), dtype=dtype)
 
     def permuted(self, order: Sequence[int]) -> "Entry":
         """Permute the dims of a quantized entry, without repacking its codes."""
@@ -79,6 +87,9 @@ class Entry:
         if list(order) == sorted(order):
             return self
         layout = self.layout.permute(order)
+        if self.sorted_layout is not None:
+            both = {"layout": layout, "sorted_layout": self.sorted_layout.permute(order)}
+            return self.then(lambda q: q.permute(order).detach(), shape=layout.shape, **both)
         return self.then(lambda q: wrap(q._packed.permute(order), q.dtype), shape=layout.shape, layout=layout)
 
 
@@ -91,8 +102,10 @@ def entries_of(op: str, tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
     for name, tensor in tensors.items():
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: {name!r} holds a {type(tensor).__name__}; pass tensors under string names")
-        if isinstance(tensor, BlockTensor):
-            place: Hashable = (id(tensor._holder), tensor._geometry)
+        if isinstance(tensor, ActOrderTensor):
+            place: Hashable = (id(tensor._sorted._holder), id(tensor._order), tensor._geometry)
+        elif isinstance(tensor, BlockTensor):
+            place = (id(tensor._holder), tensor._geometry)
         elif _torch.is_wrapper(tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise TypeError(
                 f"{op}: {name!r} is neither a plain dense tensor nor a BlockTensor; convert it, "
@@ -183,6 +196,12 @@ class Checkpoint:
         return replace(self, entries=entries, config=config)
 
 
+def _buffers(tensor: Tensor) -> list[Tensor]:
+    if isinstance(tensor, ActOrderTensor):
+        return [*_buffers(tensor._sorted), tensor._order]
+    return tensor._holder.packed.tensors() if isinstance(tensor, BlockTensor) else [tensor]
+
+
 class LazyTensors(Mapping[str, Tensor]):
     """The tensors of a checkpoint by name. Each is read when it is asked for.
 
@@ -214,8 +233,7 @@ class LazyTensors(Mapping[str, Tensor]):
         if entry not in self._kept:
             with torch.inference_mode(False):  # a later lookup may come from outside it
                 tensor = entry.read()
-            buffers = tensor._holder.packed.tensors() if isinstance(tensor, BlockTensor) else [tensor]
-            if not all(map(is_mapped, buffers)):
+            if not all(map(is_mapped, _buffers(tensor))):
                 return tensor
             self._kept.setdefault(entry, tensor)
         return self._kept[entry].detach()

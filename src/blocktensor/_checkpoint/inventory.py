@@ -26,6 +26,7 @@ class TensorFacts(Size):
     block_size: list[int] | None
     phase: list[int] | None
     loads_as_dense: bool  # for a GGUF type that has no format here
+    act_order: bool  # if so, `block_size` and `phase` are those of the columns sorted by group
     tied_to: str | None
 
 
@@ -57,7 +58,8 @@ def inventory(checkpoint: Checkpoint) -> Inventory:
         by_format[_format(entry)].append(entry)
     tensors: list[TensorFacts] = []
     for name, entry in checkpoint.entries.items():
-        grid = entry.layout.grid[: len(entry.shape)] if entry.layout else None
+        layout = entry.sorted_layout or entry.layout
+        grid = layout.grid[: len(entry.shape)] if layout else None
         tensors.append(
             {
                 "name": name,
@@ -68,6 +70,7 @@ def inventory(checkpoint: Checkpoint) -> Inventory:
                 "phase": None if grid is None else [axis.phase for axis in grid],
                 **_size([entry]),
                 "loads_as_dense": entry.stored is not None,
+                "act_order": entry.sorted_layout is not None,
                 "tied_to": ties.get(name),
             }
         )

@@ -16,6 +16,7 @@ from torch import Tensor
 from .._grid import Box
 from .._packed import Layout
 from .._tensor import BlockTensor
+from .._tensor.act_order import ActOrderTensor, sorted_form
 from .._tensor.core import wrap
 from .conventions import native
 from .entries import Checkpoint, Entry, in_turn, untied
@@ -70,7 +71,9 @@ def write(checkpoint: Checkpoint, cuts: Mapping[str, Cut], count: int, folder: P
 
 
 def _narrow(tensor: Tensor, dim: int, span: Span) -> Tensor:
-    if isinstance(tensor, BlockTensor):  # a tensor view of size 1 would lose its phase
+    if isinstance(tensor, BlockTensor) and not isinstance(
+        tensor, ActOrderTensor
+    ):  # a view of size 1 would lose its phase
         return wrap(tensor._packed.narrow(dim, *span), tensor.dtype)
     return tensor.narrow(dim, *span)
 
@@ -128,8 +131,9 @@ def _joined(pieces: Sequence[_Piece]) -> Entry:
     """The concatenation of the pieces. The entry's layout is right only if they are adjacent in the whole tensor."""
     first, dim = pieces[0].entry, pieces[0].dim
     size = sum(piece.entry.shape[dim] for piece in pieces)
-    layout = _stretched(first.layout, dim, size)
-    return Entry(_with_size(first.shape, dim, size), first.dtype, layout, partial(_concatenate, pieces))
+    shape, read = _with_size(first.shape, dim, size), partial(_concatenate, pieces)
+    layout, sorted_layout = (_stretched(each, dim, size) for each in (first.layout, first.sorted_layout))
+    return Entry(shape, first.dtype, layout, read, sorted_layout=sorted_layout)
 
 
 def _merged(name: str, pieces: Sequence[_Piece]) -> Entry:
@@ -150,6 +154,8 @@ def _merged(name: str, pieces: Sequence[_Piece]) -> Entry:
     def checked(tensor: Tensor) -> Tensor:
         if isinstance(tensor, BlockTensor) and tensor._layout._replace(start=0) != whole.layout:
             raise bad_file(pieces[0].path, f"the ranks differ in the scales of a cut block of {brief(name)}", _MIXED)
+        if whole.sorted_layout is not None and sorted_form(tensor) is None:
+            raise bad_file(pieces[0].path, f"the ranks differ in the column order of {brief(name)}", _MIXED)
         return tensor
 
     return whole.then(checked)

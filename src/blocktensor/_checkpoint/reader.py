@@ -6,11 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from . import ranks
-from .conventions import block_fp8, compressed_tensors, dense, gpt_oss, mlx, modelopt, native, torchao
-from .entries import Checkpoint, natural_order
+from .conventions import (
+    awq,
+    bitsandbytes,
+    block_fp8,
+    compressed_tensors,
+    dense,
+    gpt_oss,
+    gptq,
+    groups,
+    mlx,
+    modelopt,
+    native,
+    torchao,
+)
+from .entries import Checkpoint, Entry, leaf_of, module_of, natural_order
 from .errors import bad_file, brief
 from .files.fields import first_bytes
-from .files.locate import CONFIG, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
+from .files.locate import CONFIG, GPTQ_CONFIGS, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
 from .safetensors.settings import Settings, read_settings
 from .safetensors.stored import Pool
 
@@ -21,8 +34,14 @@ _BY_METHOD = {
     "modelopt_fp4": modelopt,
     "compressed-tensors": compressed_tensors,
     "mlx": mlx,
+    "gptq": gptq,
+    "awq": awq,
+    "bitsandbytes": bitsandbytes,
 }
-_PROPER_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "bitsandbytes": "bitsandbytes", "hqq": "HQQ", "aqlm": "AQLM"}
+_PROPER_NAMES = {"hqq": "HQQ", "aqlm": "AQLM"}
+# The architectures whose layers of these names are transformers' `Conv1D`, with weights of shape [in, out].
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
@@ -30,7 +49,7 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     checkpoint = _open(location)
     described_by = [location.index_file] if location.index_file else []
     if checkpoint.gguf_metadata is None:
-        described_by += [location.folder / CONFIG, location.folder / MODELOPT_CONFIG]
+        described_by += [location.folder / name for name in (CONFIG, MODELOPT_CONFIG, *GPTQ_CONFIGS)]
     beside = [file for file in checkpoint.side_files.values() if isinstance(file, Path)]
     return replace(checkpoint, inputs=tuple(file.absolute() for file in (*location.files, *described_by, *beside)))
 
@@ -49,9 +68,22 @@ def _open(location: Location) -> Checkpoint:
     if is_rank_file(files[0]):
         config, beside = None, {}  # one rank's share is no model
     pool = Pool(files, location.places)
+    settings = groups.completed(settings, pool)
     convention = _detect(pool, settings)
     entries = convention.read(pool, settings)
+    if convention in (gptq, awq, bitsandbytes):
+        entries = _as_in_the_model(entries, settings)
     return Checkpoint(path, convention.NAME, natural_order(entries | pool.rest()), config, beside, files)
+
+
+def _as_in_the_model(entries: dict[str, Entry], settings: Settings) -> dict[str, Entry]:
+    """Transpose the weights of `Conv1D` layers back. These libraries replace such a layer by a linear one."""
+    if settings.model_type not in _CONV1D_MODELS:
+        return entries
+    return {
+        name: entry.permuted([1, 0]) if leaf_of(module_of(name)) in _CONV1D_LAYERS and len(entry.shape) == 2 else entry
+        for name, entry in entries.items()
+    }
 
 
 def open_model(source: str | os.PathLike[str]) -> Checkpoint:
@@ -78,4 +110,4 @@ def _detect(pool: Pool, settings: Settings) -> Any:
     if settings.method not in (None, native.NAME, torchao.NAME):
         name = _PROPER_NAMES.get(settings.method or "", brief(settings.method))
         raise bad_file(settings.path, f"the model is quantized with {name}, which is not supported", dense.WAY_OUT)
-    return next((each for each in (gpt_oss, block_fp8, modelopt) if pool.ending(*each.MARKS)), dense)
+    return next((each for each in (gpt_oss, block_fp8, modelopt, bitsandbytes) if pool.ending(*each.MARKS)), dense)

@@ -13,6 +13,7 @@ import wrapt
 from torch import Tensor, nn
 
 from .._tensor import BlockTensor
+from .._tensor.act_order import sorted_form, take_columns
 from .._weights.recipe import Recipe
 from .._weights.rounding import Rounding
 
@@ -62,7 +63,10 @@ def merge_lora(model: Any, *, requantize: bool = False) -> nn.Module:
     return merged
 
 
-def _rounded_like(old: BlockTensor, values: Tensor) -> Tensor:
+def _rounded_like(old: BlockTensor, values: Tensor) -> Any:
+    if (form := sorted_form(old)) is not None:
+        rows = take_columns(values.mT if form.is_transposed else values, form.order)
+        return form._replace(weight=_rounded_like(form.weight, rows), order=form.order.clone()).tensor()
     is_transposed = old._layout.dim != old.ndim - 1
     block_size = (old.mT if is_transposed else old).block_size[-2:]  # type: ignore[attr-defined]
     return Recipe(Rounding(old.format, block_size), is_transposed).apply(values)

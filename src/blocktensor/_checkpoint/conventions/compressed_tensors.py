@@ -1,12 +1,12 @@
 """Reading compressed-tensors, the convention of llm-compressor and vLLM."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._formats import E8M0, Format, formats
+from ..._formats import E8M0, formats
 from ..._grid import counts, make_grid
 from ..._packed import bits
 from ..entries import Entry, module_of
@@ -15,6 +15,7 @@ from ..files.fields import field, items, positive
 from ..safetensors.settings import Settings
 from ..safetensors.stored import E4M3, F32, FLOATS, U8, Pool, Stored, as_bytes, layout_of, quantized, scale_shape
 from .block_fp8 import tiled
+from .integers import GroupIndex, integer_format
 
 NAME = "compressed-tensors"
 _PARTS = (".weight_packed", ".weight_scale", ".weight_global_scale", ".weight_shape")
@@ -67,8 +68,6 @@ def _schemes(values: dict[str, Any]) -> dict[Scheme, set[str]]:
 def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
     with blaming(settings.path):
         schemes = _schemes(settings.values)
-    for stored in pool.ending(".weight_g_idx"):
-        raise stored.fault("reorders the groups, which is not supported", "use a checkpoint without actorder=group")
     entries = {}
     for owner in pool.ending(".weight_packed", ".weight"):
         if owner.name.endswith("packed") or owner.dtype in (E4M3, torch.int8):
@@ -79,7 +78,7 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
     for stored in pool.ending(".weight_scale"):
         if stored.name.removesuffix("_scale") in pool:
             raise stored.fault("belongs to a weight that is not compressed", "save it with save_compressed=True")
-    pool.refuse_leftovers([*_PARTS, ".weight_zero_point"])
+    pool.refuse_leftovers([*_PARTS, ".weight_zero_point", ".weight_g_idx"])
     return entries
 
 
@@ -150,17 +149,10 @@ def _drop_zeros(pool: Pool, name: str) -> None:
         raise stored.fault("is not zero, but the config says that the weights are symmetric")
 
 
-@cache
-def _integer_format(count: int, is_symmetric: bool) -> Format:
-    name = f"int{count}_{'sym' if is_symmetric else 'asym'}"
-    known = formats().get({"int4_asym": "int4", "int8_sym": "int8", "int4_sym": "int4_sym"}.get(name, ""))
-    return known or Format(name, f"int{count}", (128,), F32, "symmetric" if is_symmetric else "asymmetric")
-
-
 def _integers(
     pool: Pool, name: str, owner: Stored, shape: tuple[int, ...], scheme: Scheme, dtype: torch.dtype
 ) -> Entry:
-    fmt, is_packed = _integer_format(scheme.bits, scheme.is_symmetric), owner.dtype == torch.int32
+    fmt, is_packed = integer_format(scheme.bits, scheme.is_symmetric), owner.dtype == torch.int32
     layout = layout_of(owner, fmt, shape, scheme.block_size, pool.tensors.get(f"{name}_scale", owner).dtype)
     rows, groups = scale_shape(layout)
     parts = {"scale": pool.take(f"{name}_scale", owner, FLOATS, (rows, groups)).read}
@@ -174,7 +166,10 @@ def _integers(
     codes = pool.tensors.pop(owner.name)
     # Packed codes are offset by half their range, but our 8-bit ones are two's complement.
     read_codes = (lambda: as_bytes(codes.read()) ^ 0x80) if is_packed and scheme.bits == 8 else codes.read
-    return quantized(layout, dtype, read_codes, **parts)
+    if f"{name}_g_idx" not in pool:
+        return quantized(layout, dtype, read_codes, **parts)
+    index = GroupIndex.of(pool.take(f"{name}_g_idx", owner, [torch.int32], shape[1:]))
+    return index.entry(layout, dtype, read_codes, **parts)
 
 
 def _unpacked_zero_points(stored: Stored, count: int, rows: int) -> Tensor:

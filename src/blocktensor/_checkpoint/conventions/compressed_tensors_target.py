@@ -109,6 +109,8 @@ class CompressedTensors(LinearOnly):
         assert layout is not None
         if len(entry.shape) != 2:
             return f"it has {len(entry.shape)} dims, and {NAME} holds matrices"
+        if entry.sorted_layout is not None:
+            return f"its groups are in act-order, and the loaders of {NAME} no longer read a weight_g_idx"
         if _form(layout) is None:
             return (
                 f"it is {describe(layout)}, and {NAME} holds nvfp4, mxfp4, mxfp8, fp8, fp8_block and integers of 4 or "

@@ -9,9 +9,6 @@ from ..target import Target
 NAME = "dense"
 # Unsupported conventions, recognized by the names of their tensors.
 _OTHERS = {
-    "GPTQ": (".g_idx",),
-    "GPTQ or AWQ": (".qweight", ".qzeros"),
-    "bitsandbytes": (".absmax", ".quant_map", ".SCB"),
     "HQQ": (".W_q",),
     "EXL2 or EXL3": (".q_invperm", ".trellis"),
 }
@@ -29,7 +26,7 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
                 raise stored.fault("is quantized, but nothing says how", "put the model's config.json beside it")
             if settings.path.exists():
                 raise stored.fault("holds codes, but neither its scale nor the convention is given")
-    for stored in pool.ending(".weight_packed", "_weight_qdata", ":codes"):
+    for stored in pool.ending(".weight_packed", "_weight_qdata", ":codes", ".qweight", ".qzeros", ".g_idx"):
         raise stored.fault("is quantized, but nothing says how", "use the original files, with their config.json")
     return {}
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ..._grid import Grid, counts, make_grid, whole_grid
 from ..._packed import PARTS, Layout
 from ..._packed.layout import GridRecord, format_from_record
 from ..._tensor import BlockTensor
+from ..._tensor.act_order import ORDER_DTYPE, Sorted, check_order, sorted_form, unsorted_layout
 from ..._tensor.core import check_dtype
 from ..entries import Checkpoint, Entry
 from ..errors import CheckpointError, bad_file, blaming, brief
@@ -23,7 +25,7 @@ from ..target import Notes, Target
 
 NAME = KEY = "blocktensor"
 VERSIONS = (1, 2)  # each file has the oldest one that can hold its tensors
-PART_PATTERN = f":(codes|{'|'.join(PARTS)})$"
+PART_PATTERN = f":(codes|order|{'|'.join(PARTS)})$"
 _OP = "its layout"
 _FORMAT_KEYS = ("name", "element", "block_size", "scale_dtype", "scale_rule", "outer_block_size")
 
@@ -37,6 +39,11 @@ class _Kind(NamedTuple):
     layout: Layout
     dtype: torch.dtype
     is_scalar: bool
+    is_act_order: bool = False  # if so, `layout` is that of the data as it is sorted along the packed dim
+
+    @property
+    def version(self) -> int:
+        return 2 if self.is_act_order else self.layout.format._version
 
     def to_json(self) -> dict[str, object]:
         fmt, grid, outer_grid, scale_dtype, has_divisor, dim, _ = self.layout.record()
@@ -47,6 +54,7 @@ class _Kind(NamedTuple):
             "scale_dtype": scale_dtype,
             "packed_dim": dim,
             **_grid_json("", grid),
+            **({"act_order": True} if self.is_act_order else {}),
         }
         outer = {**_grid_json("outer_", outer_grid), "outer_divisor": has_divisor}
         return fields | outer if self.layout.has_outer else fields
@@ -71,8 +79,11 @@ class _Kind(NamedTuple):
             field(fields, "packed_dim", int),
             0,
         )
+        is_act_order = field(fields, "act_order", bool, False)
+        if is_act_order and (len(shape) not in (2, 3) or fields["packed_dim"] < len(shape) - 2):
+            raise ValueError(f"{_OP}: act_order needs matrices that are packed along one of their own dims")
         try:
-            return cls(Layout.from_record(record, _OP), dtype, not shape)
+            return cls(Layout.from_record(record, _OP), dtype, not shape, is_act_order)
         except ValueError:  # the other fields were checked as they were decoded
             cause = f"scale_dtype or packed_dim does not fit {fmt.name} of shape {list(shape)}"
             raise ValueError(f"{_OP}: {cause}") from None
@@ -140,8 +151,19 @@ def _entry(pool: Pool, owner: Stored, kind: _Kind) -> Entry:
         for part, dtype in layout.part_dtypes.items()
     }
     pool.take(name, owner, [U8])
-    entry = quantized(layout, kind.dtype, codes.read, **parts).permuted([order.index(d) for d in range(len(order))])
+    entry = quantized(layout, kind.dtype, codes.read, **parts)
+    if kind.is_act_order:
+        columns = pool.take(f"{name}:order", owner, [ORDER_DTYPE], (*layout.shape[:-2], layout.shape[-1]))
+        entry = entry.then(partial(_in_act_order, columns), layout=unsorted_layout(layout), sorted_layout=layout)
+    entry = entry.permuted([order.index(d) for d in range(len(order))])
     return entry.then(lambda vector: vector[0].detach(), shape=()) if kind.is_scalar else entry
+
+
+def _in_act_order(stored: Stored, weight: BlockTensor) -> BlockTensor:
+    order = stored.read()
+    with blaming(stored.path):
+        check_order(brief(stored.name), order, tuple(weight.shape))
+    return Sorted(weight, order).tensor()
 
 
 def placeholder(name: str) -> Tensor:
@@ -169,13 +191,18 @@ class Native(Target):
     def flatten(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         if not isinstance(tensor, BlockTensor):
             return {name: tensor}
-        layout = tensor._packed.layout._replace(start=0)
+        if (form := sorted_form(tensor)) is not None:
+            parts = self.flatten(name, form.weight)
+            self._kinds[name] = _Kind(form.layout._replace(start=0), tensor.dtype, False, is_act_order=True)
+            return parts | {f"{name}:order": form.order.contiguous()}
+        packed = tensor._packed
+        layout = packed.layout._replace(start=0)
         try:
             check_sizes(layout.shape)
         except ValueError as error:
             raise CheckpointError(f"{brief(name)}: {error}; reshape it") from None
         self._kinds[name] = _Kind(layout, tensor.dtype, tensor.ndim == 0)
-        rows = tensor._packed.permute(layout.packed_last())
+        rows = packed.permute(layout.packed_last())
         if rows.layout.start or rows.layout.shape[-1] * layout.format.bits % 8:
             rows = rows.clone(rows.layout._replace(start=0))  # the copy has zeros in its padding bits
         parts = {"codes": rows.codes, **rows.parts}
@@ -184,7 +211,7 @@ class Native(Target):
     def metadata(self, names: Sequence[str], ties: Mapping[str, str]) -> dict[str, str]:
         layouts: dict[_Kind, int] = {}
         tensors = {name: layouts.setdefault(self._kinds[name], len(layouts)) for name in names if name in self._kinds}
-        version = max((kind.layout.format._version for kind in layouts), default=1)
+        version = max((kind.version for kind in layouts), default=1)
         header = {"version": version, "layouts": [kind.to_json() for kind in layouts], "tensors": tensors}
         return {KEY: json.dumps(header | {"ties": dict(sorted(ties.items()))} | self.extra, separators=(",", ":"))}
 

@@ -12,6 +12,7 @@ from .fields import MAX_TENSORS, field, read_json
 from .progress import Bar
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+GPTQ_CONFIGS = ("quantize_config.json", "quant_config.json")  # the second is from early AutoAWQ
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -136,7 +137,7 @@ def _download(name: str, may_be_hub_name: bool) -> Path:
 
     try:
         # Repositories often hold the weights several times over, so only the chosen files are fetched.
-        folder = fetch(CONFIG, MODELOPT_CONFIG, *_SIDE_FILES, *([] if file else [WEIGHTS, INDEX]))
+        folder = fetch(CONFIG, MODELOPT_CONFIG, *GPTQ_CONFIGS, *_SIDE_FILES, *([] if file else [WEIGHTS, INDEX]))
         is_usual = not file and any((folder / each).exists() for each in (WEIGHTS, INDEX))
         first = _weights_in(folder) if is_usual else folder / (file or _the_one(name, list_repo_files(repo)))
         if not first.exists():

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     method: str | None
     values: dict[str, Any]
     dtype: torch.dtype  # the model's
+    model_type: object = None
 
 
 def model_dtype(config: dict[str, Any] | None) -> torch.dtype | None:
@@ -43,18 +44,18 @@ def read_settings(folder: Path) -> tuple[dict[str, Any] | None, Settings]:
     """The model's config without its quantization settings, and those settings separately."""
     path = folder / CONFIG
     config = read_json(path) if path.exists() or path.is_symlink() else None
-    dtype = model_dtype(config) or torch.float32
+    model = model_dtype(config) or torch.float32, (config or {}).get("model_type")
     with blaming(path):
         sections = [] if config is None else [config, field(config, "text_config", dict, {})]
         found = [(key, field(section, key, dict, None)) for section in sections for key in _KEYS]
         config = config and without_settings(config)
         for key, values in found:
             if values:
-                return config, Settings(path, _method(key, values), values, dtype)
+                return config, Settings(path, _method(key, values), values, *model)
     if (path := folder / MODELOPT_CONFIG).exists():
         with blaming(path):
-            return config, Settings(path, "modelopt", field(read_json(path), "quantization", dict), dtype)
-    return config, Settings(folder / CONFIG, None, {}, dtype)
+            return config, Settings(path, "modelopt", field(read_json(path), "quantization", dict), *model)
+    return config, Settings(folder / CONFIG, None, {}, *model)
 
 
 def _method(key: str, values: dict[str, Any]) -> str:
@@ -63,6 +64,8 @@ def _method(key: str, values: dict[str, Any]) -> str:
     if "quant_method" not in values:
         if "quant_algo" in values:
             return "modelopt"
+        if "desc_act" in values:
+            return "gptq"
         if key == "quantization" or {"bits", "group_size"} <= values.keys():
             return "mlx"
     return field(values, "quant_method", str).lower()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -53,6 +54,11 @@ class Stored(NamedTuple):
     def read(self) -> Tensor:
         assert self.file is not None
         return from_bytes(self.file.read(self.start, self.nbytes), self.dtype, self.shape)
+
+    def peek(self, dtype: str) -> NDArray[Any]:
+        """A flat read-only array of this NumPy type, for the few small tensors that describe a weight."""
+        assert self.file is not None
+        return self.file.data[self.start : self.start + self.nbytes].view(dtype)
 
     def fault(self, cause: str, way_out: str = DOWNLOAD_AGAIN) -> CheckpointError:
         return bad_file(self.path, f"{brief(self.name)} {cause}", way_out)

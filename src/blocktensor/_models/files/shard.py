@@ -3,7 +3,7 @@
 from ..._checkpoint import ranks
 from ..._checkpoint.conventions.native import Native
 from ..._checkpoint.entries import Checkpoint
-from ..._checkpoint.errors import bad_file
+from ..._checkpoint.errors import CheckpointError, bad_file
 from ..._checkpoint.target import Notes
 from ..._checkpoint.writer import Destination, output_for, write_config
 
@@ -11,18 +11,23 @@ from ..._checkpoint.writer import Destination, output_for, write_config
 def shard_files(source: Checkpoint, destination: Destination, count: int) -> None:
     """Write one file per rank, with the shards that `parallelize` would give that rank."""
     from ..hf import internals, loading
-    from ..parallel.plan import module_styles, parameter_cuts
+    from ..parallel.plan import module_styles, parameter_cuts, with_act_order
 
     if destination.is_file:
         raise bad_file(destination.path, "shards need a folder", "name one")
     model = loading.skeleton(source)
     try:
-        planned = parameter_cuts(model, module_styles(model, count, None))
+        styles = module_styles(model, count, None)
     except ValueError:
         raise bad_file(source.path, f"{type(model).__name__} has no tensor-parallel plan", "run it whole") from None
     sources: dict[str, list[str]] = {}
     for name, target in internals.parameter_names(model, source.entries).items():
         sources.setdefault(target, []).append(name)
+    act_order = [target for target, names in sources.items() if any(source.entries[n].sorted_layout for n in names)]
+    try:
+        planned = parameter_cuts(model, with_act_order(styles, act_order))
+    except ValueError as error:
+        raise CheckpointError(f"{source.path}: {error}") from None
     cuts: dict[str, ranks.Cut] = {}
     for target in planned.keys() & sources.keys():
         cut, names, whole = planned[target], sources[target], tuple(model.get_parameter(target).shape)

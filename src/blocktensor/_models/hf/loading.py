@@ -143,7 +143,9 @@ def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtyp
         )
     if report["missing_keys"]:
         raise _lacking(checkpoint, sorted(report["missing_keys"]))
-    if unused := sorted(report["unexpected_keys"]):
+    # AutoGPTQ gives every layer a bias, which is zero if the layer had none.
+    needless = {name for name in state.keys() & report["unexpected_keys"] if _is_zero_bias(name, state[name])}
+    if unused := sorted(set(report["unexpected_keys"]) - needless):
         warnings.warn(
             f"{checkpoint.path}: the model has no place for {len(unused)} tensors, such as {brief(unused[0])}",
             stacklevel=5,
@@ -152,6 +154,10 @@ def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtyp
         model.hf_quantizer.activation_scales = scales
     model.config.name_or_path = model.name_or_path = str(checkpoint.path)
     return model
+
+
+def _is_zero_bias(name: str, tensor: torch.Tensor) -> bool:
+    return name.endswith(".bias") and not bool(tensor.any())
 
 
 def tokenizer_from(checkpoint: Checkpoint) -> Any:

@@ -16,15 +16,18 @@ from ..._distributed.agreement import Facts, agreed, grid_facts, tensor_facts
 from ..._distributed.placements import all_sum, chunk_span, coordinate, from_shard
 from ..._distributed.rules.execute import embed_shard
 from ..._tensor import BlockTensor
+from ..._tensor.act_order import ActOrderTensor
 from .plan import (
     EMBEDDING,
     EXPERTS,
+    GATHERED,
     LINEAR_STYLES,
     REPLICATED,
     ParameterCut,
     expert_cuts,
     module_styles,
     parameter_cuts,
+    with_act_order,
 )
 
 _OP = "parallelize"
@@ -48,6 +51,11 @@ def shard_model(
             raise ValueError(f"{_OP}: the model is already sharded; call it once, and before fully_shard")
         whole = model if whole is None else whole
         styles = module_styles(whole, mesh.size(), plan)
+        act_order = [name for name, each in model.named_parameters() if isinstance(each, ActOrderTensor)]
+        try:
+            styles = with_act_order(styles, act_order)
+        except ValueError as error:
+            raise ValueError(f"{_OP}: {error}") from None
         facts |= _parameter_facts(model, whole) | {f"the style of {path}": style for path, style in styles.items()}
         cuts = parameter_cuts(whole, styles)
         originals = {name: model.get_parameter(name) for name in cuts}
@@ -69,6 +77,8 @@ def shard_model(
             module.forward = partial(_experts, module, twin, mesh, expert_cuts(module))
         elif style == EMBEDDING:
             module.forward = partial(_embedding, module, mesh)
+        elif style == GATHERED:
+            module.forward = partial(_gathered, module, mesh)
         elif style == REPLICATED:
             for parameter in filter(lambda each: each.requires_grad, module.parameters()):
                 parameter.register_hook(partial(all_sum, mesh=mesh, mesh_dims=[0]))
@@ -130,6 +140,11 @@ def _columns(module: Any, mesh: DeviceMesh, style: str, input: Tensor) -> Tensor
     if style == "colwise":
         return output
     return from_shard(output, mesh, [Shard(output.ndim - 1)], (*output.shape[:-1], module.out_features)).full_tensor()
+
+
+def _gathered(module: Any, mesh: DeviceMesh, input: Tensor) -> Tensor:
+    whole = from_shard(input, mesh, [Shard(input.ndim - 1)], (*input.shape[:-1], module.in_features)).full_tensor()
+    return _columns(module, mesh, "colwise_gather_output", whole)
 
 
 def _rows(module: Any, mesh: DeviceMesh, style: str, input: Tensor) -> Tensor:

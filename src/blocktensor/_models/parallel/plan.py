@@ -1,7 +1,7 @@
 """Which weights of a model are sharded for tensor parallelism, and how. Planning needs no process group."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -13,6 +13,10 @@ from ..weights import experts_are_transposed
 # transformers' names for the styles, with the dim of a weight that each cuts.
 LINEAR_STYLES = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 EMBEDDING, REPLICATED, EXPERTS = "embedding_rowwise", "replicated_with_grad_allreduce", "experts"
+# Our own style, for a row-parallel layer with an act-order weight. A range of its columns holds a part of every group,
+# so the weight is cut by outputs instead, and the layer gathers both its input and its output.
+GATHERED = "gather_input_and_output"
+_FOR_ACT_ORDER = {"rowwise": GATHERED, "rowwise_split_input": "colwise_gather_output"}
 
 
 class ParameterCut(NamedTuple):
@@ -57,6 +61,17 @@ def module_styles(model: nn.Module, ranks: int, plan: Mapping[str, str] | None) 
             "plan={'*.up': 'colwise', '*.down': 'rowwise'}"
         )
     return _with_ties(modules, styles)
+
+
+def with_act_order(styles: Mapping[str, str], parameters: Collection[str]) -> dict[str, str]:
+    """The styles for a model in which the parameters of these names are in act-order."""
+    paths = {name.rpartition(".")[0] for name in parameters}
+    for path in sorted(path for path in paths if styles.get(path) == EXPERTS):
+        raise ValueError(
+            f"the experts of {path} are in act-order, so their inputs cannot be sharded; run the model on one rank, "
+            "or quantize it again"
+        )
+    return {path: _FOR_ACT_ORDER.get(style, style) if path in paths else style for path, style in styles.items()}
 
 
 def _matches(name: str, pattern: str) -> bool:
