@@ -18,7 +18,7 @@ from blocktensor._weights.mixes import MIXES
 from .. import llama_cpp
 from ..helpers import ROOT, assert_same_bits, failure, relative_error, run
 from .test_gguf import write_gguf
-from .test_gguf_families import TEXT, logits, saved_model, types_in
+from .test_gguf_families import MIXTURES, TEXT, logits, saved_model, types_in
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.04}
 K_QUANTS = ["q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
@@ -115,6 +115,25 @@ def test_rows_without_whole_super_blocks_fall_back_only_in_gguf(tmp_path):
 def test_the_file_type_of_a_single_format(name, wide, tmp_path):
     run("quantize", wide, tmp_path / "a.gguf", "--format", name)
     assert file_type(tmp_path / "a.gguf") == f"MOSTLY_{name.upper()}" + "_S" * (name in ("q3_k", "q4_k", "q5_k"))
+
+
+@pytest.mark.covering(kind=["qwen3_moe"])
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_experts_in_a_mix_stay_packed(kind, tmp_path):
+    expected = saved_model(tmp_path / "in", kind, **WIDE, moe_intermediate_size=256, num_hidden_layers=1)
+    run("quantize", tmp_path / "in", path := tmp_path / "a.gguf", "--format", "q4_k_m")
+    bt.quantize_model(expected, "q4_k_m")
+    model = bt.load_model(path)
+    assert formats_of(model) == formats_of(expected)
+    assert parameter_bytes(model) == parameter_bytes(expected)
+    for name, parameter in expected.named_parameters():
+        assert_same_bits(model.get_parameter(name), parameter)
+    run("convert", path, tmp_path / "ours")
+    run("convert", tmp_path / "ours", tmp_path / "b.gguf")
+    assert (tmp_path / "b.gguf").read_bytes() == path.read_bytes()
+    run("convert", path, tmp_path / "dense", "--to", "dense")
+    dense = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    assert relative_error(logits(dense), logits(model)) < 1e-5
 
 
 SHAPES = {

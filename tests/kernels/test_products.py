@@ -120,7 +120,9 @@ TABLES = {
 @pytest.mark.parametrize("bits", range(2, 9))
 def test_any_table(instruction_set, bits):
     for entries in TABLES.values():
-        q = bt.quantize(varied(20, 640), bt.Format("entries", entries(1 << bits).tolist(), (32,), torch.float32, "absmax"))
+        q = bt.quantize(
+            varied(20, 640), bt.Format("entries", entries(1 << bits).tolist(), (32,), torch.float32, "absmax")
+        )
         with bt.backend("reference"):
             expected = q.dequantize()
         assert torch.equal(q.dequantize(), expected)

@@ -43,6 +43,15 @@ def _derived(function: Callable[..., Tensor], *entries: Entry) -> Entry:
     )
 
 
+def reading_once(count: int) -> Callable[[Entry], Entry]:
+    """Makes entries that share a cache of the last `count` stacks read.
+
+    The parts of a stack are written one after another, so each stack is read once, and few stay in memory.
+    """
+    read = lru_cache(maxsize=count)(lambda entry: entry.read())
+    return lambda entry: replace(entry, read=partial(read, entry))
+
+
 def _alike(entries: Sequence[Entry]) -> Sequence[Entry]:
     """The entries as they are if one tensor can hold them all, and otherwise in dense float32."""
     is_one_kind = len({(each.layout and each.layout.format, each.dtype) for each in entries}) == 1
@@ -114,15 +123,13 @@ def apart(form: Experts, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     if form.apart is None:
         return dict(entries)
     block, (gate, up, down) = form.apart
-    # Experts are written layer by layer, so each stack is read once, and only the two of one layer stay in memory.
-    read = lru_cache(maxsize=2)(lambda entry: entry.read())
-    result = {}
+    cached, result = reading_once(2), {}  # the two stacks of a layer take turns
     for name, entry in entries.items():
         if not (match := re.fullmatch(rf"(.*\.)({GATE_UP}|{DOWN})", name)):
             result[name.replace(".mlp.", f".{block}.")] = entry
             continue
         leaves = (gate, up) if match[2] == GATE_UP else (down,)
-        stack, size = replace(entry, read=partial(read, entry)), entry.shape[1] // len(leaves)
+        stack, size = cached(entry), entry.shape[1] // len(leaves)
         for place, leaf in enumerate(leaves):
             first = _derived(partial(_matrix, 0, place * size, size), stack)  # all experts have one layout
             for index in range(entry.shape[0]):

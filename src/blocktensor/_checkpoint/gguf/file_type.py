@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
+from gguf import QK_K, GGMLQuantizationType, LlamaFileType
 
 from ..._weights.mixes import FALLBACKS, MIXES, Matrix, formats_for
 from ..entries import Entry
 
-_Q = GGMLQuantizationType
 # Types that have no label of their own name. Of llama.cpp's mixes, those with the suffix S are closest to one type.
 _LABELS = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE", **{f"Q{bits}_K": f"MOSTLY_Q{bits}_K_S" for bits in "345"}}
 
 
-def _fitted(name: str | None, width: int) -> _Q | None:
+def _fitted(name: str | None, width: int) -> GGMLQuantizationType | None:
     """The type that a fresh weight in this format gets."""
     if name is None:
         return None
-    kind = _Q[name.upper()]
-    return _Q[FALLBACKS[name].upper()] if name in FALLBACKS and width % GGML_QUANT_SIZES[kind][0] else kind
+    if name in FALLBACKS and width % QK_K:
+        name = FALLBACKS[name]
+    return GGMLQuantizationType[name.upper()]
 
 
-def file_type(entries: Mapping[str, Entry], types: Mapping[str, _Q | None]) -> LlamaFileType:
+def file_type(entries: Mapping[str, Entry], types: Mapping[str, GGMLQuantizationType | None]) -> LlamaFileType:
     """The single type or the mix that accounts for the most weights of a model under GGUF's names.
 
     It follows from the tensors alone, so a model keeps its label on the way through other conventions.

@@ -26,7 +26,7 @@ _EPSILON, _KV_HEADS = "attention.layer_norm_rms_epsilon", "attention.head_count_
 _HEAD_SIZES = ("attention.key_length", "attention.value_length")
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-EXPERT_COUNT, LAYER_COUNT = "expert_count", "block_count"
+EXPERT_COUNT = "expert_count"
 
 
 def _sizes(family: Family) -> list[tuple[str, str]]:
@@ -60,7 +60,7 @@ def to_gguf(family: Family, config: Config) -> Settings:
     """The keys for a `completed` config, apart from RoPE's. Raises if llama.cpp would compute another model."""
     keys: Settings = {key: positive(config, name) for name, key in _sizes(family)}
     keys[_KV_HEADS] = positive(config, "num_key_value_heads", config["num_attention_heads"])
-    keys |= dict.fromkeys(_HEAD_SIZES, config["head_dim"])
+    keys |= dict.fromkeys(_HEAD_SIZES, int(config["head_dim"]))
     keys[_EPSILON] = float(field(config, "rms_norm_eps", NUMBER, 1e-6))
     fixed = dict(family.fixed)
     if family.depth_of_27b:
@@ -113,7 +113,7 @@ def _window_from_gguf(family: Family, keys: Config) -> dict[str, Any]:
         return {}
     # Without the key, llama.cpp gives Gemma 3 and Phi-3 no window, and Gemma 2 its usual one.
     usual = None if family.has_local_rope else family.defaults.get("sliding_window")
-    window, count = positive(keys, _WINDOW) if keys.get(_WINDOW) else usual, keys[LAYER_COUNT]
+    window, count = positive(keys, _WINDOW) if keys.get(_WINDOW) else usual, keys["block_count"]
     if not family.window_period:
         return {"sliding_window": window}
     if window is None:

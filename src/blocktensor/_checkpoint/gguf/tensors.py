@@ -86,6 +86,7 @@ class Translator:
     def to_gguf(self, entries: Mapping[str, Entry], notes: Notes) -> dict[str, Entry]:
         result: dict[str, Entry] = {}
         matrices: dict[str, dict[int, Entry]] = defaultdict(dict)
+        cached = experts.reading_once(1)
         for name, entry in entries.items():
             if (place := self._place(name)) is None:
                 raise CheckpointError(f"{brief(name)} has no place in GGUF's {self._family.architecture}; {WAY_OUT}")
@@ -94,7 +95,7 @@ class Translator:
                 result[place.names[0]] = entry  # keeps the stack's place among the tensors of its layer
             elif place.is_stack:
                 assert self._family.experts is not None
-                stacks = experts.split(self._family.experts, name, entry, self._expert_count)
+                stacks = experts.split(self._family.experts, name, cached(entry), self._expert_count)
                 result |= zip(place.names, stacks, strict=True)
             else:
                 result[place.names[0]] = self._adjusted(name, entry, to_gguf=True)
