@@ -40,6 +40,8 @@ YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings":
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 CONFIGS = {
     "llama": (tf.LlamaConfig, SMALL),
+    "mistral": (tf.MistralConfig, SMALL),
+    "qwen2": (tf.Qwen2Config, SMALL),
     "qwen3": (tf.Qwen3Config, SMALL | {"head_dim": 32}),
     "mixtral": (tf.MixtralConfig, SMALL | EXPERTS),
     "qwen3_moe": (tf.Qwen3MoeConfig, SMALL | EXPERTS | {"moe_intermediate_size": 128, "norm_topk_prob": True}),
@@ -199,7 +201,7 @@ def test_llama_cpp_gives_the_same_logits(kind, tmp_path):
     ("kind", "writer"),
     [
         *itertools.product([*NEW[:-1], "gpt_oss truncated"], ["llama.cpp", "mxfp4"]),
-        *itertools.product(["llama", "qwen3", "mixtral", "qwen3_moe"], ["nvfp4"]),
+        *itertools.product(["llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"], ["nvfp4"]),
     ],
 )
 def test_llama_cpp_agrees_on_quantized_files(kind, writer, tmp_path):
