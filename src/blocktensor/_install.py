@@ -11,6 +11,7 @@ import wrapt
 
 from . import _moved, _torch
 from ._distributed import wrappers
+from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, state_dict
 from ._models import lora
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
@@ -26,7 +27,7 @@ from ._tensor.act_order import ActOrderTensor, load_tensor
 _WITH_TABLES = (
     *(outputs, quantization, apply, linear, act_order, functions),
     *(views, copies, joins, pads, takes, products, reductions, lookups, assignments, scatters),
-    *(collectives, dtensor_calls, gathered, padding, wrappers),
+    *(collectives, dtensor_calls, gathered, act_order_in_fsdp, padding, wrappers),
 )
 
 

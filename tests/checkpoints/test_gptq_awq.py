@@ -157,6 +157,8 @@ MODELS = {
     "gptq": {},
     "act-order": {"desc_act": True, "sym": False},
     "awq": {"method": "awq", "sym": False},
+    "2 bits": {"bits": 2},
+    "3 bits": {"bits": 3, "sym": False},
     "8 bits per row": {"bits": 8, "group_size": -1},
     "conv1d": {"kind": "gpt2"},
     "conv1d in act-order": {"kind": "gpt2", "desc_act": True},
@@ -202,7 +204,7 @@ def test_the_zero_biases_of_autogptq_cause_no_warning(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", ["gptq", "awq", "8 bits per row"])
+@pytest.mark.parametrize("case", ["gptq", "awq", "2 bits", "3 bits", "8 bits per row"])
 @pytest.mark.covering(case=["awq"])
 def test_codes_go_to_compressed_tensors_unchanged(case, tmp_path):
     expected = packers.model(tmp_path, **MODELS[case])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.distributed.fsdp import fully_shard
 
 import blocktensor as bt
 from blocktensor._checkpoint.reader import open_model
@@ -120,11 +121,18 @@ def test_parallel(ranks, checkpoint, mesh, tmp_path):
 def refused(mesh, folder):
     with pytest.raises(ValueError, match=r"parallelize: the experts of .* are in act-order"):
         bt.parallelize(bt.load_model(folder), mesh)
+    attention = bt.load_model(folder).model.layers[0].self_attn
+    with pytest.raises(TypeError, match="fully_shard: an act-order weight would take several times"):
+        fully_shard(attention.q_proj, mesh=mesh)
+    layers = torch.nn.Sequential(attention.k_proj, torch.nn.Linear(128, 4))
+    expected = layers(torch.ones(128))
+    fully_shard(layers, mesh=mesh, ignored_params={attention.k_proj.weight})
+    assert_same_bits(layers(torch.ones(128)), expected)
 
 
 @on_ranks
 @pytest.mark.slow
-def test_experts_are_refused(ranks, tmp_path):
+def test_experts_and_fsdp_are_refused(ranks, tmp_path):
     packers.model(tmp_path, kind="wide_moe", desc_act=True)
     assert "are in act-order, so their inputs cannot be sharded" in failure(
         "shard", tmp_path, tmp_path / "a", "--ranks", 2

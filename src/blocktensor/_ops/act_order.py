@@ -123,7 +123,7 @@ def _copy_into(func: OpOverload, target: Tensor, source: Tensor, non_blocking: b
 def _coarsened(tensor: BlockTensor, like: Layout) -> BlockTensor:
     """The tensor on the grids of `like`, if its scales allow that.
 
-    They do when a weight comes back from a scale for each element, as in the broadcast with which DDP starts.
+    They do when an act-order weight comes back with a scale for each element, as it does from a collective.
     """
     packed, old = tensor._packed, tensor._layout
     if old.format != like.format or not has_values(tensor):

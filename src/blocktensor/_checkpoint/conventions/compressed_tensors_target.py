@@ -59,7 +59,7 @@ def _form(layout: Layout) -> _Form | None:
             else _TENSOR
         )
         name, sizes = _FP8, [own, _CHANNEL, _TILE]
-    elif re.fullmatch(r"u?int[48]", fmt.element) and not (layout.has_offset or layout.has_outer):
+    elif re.fullmatch(r"u?int[2348]", fmt.element) and not (layout.has_offset or layout.has_outer):
         is_whole = columns.block == columns.size and fmt.block_size not in ((32,), (128,))
         name, sizes = _PACKED, [_CHANNEL] * is_whole + [(1, columns.block), _CHANNEL]
     else:
@@ -113,8 +113,8 @@ class CompressedTensors(LinearOnly):
             return f"its groups are in act-order, and the loaders of {NAME} no longer read a weight_g_idx"
         if _form(layout) is None:
             return (
-                f"it is {describe(layout)}, and {NAME} holds nvfp4, mxfp4, mxfp8, fp8, fp8_block and integers of 4 or "
-                "8 bits, in their usual blocks"
+                f"it is {describe(layout)}, and {NAME} holds nvfp4, mxfp4, mxfp8, fp8, fp8_block and integers of 2, 3, "
+                "4 or 8 bits, in their usual blocks"
             )
         if any(axis.blocks > 1 for axis in layout.outer_grid) and not is_uniform(_global_scale(entry.read())):
             return f"it has several outer scales, and {NAME} holds one"
@@ -191,6 +191,8 @@ class CompressedTensors(LinearOnly):
                 "_scale": scale.squeeze(0) if block_size == _TENSOR else scale,
             }
         element = tensor.format._element
+        if element.bits < 4:
+            self.notes.add(f"transformers loads weights of {element.bits} bits, but vLLM may not", name)
         parts = {
             "_packed": _words(codes ^ element.flip if element.flip else codes),
             "_scale": scale,
