@@ -33,6 +33,7 @@ def loaded(folder, tensors, settings=SETTINGS):
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize(("shape", "block", "ours"), GRIDS)
+@pytest.mark.covering
 def test_four_bits(kind, is_nested, shape, block, ours, tmp_path):
     tensors, values = four_bits(shape, kind, block, is_nested)
     weight = loaded(tmp_path, tensors)

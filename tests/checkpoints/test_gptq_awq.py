@@ -34,6 +34,7 @@ def loaded(folder, tensors, settings):
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("sym", [True, False])
 @pytest.mark.parametrize(("group_size", "desc_act"), [(32, False), (64, True), (-1, False)])
+@pytest.mark.covering
 def test_gptq(bits, version, sym, group_size, desc_act, tmp_path):
     layer = Layer((96, 160), bits, group_size, sym, desc_act)  # a partial last group of 64
     settings = {"bits": bits, "group_size": group_size, "sym": sym, "format": "gptq" if version == 1 else "gptq_v2"}
