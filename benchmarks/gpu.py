@@ -17,7 +17,7 @@ import blocktensor as bt
 
 from .harness import HEADER, Row, weight
 
-FORMATS = ("mxfp4", "nvfp4", "int4", "mxfp8", "fp8_block", "int8")
+FORMATS = ("mxfp4", "nvfp4", "int4", "mxfp8", "fp8_block", "int8", "q4_k", "q6_k", "nf4")
 
 
 def rows(dense: torch.Tensor, milliseconds: Callable[[Callable[[], object]], float], device: str) -> Iterator[Row]:
@@ -26,15 +26,14 @@ def rows(dense: torch.Tensor, milliseconds: Callable[[Callable[[], object]], flo
         for batch in (1, 8, 256):
             x = torch.randn(batch, dense.shape[1]).to(dense)
             ours, work = milliseconds(partial(F.linear, x, q)), f"{device}: linear, batch {batch}"
-            target = 1 / 3 if batch == 1 and q.format.bits == 4 else None
-            yield Row(work, name, ours, "torch bfloat16", milliseconds(partial(F.linear, x, dense)), target)
+            yield Row(work, name, ours, "torch bfloat16", milliseconds(partial(F.linear, x, dense)))
             if name in ("mxfp4", "nvfp4", "mxfp8") and importlib.util.find_spec("torchao"):
-                yield Row(work, name, ours, "torchao", milliseconds(partial(F.linear, x, bt.to_torchao(q))), None)
+                yield Row(work, name, ours, "torchao", milliseconds(partial(F.linear, x, bt.to_torchao(q))))
         for work, call, peer, peer_call in (
             ("quantize", partial(bt.quantize, dense, name), "amax", dense.amax),
             ("dequantize", q.dequantize, "a copy", dense.clone),
         ):
-            yield Row(f"{device}: {work}", name, milliseconds(call), peer, milliseconds(peer_call), None)
+            yield Row(f"{device}: {work}", name, milliseconds(call), peer, milliseconds(peer_call))
 
 
 def gpu(options: object = None) -> Iterator[Row]:

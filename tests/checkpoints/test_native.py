@@ -141,6 +141,40 @@ def test_version_1_still_opens():
     assert (loaded["mxfp4"].phase, loaded["int4"].block_size, float(loaded["scalar"])) == ((0, 5), (16, 1), -16)
 
 
+def version_2_tensors():
+    """What tests/data/checkpoint_v2.safetensors holds, and pickle_v2.pt beside the values."""
+    codes, numbers = (torch.arange(2 * 150) * 37).byte().view(2, 150), torch.arange(20, dtype=torch.uint8).view(2, 10)
+    outer = torch.tensor([[0.5, 2], [-1, 0.25]]).half()
+    outers = {"outer_scale": outer, "outer_offset": -outer}
+    table = bt.Format("two_bit_table", [-1, 0.1, 0.25, 3], 60, torch.float32, "absmax")
+    return {
+        "q4_k": bt.from_parts(codes, numbers, "q4_k", shape=(2, 300), offset=numbers + 40, **outers)[:, 5:],
+        "q2_k": bt.from_parts(codes[:, :40], numbers % 16, "q2_k", shape=(2, 160), offset=numbers // 2).t(),
+        "iq4_xs": bt.from_parts(codes, numbers.char() - 9, "iq4_xs", shape=(2, 300), outer_scale=outer),
+        "q4_1": bt.from_parts(codes, numbers.half(), "q4_1", shape=(2, 300), offset=-numbers.half()),
+        "table": bt.from_parts(codes, numbers.float(), table, shape=(2, 600)),
+    }
+
+
+def test_version_2_still_opens():
+    loaded = bt.load(ROOT / "tests/data/checkpoint_v2.safetensors")
+    assert_same_tensors(loaded, version_2_tensors())
+    assert (float(loaded["q4_k"][0, 28]), float(loaded["iq4_xs"][0, 0])) == (5 * 0.5 - 41 * 0.5, -127 * -9 * 0.5)
+    stored = torch.load(ROOT / "tests/data/pickle_v2.pt", weights_only=True)
+    assert_same_tensors({name: q for name, (q, _) in stored.items()}, version_2_tensors())
+    for q, values in stored.values():
+        assert_same_bits(q, values)
+
+
+def test_only_the_formats_that_need_version_2_get_it(fmt, tmp_path):
+    q = bt.quantize(varied(2, 64), fmt)
+    bt.save({"w": q}, tmp_path / "a.safetensors")
+    with safe_open(tmp_path / "a.safetensors", "pt") as file:
+        version = json.loads(file.metadata()["blocktensor"])["version"]
+    is_new = fmt.endswith(("_k", "_1")) or fmt in ("iq4_nl", "iq4_xs", "nf4", "bnb_fp4")
+    assert version == q.__reduce_ex__(2)[1][0] == 1 + is_new
+
+
 def test_the_specification_is_enough_to_decode_a_file(tmp_path):
     """Follows docs/file-format.md, with none of the package's code."""
     q = bt.quantize(varied(5, 70), "mxfp4")[:, 9:].t()

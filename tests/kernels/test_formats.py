@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,16 @@ BITS_PER_VALUE = {
     "bfp2": 2.5,
     "uint8": 8 + 40 / 2**17,
     "int4": 4 + 40 / 128,
+    **dict.fromkeys(["iq4_nl", "nf4", "bnb_fp4"], 4.5),
+    "q4_1": 5,
+    "q5_0": 5.5,
+    "q5_1": 6,
+    "iq4_xs": 4.3125,
+    "q2_k": 2.625,
+    "q3_k": 3.5625,
+    "q4_k": 4.625,
+    "q5_k": 5.625,
+    "q6_k": 6.5625,
 }
 
 
@@ -54,7 +65,7 @@ def test_any_shape(backend, fmt, shape):
     q = bt.quantize(x, fmt)
     assert q.shape == q.dequantize().shape == shape
     assert q.scale.ndim == q.codes.ndim == len(q.block_size) == len(shape)
-    assert (q.dequantize() - x).norm() <= (0.7 if fmt == "bfp2" else 0.25) * x.norm()
+    assert (q.dequantize() - x).norm() <= {"bfp2": 0.7, "q2_k": 0.35}.get(fmt, 0.25) * x.norm()
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
@@ -77,9 +88,12 @@ def test_each_block_is_encoded_on_its_own(backend, fmt, block_size):
     assert q.block_size == (rows, columns)
     for row, column in {(0, 0), (9 // rows * rows, 18 // columns * columns)}:
         block = x[row : row + rows, column : column + columns]
-        # A second block with the tensor's largest value gives the same outer scale.
-        alone = torch.stack([block.flatten(), x.abs().max().expand(block.numel())])
-        expected = bt.quantize(alone, fmt, block_size=-1).dequantize()[0]
+        # A second block with the largest value of the outer block gives the same outer scale.
+        height, width = q.outer_block_size or x.shape
+        outer = x[row // height * height :, column // width * width :][:height, :width]
+        alone = torch.cat([block.flatten(), outer.abs().max().expand(block.numel())])
+        one_outer = replace(q.format, name="one_outer", outer_block_size=None)
+        expected = bt.quantize(alone, one_outer, block_size=block.numel()).dequantize()[: block.numel()]
         assert_same_bits(q.dequantize()[row : row + rows, column : column + columns].flatten(), expected)
 
 
@@ -95,6 +109,9 @@ def test_nan_and_inf_never_become_finite(backend, fmt, bad):
     assert not values[0, 5].isfinite()
     if fmt == "nvfp4":
         assert values.isnan().all()
+    elif bt.formats()[fmt].outer_block_size:
+        assert values[0].isnan().all()
+        assert values[1].isfinite().all()
     else:
         assert values.flatten()[32:].isfinite().all()
         assert fmt.startswith("bfp") or values[0, :32].isnan().all()
@@ -115,6 +132,25 @@ def test_mx_scale_rules(backend, rule, scales, values):
     assert q[2].tolist() == values
 
 
+@pytest.mark.parametrize("size", [4, 32, 256])
+def test_a_table_of_ones_own(backend, size):
+    table = torch.randn(size)
+    record = bt.Format("mine", table, 20, torch.float32, "absmax")
+    assert record == bt.Format("mine", record.element, 20, torch.float32, "absmax")
+    x = varied(6, 60)
+    q = bt.quantize(x, record)
+    assert torch.equal(q.scale, x.view(6, 3, 20).abs().amax(-1) / table.abs().max())
+    scale = q.scale.repeat_interleave(20, 1)
+    assert_same_bits(q, table[((x / scale)[..., None] - table).abs().argmin(-1)] * scale)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "outer"), [(None, (1, 256)), (24, (1, 240)), ((4, 32), (4, 256)), (300, (1, 300))]
+)
+def test_outer_blocks_are_made_of_whole_blocks(block_size, outer):
+    assert bt.quantize(varied(8, 700), "q4_k", block_size=block_size).outer_block_size == outer
+
+
 def test_register_format():
     record = bt.Format("test_mxfp4_by_16", "e2m1", 16, torch.float8_e8m0fnu, "rceil")
     assert bt.register_format(record) is record
@@ -132,6 +168,12 @@ def test_register_format():
         (("mine", "e9m9", 16, torch.float8_e8m0fnu, "floor"), "unknown element type 'e9m9'"),
         (("mine", "e2m1", 0, torch.float8_e8m0fnu, "floor"), "bad block_size"),
         (("mine", "int4", 16, torch.float32, "floor"), "use one of symmetric"),
+        (("mine", [1, 2, 3], 16, torch.float32, "absmax"), "the table has 3 values"),
+        (("mine", [1, 2, 3, math.nan], 16, torch.float32, "absmax"), "give finite values"),
+        (("mine", [0, 0, 0, 0], 16, torch.float32, "absmax"), "the table reaches 0.0"),
+        (("mine", "nf4", 16, torch.float32, "symmetric"), "use one of absmax, fit"),
+        (("mine", "int4", 16, torch.float32, "fit", 256), "has no outer scale"),
+        (("mine", "int4", 16, torch.int8, "fit", 0), "bad outer_block_size"),
     ],
 )
 def test_bad_records(fields, message):

@@ -40,7 +40,7 @@ def test_every_code_under_every_scale(instruction_set, record, dtype):
     codes = bits.pack((torch.arange(320) + torch.arange(256)[:, None]).remainder(1 << record.bits).byte(), record.bits)
     scale = random_bits(q.scale.shape, q.scale.dtype)
     if scale.element_size() == 1:
-        raw(scale).copy_(torch.arange(256)[:, None])
+        raw(scale).copy_(torch.arange(256)[:, None] % (16 if record.scale_dtype == torch.uint4 else 256))
     q = rebuilt(q, codes=codes, scale=scale)
     for view in (q, q[:, 3:-5], q[:, 16:-16], q[1:, 6:].t()):
         assert_same_bits(view.dequantize(dtype), on_reference(lambda: view.dequantize(dtype)))  # noqa: B023

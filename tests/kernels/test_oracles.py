@@ -141,6 +141,30 @@ def test_ggml_formats_equal_gguf(name):
     assert_same_bits(q, torch.from_numpy(gguf.dequantize(records, kind)))
 
 
+@pytest.mark.parametrize("name", ["q4_1", "q5_0", "q5_1"])
+def test_the_other_closed_forms_of_ggml_equal_gguf(name):
+    x = samples().reshape(-1, 32)
+    x[0], x[1], x[2], x[3], x[4], x[5] = 0, 1.5, x[2] * 1e-7, x[3].abs() + 3, -x[4].abs(), x[5].abs() - x[5].abs().min()
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    records, q = gguf.quantize(x.numpy(), kind), bt.quantize(x, name)
+    assert np.array_equal(q.scale.view(torch.uint8), records[:, :2])
+    assert_same_bits(q, torch.from_numpy(gguf.dequantize(records, kind)))
+
+
+@pytest.mark.parametrize(("name", "kind"), [("nf4", "nf4"), ("bnb_fp4", "fp4")])
+def test_tables_equal_bitsandbytes(name, kind):
+    functional = pytest.importorskip("bitsandbytes.functional", reason="needs bitsandbytes, which is in the dev extra")
+    x = samples()
+    pairs, state = functional.quantize_4bit(x, blocksize=64, quant_type=kind)
+    theirs, q = functional.dequantize_4bit(pairs, state), bt.quantize(x, name)
+    assert torch.equal(q.scale.flatten(), state.absmax)
+    assert_same_bits(
+        bt.from_parts((pairs >> 4 | pairs << 4).flatten(), state.absmax, name, shape=x.shape), theirs, False
+    )
+    # The two round `x / scale` differently, so a value at a midpoint may go either way.
+    assert ((q - x).abs() <= (theirs - x).abs() + 2e-7 * q.scale.repeat_interleave(64, 1)).all()
+
+
 @pytest.mark.parametrize("name", ["bfp8", "bfp4", "bfp2"])
 @pytest.mark.parametrize("case", ["normal", "edge", "nonfinite", "randbits", "bf16", "ragged", "vector"])
 def test_block_floats_equal_ttnn(name, case):

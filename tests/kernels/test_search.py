@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ import blocktensor as bt
 from blocktensor._kernels.reference.trials import Move
 from blocktensor._packed.blocks import reduce_blocks
 
-from ..helpers import ALL_FORMATS, assert_same_bits, assert_same_parts, rebuilt, varied
+from ..helpers import ALL_FORMATS, assert_same_bits, assert_same_parts, raw, rebuilt, varied
 
 every_format = pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
 
@@ -49,7 +50,7 @@ def test_no_block_is_worse_than_under_the_published_rule(record, monkeypatch):
         searched = bt.quantize(x, record, block_size=block_size, scale_rule="search", importance=importance)
         before, after = block_errors(plain, x, importance), block_errors(searched, x, importance)
         assert ((after <= before * (1 + 1e-6)) | ~before.isfinite()).all()
-        assert plain.outer_scale is None or torch.equal(plain.outer_scale, searched.outer_scale)
+        assert plain.outer_scale is None or torch.equal(raw(plain.outer_scale), raw(searched.outer_scale))
         assert searched.nbytes == plain.nbytes
         assert_same_bits(rebuilt(searched), searched)
 
@@ -64,6 +65,41 @@ def test_it_lowers_the_error_and_importance_steers_it(name, most):
     assert block_errors(searched, x, None).sum() < most * block_errors(plain, x, None).sum()
     if name != "mxfp8":  # where one scale is best for every column
         assert block_errors(weighted, x, importance).sum() < block_errors(searched, x, importance).sum()
+
+
+# The squared errors of `ggml_quantize_chunk` in ggml 0.12 on the weights below, without and with their importance.
+GGML_ERRORS = {
+    "q4_1": (0.2938297, 0.3413238),
+    "q5_0": (0.1019515, 0.1493445),
+    "q5_1": (0.06884513, 0.07952467),
+    "q2_k": (4.106709, 4.376434),
+    "q3_k": (1.120384, 1.57197),
+    "q4_k": (0.2483605, 0.355536),
+    "q5_k": (0.06380398, 0.09286445),
+    "q6_k": (0.01626757, 0.02409459),
+    "iq4_nl": (0.2836264, 0.4217496),
+    "iq4_xs": (0.2883927, 0.4336301),
+}
+
+
+@pytest.mark.parametrize("name", GGML_ERRORS)
+def test_the_error_is_no_larger_than_ggmls(name):
+    rng = np.random.RandomState(0)  # whose stream is frozen
+    x = torch.from_numpy(rng.standard_t(6, (32, 2048)) * 0.02).float()
+    importance = torch.from_numpy(rng.lognormal(size=2048)).float()
+    plain, weighted = bt.quantize(x, name), bt.quantize(x, name, scale_rule="search", importance=importance)
+    assert block_errors(plain, x, None).sum() <= GGML_ERRORS[name][0] * (1 + 1e-6)  # the table has seven digits
+    assert block_errors(weighted, x, importance).sum() <= GGML_ERRORS[name][1]
+
+
+def test_a_format_that_always_searches_takes_importance_by_itself():
+    x, importance = varied(4, 300), torch.rand(300)
+    expected = bt.quantize(x, "q4_k", scale_rule="search", importance=importance)
+    assert_same_parts(bt.quantize(x, "q4_k", importance=importance), expected)
+    compiled = torch.compile(
+        lambda x: bt.quantize(x, "q4_k", importance=importance), backend="aot_eager", fullgraph=True
+    )
+    assert_same_parts(compiled(x), expected)
 
 
 def test_it_finds_the_best_of_all_mx_scales():

@@ -151,7 +151,7 @@ def test_loaded_parts_are_checked():
     q = bt.quantize(varied(4, 64), "int4")
     version, record, codes, parts = pickling.reduce_holder(q._holder)[1]
     for fields, message in [
-        ((2, record, codes, parts), "upgrade blocktensor"),
+        ((3, record, codes, parts), "upgrade blocktensor"),
         ((version, record, codes[:, 1:], parts), "codes has shape"),
         ((version, record, codes, {"scale": parts["scale"]}), "needs zero_point"),
         ((version, (record[0], ((4, 1, 0), (64, 0, 0)), *record[2:]), codes, parts), "damaged"),
