@@ -165,10 +165,14 @@ def test_what_llama_cpp_would_compute_differently_is_refused(kind, change, messa
 
 
 @pytest.mark.covering(kind=["phi3"])
-@pytest.mark.parametrize("kind", ["gemma2", "gemma3", "phi3", "gpt_oss"])
-def test_nvfp4_is_refused_where_llama_cpp_ignores_its_outer_scale(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2", "gemma3", "phi3", "gpt_oss"])
+def test_nvfp4_has_a_note_where_llama_cpp_ignores_its_outer_scale(kind, tmp_path):
     saved_model(tmp_path / "in", kind)
-    assert "ignores outer scales in " in failure("quantize", tmp_path / "in", tmp_path / "a.gguf", "--format", "nvfp4")
+    said = run("quantize", tmp_path / "in", tmp_path / "a.gguf", "--format", "nvfp4")
+    assert "note: llama.cpp may run this file wrongly" in said
+    run("quantize", tmp_path / "in", tmp_path / "ours", "--format", "nvfp4")
+    name = "model.layers.0.self_attn.o_proj.weight"
+    assert_same_bits(*(open_model(tmp_path / each).entries[name].read() for each in ("a.gguf", "ours")))
 
 
 def test_gemma3_with_the_settings_of_older_configs(tmp_path):
@@ -201,7 +205,7 @@ def test_llama_cpp_gives_the_same_logits(kind, tmp_path):
     ("kind", "writer"),
     [
         *itertools.product([*NEW[:-1], "gpt_oss truncated"], ["llama.cpp", "mxfp4"]),
-        *itertools.product(["llama", "qwen2", "qwen3", "mixtral", "qwen3_moe"], ["nvfp4"]),
+        *itertools.product(["llama", "qwen3", "mixtral", "qwen3_moe"], ["nvfp4"]),
     ],
 )
 def test_llama_cpp_agrees_on_quantized_files(kind, writer, tmp_path):

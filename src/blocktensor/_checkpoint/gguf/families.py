@@ -93,7 +93,7 @@ FAMILIES = {
         defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8},
         biases={},
     ),
-    "qwen2": Family("Qwen2", "qwen2", "Qwen2ForCausalLM", _LLAMA.modules, fixed=_QWEN),
+    "qwen2": Family("Qwen2", "qwen2", "Qwen2ForCausalLM", _LLAMA.modules, fixed=_QWEN, applies_outer_scales=False),
     "qwen3": Family(
         "Qwen3",
         "qwen3",

@@ -84,8 +84,6 @@ class Gguf(Target):
         entry = self._upright(entry)
         layout = entry.layout
         assert layout is not None
-        if self._model and _has_tensor_scale(layout) and not self._model.family.applies_outer_scales:
-            return f"it is {layout.format.name}, and llama.cpp ignores outer scales in {self._model.family.title}"
         if (kind := _record_type(layout)) is None:
             return f"it is {describe(layout)}, and {NAME} holds {_FORMAT_NAMES}, in their usual blocks"
         if kind.format.scale_dtype == torch.float16 != layout.scale_dtype:
@@ -132,6 +130,10 @@ class Gguf(Target):
         if self._model:
             entries = self._model.translate(self._with_multipliers(entries))
             self._model.add_metadata(writer)
+            family = self._model.family
+            if not family.applies_outer_scales and any(_has_tensor_scale(each.layout) for each in entries.values()):
+                cause = f"it ignores some of NVFP4's outer scales in {family.title}"
+                self.notes.add(f"llama.cpp may run this file wrongly, as {cause}; for it, choose another format")
             writer.add_file_type(file_type(entries, {name: self._type(entry) for name, entry in entries.items()}))
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         elif isinstance(self.source.gguf_metadata, Metadata):
