@@ -12,7 +12,7 @@ import wrapt
 from . import _moved, _torch
 from ._distributed import wrappers
 from ._distributed.hooks import act_order as act_order_in_fsdp
-from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, state_dict
+from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
 from ._models import lora
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
 from ._ops.compute import linear, lookups, products, reductions
@@ -46,6 +46,7 @@ def install() -> None:
 
     fsdp.add_methods()
     state_dict.wrap_broadcast()
+    replicas.wrap_broadcast()
     wrapt.register_post_import_hook(
         partial(_torch.key_dtensor_caches_by_shards, BlockTensor), "torch.distributed.tensor"
     )

@@ -259,6 +259,13 @@ def wrap_state_dict_broadcast(wrapper: Callable[[Callable[..., None]], Callable[
     wrapt.register_post_import_hook(install, "torch.distributed.checkpoint.state_dict")
 
 
+def wrap_coalesced_broadcast(wrapper: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """Wrap the function with which DistributedDataParallel copies one rank's parameters and buffers to the others."""
+    if torch.distributed.is_available():
+        stock = _required("distributed._broadcast_coalesced")
+        vars(torch.distributed)["_broadcast_coalesced"] = update_wrapper(wrapper(stock), stock)
+
+
 def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:
     """Make the compile cache on disk tell DTensors apart by their shards of this type. `module` defines DTensor.
 
