@@ -26,6 +26,7 @@ CONFIGS = {
     ),
     "qwen3": lambda: tf.Qwen3Config(**LLAMA | {"head_dim": 32}),
     "mistral": lambda: tf.MistralConfig(**LLAMA, sliding_window=8),
+    "gemma2": lambda: tf.Gemma2Config(**LLAMA),
     "gpt2": lambda: tf.GPT2Config(**SIZES, n_positions=64, bos_token_id=None, eos_token_id=None),
     "gpt_oss": lambda: tf.GptOssConfig(**LLAMA, num_local_experts=4, num_experts_per_tok=2),
     "qwen3_moe": lambda: tf.Qwen3MoeConfig(**LLAMA, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=96),

@@ -152,6 +152,21 @@ def refusals(mesh):
         bt.parallelize(bt.parallelize(tiny_model("llama"), mesh), mesh)
 
 
+def keeps_the_tie_whole(mesh):
+    model = quantized(tiny_model("gemma2"), "q4_k")
+    expected = greedy(model, 3)
+    bt.parallelize(model, mesh)
+    assert greedy(model, 3) == expected
+    assert isinstance(model.model.layers[0].mlp.down_proj.weight, DTensor)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert not isinstance(model.lm_head.weight, DTensor)
+
+
+@on_ranks
+def test_a_head_stays_whole_if_its_embedding_cannot_be_sharded(ranks):
+    ranks.run(keeps_the_tie_whole, "2")
+
+
 @on_ranks
 def test_refusals(ranks):
     ranks.run(refusals, "2")

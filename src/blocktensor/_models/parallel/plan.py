@@ -107,11 +107,9 @@ def _with_ties(modules: Mapping[str, nn.Module], styles: dict[str, str]) -> dict
                 name: EMBEDDING if isinstance(modules[name], nn.Embedding) else "colwise_gather_output"
                 for name in names
             }
-            if all(
-                styles.get(name, style) == style and _can_shard(modules[name], style, 1, None)
-                for name, style in tied.items()
-            ):
-                styles.update(tied)
+            if all(styles.get(name, style) == style for name, style in tied.items()):
+                can_shard = all(_can_shard(modules[name], style, 1, None) for name, style in tied.items())
+                styles = styles | tied if can_shard else {name: styles[name] for name in styles if name not in tied}
             elif len({styles.get(name) for name in names}) > 1:
                 raise ValueError(
                     f"parallelize: {' and '.join(names)} share a weight but not a style; give them the same"
