@@ -41,7 +41,8 @@ class ScaleSearch {
         for (Index b = 0; b < blocks_; b += kLanes)
             store(weight_ + b, power_of_two(min(254 + kErrorBits - (load<Ints>(worst_ + b) >> 23), splat(254)) & 0xFF));
         measure<false>();
-        const double margin = double(tile_.block_elements());
+        const bool is_fitted = encoder_.rule == Rule::fit || encoder_.rule == Rule::fit_offset;
+        const double margin = double(max<Index>(tile_.block_elements(), is_fitted ? 32 : 1));
         for (Index b = 0; b < blocks_; ++b) {
             const float size = trial_.scale[b] < 0 ? -trial_.scale[b] : trial_.scale[b];
             const bool is_sound = is_finite(amax[b]) && is_finite(size) && size >= kLeastScale;

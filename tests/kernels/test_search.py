@@ -1,14 +1,13 @@
 """The scale rule "search"."""
 
 import math
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
 import blocktensor as bt
-from blocktensor._kernels.reference.trials import Move
+from blocktensor import _kernels
 from blocktensor._packed.blocks import reduce_blocks
 
 from ..helpers import ALL_FORMATS, assert_same_bits, assert_same_parts, raw, rebuilt, varied
@@ -41,12 +40,10 @@ def test_the_kernels_equal_the_reference(record, instruction_set):
 
 
 @every_format
-def test_no_block_is_worse_than_under_the_published_rule(record, monkeypatch):
-    # Rules that always search are compared with their first guess, which a move that changes nothing leaves standing.
-    monkeypatch.setattr("blocktensor._kernels.reference.search.moves", lambda *_: [Move()])
+def test_no_block_is_worse_than_under_the_published_rule(record):
     for x, block_size, importance in cases():
-        with bt.backend("reference") if record.scale_rule.startswith("fit") else nullcontext():
-            plain = bt.quantize(x, record, block_size=block_size)
+        plain = bt.quantize(x, record, block_size=block_size)
+        _kernels.quantize(x, plain._packed, record.scale_rule)  # only the first guess of a rule that always searches
         searched = bt.quantize(x, record, block_size=block_size, scale_rule="search", importance=importance)
         before, after = block_errors(plain, x, importance), block_errors(searched, x, importance)
         assert ((after <= before * (1 + 1e-6)) | ~before.isfinite()).all()

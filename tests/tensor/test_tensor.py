@@ -142,7 +142,11 @@ def test_slices_and_transposes_copy_nothing(fmt):
     assert view.phase[1] == 721 % q.block_size[1]
     for alias in (view, view.t()):
         assert alias._packed.codes.untyped_storage() is q.codes.untyped_storage()
-        assert alias.scale.untyped_storage() is q.scale.untyped_storage()
+        # Not through `scale`, which has to separate q2_k's scales from the offsets that share their bytes.
+        assert all(
+            part.untyped_storage() is q._packed.parts[name].untyped_storage()
+            for name, part in alias._packed.parts.items()
+        )
     assert_same_bits(view.t(), q.dequantize()[1:, 721:1440].t())
 
 

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -138,7 +138,8 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
     if torch.equal(highest, -lowest):  # otherwise the shards have grids of their own
         inner, *outer = highest.mT.tolist()
         layout = layout_for(_OP, shard.format, out.shape, *inner)
-        layout = with_outer_grid(_OP, layout, *outer[0], False) if outer else layout
+        for outer_block_size, outer_phase in outer:
+            layout = with_outer_grid(_OP, layout, outer_block_size, outer_phase, divides=False)
         layout = layout._replace(scale_dtype=shard._layout.scale_dtype)
         local = _StraightThrough.apply(local, values, layout, rule).to(shard.dtype)
     shard.copy_(local)
@@ -176,7 +177,10 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         if any(_cut_blocks(axis, dim, boxes) for dim, axis in enumerate(grid)):
             grid = grid if has_outer_blocks or not layout.has_outer else layout.outer_grid
             cover = [axis.cover(*span) for axis, span in zip(grid, box, strict=True)]
-            gathered, wide = full_tensor(whole.detach()).clone(), Packed.empty(layout.cut(cover), values.device)
+            gathered, wide = (
+                full_tensor(cast(DTensor, whole.detach())).clone(),
+                Packed.empty(layout.cut(cover), values.device),
+            )
             gathered = gathered.dequantize(torch.float32) if isinstance(gathered, BlockTensor) else gathered
             _kernels.quantize(window(gathered, cover), wide, rule)
             if values.numel():

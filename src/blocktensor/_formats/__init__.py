@@ -3,6 +3,7 @@
 from .elements import Element, element_type
 from .record import (
     E8M0,
+    FITTED,
     INT6,
     INTEGER_SCALES,
     NIBBLES,
@@ -14,11 +15,13 @@ from .record import (
     dtype_named,
     first_guess,
     rule_for,
+    rule_for_part,
 )
 from .registry import formats, get_format, register_format
 
 __all__ = [
     "E8M0",
+    "FITTED",
     "INT6",
     "INTEGER_SCALES",
     "NIBBLES",
@@ -35,4 +38,5 @@ __all__ = [
     "get_format",
     "register_format",
     "rule_for",
+    "rule_for_part",
 ]

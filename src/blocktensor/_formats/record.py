@@ -64,8 +64,8 @@ _RULES = {
     "fit": _Rule(rf"int\d|{_TABLE}", (*_FLOATS, INT6, torch.int8), version=2),
     "fit_offset": _Rule(r"uint\d", (NIBBLES, UINT6), "offset", version=2),
 }
-# These have no closed form: they name a first guess, from which a search always goes on.
-_FITTED = ("fit", "fit_offset")
+# These have no closed form: they name a first guess, from which `quantize` always searches.
+FITTED = ("fit", "fit_offset")
 
 
 def _block(name: str, size: int | Sequence[int] | None) -> tuple[int, ...] | None:
@@ -184,7 +184,12 @@ def first_guess(fmt: Format, scale_dtype: torch.dtype) -> str:
 
 def rule_for(fmt: Format, scale_dtype: torch.dtype) -> str:
     """The rule that encodes `fmt` with scales of this type."""
-    return SEARCH if fmt.scale_rule in _FITTED else first_guess(fmt, scale_dtype)
+    return SEARCH if fmt.scale_rule in FITTED else first_guess(fmt, scale_dtype)
+
+
+def rule_for_part(fmt: Format, rule: str) -> str:
+    """The rule for blocks of which only some values are given. It depends on nothing but their extremes and zero."""
+    return fmt.scale_rule if fmt.scale_rule in FITTED else "offset" if rule == "ggml_offset" else rule
 
 
 def check_rule(op: str, fmt: Format, scale_dtype: torch.dtype, rule: str | None) -> str:
@@ -192,7 +197,7 @@ def check_rule(op: str, fmt: Format, scale_dtype: torch.dtype, rule: str | None)
     if rule is None or rule == PUBLISHED:
         return rule_for(fmt, scale_dtype)
     known = [name for name in _fitting_rules(fmt.element, scale_dtype) if _RULES[name].extra_part == fmt._extra_part]
-    known = [name for name in known if name not in _FITTED or name == fmt.scale_rule] + [SEARCH, PUBLISHED]
+    known = [name for name in known if name not in FITTED or name == fmt.scale_rule] + [SEARCH, PUBLISHED]
     if rule not in known:
         raise ValueError(f"{op}: {fmt.name} has no scale rule {rule!r}; use one of {', '.join(known)}")
-    return SEARCH if rule in _FITTED else rule
+    return SEARCH if rule in FITTED else rule

@@ -133,7 +133,7 @@ class Backend:
 
     def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None) -> None:
         layout = out.layout
-        order, trials = layout.packed_last(), moves(layout.format, layout.scale_dtype) if rule == SEARCH else ()
+        order, trials = layout.packed_last(), moves(layout.format, layout.scale_dtype, rule)
         first_rule = first_guess(layout.format, layout.scale_dtype) if trials else rule
         # Two cases are left to the reference. The extension walks the packed dim, whereas importance, and the
         # tie-break of ggml's signed scale, follow the logical order.

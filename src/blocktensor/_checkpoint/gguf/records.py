@@ -39,7 +39,7 @@ class _Field(NamedTuple):
     @property
     def width(self) -> int:
         """The bytes that the part takes for each record."""
-        return max(run.number + (run.count - 1) * run.stride + 1 for run in self.runs) * self.bits // 8
+        return max(run.number + (run.length - 1) * run.stride + 1 for run in self.runs) * self.bits // 8
 
 
 class RecordType(NamedTuple):
@@ -141,7 +141,7 @@ _HEAD_OF_K = {
     "offset": _six_bit_scales(8, 4),
 }
 _FIELDS: dict[str, dict[str, _Field] | None] = {
-    **dict.fromkeys(["q8_0", "q4_0", "mxfp4", "nvfp4", "iq4_nl"]),
+    **dict.fromkeys(["q8_0", "q4_0", "mxfp4", "nvfp4", "iq4_nl"], None),
     "q4_1": {"scale": _bytes(0), "offset": _bytes(2), "codes": _Field(4, _planes(4, 16, 4, 32))},
     "q5_0": {"scale": _bytes(0), "codes": _five_bits(2)},
     "q5_1": {"scale": _bytes(0), "offset": _bytes(2), "codes": _five_bits(4)},

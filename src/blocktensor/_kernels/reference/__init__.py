@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._formats import SEARCH
 from ..._grid import pieces
 from ..._packed import Packed, bits
 from ..._packed.codec import decode
 from ..._packed.places import codes_along
 from .rules import Blocks, encode_blocks
 from .search import encode_searched
+from .trials import moves
 
 instruction_set: str | None = None
 
@@ -23,7 +23,8 @@ def amax(values: Tensor) -> Tensor:
 
 def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
     blocks = Blocks(values.float(), out)
-    encode_searched(blocks, importance) if rule == SEARCH else encode_blocks(blocks, rule)
+    trials = moves(out.layout.format, out.layout.scale_dtype, rule)
+    encode_searched(blocks, trials, importance) if trials else encode_blocks(blocks, rule)
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:
@@ -89,10 +90,10 @@ def move_records(records: Tensor, scales: Tensor, codes: Tensor, half: int, to_r
 
 
 class BitRun(NamedTuple):
-    """The same bits of `count` adjacent bytes of a record, each of which belong to one number."""
+    """The same bits of `length` adjacent bytes of a record, each of which belong to one number."""
 
     byte: int
-    count: int
+    length: int
     shift: int  # of the bits in their byte
     width: int
     number: int  # the index of the first number
@@ -104,8 +105,8 @@ def move_bits(records: Tensor, stream: Tensor, width: int, runs: Sequence[BitRun
     count = stream.shape[1] * 8 // width
     numbers = bits.unpack(stream, width, 0, count) if to_records else stream.new_zeros(len(stream), count)
     for run in runs:
-        in_record = records[:, run.byte : run.byte + run.count], run.shift
-        in_numbers = numbers[:, run.number :: run.stride][:, : run.count], run.place
+        in_record = records[:, run.byte : run.byte + run.length], run.shift
+        in_numbers = numbers[:, run.number :: run.stride][:, : run.length], run.place
         (source, down), (target, up) = (in_numbers, in_record) if to_records else (in_record, in_numbers)
         target |= (source >> down & (1 << run.width) - 1) << up
     if not to_records:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._formats import E8M0, INTEGER_SCALES, first_guess
+from ..._formats import E8M0, FITTED, INTEGER_SCALES, first_guess
 from ..._packed import Packed
 from ..._packed.codec import (
     block_offsets,
@@ -26,7 +26,7 @@ from ..._packed.codec import (
     power_of_two,
 )
 from .rules import Blocks, guess_parts
-from .trials import Move, moves
+from .trials import Move
 
 # The fixed point: a block's largest error under the published rule is scaled to this exponent. Errors saturate at a
 # cap, which in a small block exceeds the published total, so a scale with a saturated error cannot win.
@@ -41,7 +41,7 @@ class _Choice(NamedTuple):
     extra: Tensor | None
 
 
-def encode_searched(blocks: Blocks, importance: Tensor | None) -> None:
+def encode_searched(blocks: Blocks, trials: Sequence[Move], importance: Tensor | None) -> None:
     """`importance` runs along the last dim, from 0 to 1."""
     target, layout = blocks.target, blocks.target.layout
     parts = guess_parts(blocks, first_guess(layout.format, layout.scale_dtype))
@@ -60,11 +60,14 @@ def encode_searched(blocks: Blocks, importance: Tensor | None) -> None:
     weight = blocks.spread(power_of_two((127 + _ERROR_BITS - worst).clamp(max=127)))
     least = blocks.reduce(errors(best, weight).long(), torch.sum).double()
     # A scale must win by more than the fixed point can be off, so that no block gets worse.
-    least = least - least * 2.0**-16 - math.prod(min(axis.block, axis.size) for axis in layout.grid)
+    margin = math.prod(min(axis.block, axis.size) for axis in layout.grid)
+    if layout.format.scale_rule in FITTED:  # the same for a short block, whichever piece of the tensor it comes in
+        margin = max(margin, 32)
+    least = least - least * 2.0**-16 - margin
     size = _scale(target, best.stored).abs()
     least = torch.where(blocks.amax.isfinite() & size.isfinite() & (size >= _LEAST_SCALE), least, 0)
     base = best
-    for move in moves(layout.format, layout.scale_dtype):
+    for move in trials:
         base = best if move.from_best else base
         trial = _moved(target, base, move)
         terms = errors(trial, weight)

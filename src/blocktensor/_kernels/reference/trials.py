@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._formats import INTEGER_SCALES, Format
+from ..._formats import FITTED, INTEGER_SCALES, SEARCH, Format
 
 
 class Move(NamedTuple):
@@ -26,8 +26,13 @@ def _steps(first: float, last: float, step: float) -> list[float]:
     return [round(first + i * step, 6) for i in range(round((last - first) / step) + 1)]
 
 
+def moves(fmt: Format, scale_dtype: torch.dtype, rule: str = SEARCH) -> tuple[Move, ...]:
+    """Empty for a closed-form rule. A first guess shares the search's code, under one move that changes nothing."""
+    return _sweeps(fmt, scale_dtype) if rule == SEARCH else (Move(),) if rule in FITTED else ()
+
+
 @cache
-def moves(fmt: Format, scale_dtype: torch.dtype) -> tuple[Move, ...]:
+def _sweeps(fmt: Format, scale_dtype: torch.dtype) -> tuple[Move, ...]:
     """A coarse sweep, and then finer ones around its best.
 
     A block's error is a jagged function of its scale, so trying more scales beats following a gradient. The sweeps for

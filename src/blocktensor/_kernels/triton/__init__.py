@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._formats import INTEGER_SCALES, NIBBLES, SEARCH, Element, dtype_name
+from ..._formats import INTEGER_SCALES, NIBBLES, Element, dtype_name
 from ..._grid import Axis, Grid, counts
 from ..._packed import OUTER_PARTS, Layout, Packed
 from ..._packed.blocks import reduce_blocks
@@ -229,7 +229,7 @@ class _Statistics(Blocks):
 def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
     *others, last = (min(axis.block, axis.size) for axis in out.layout.permute(out.layout.packed_last()).grid)
     spans_matrices = math.prod(others[:-1]) > 1 or (rule == "ggml_signed" and math.prod(others) > 1)
-    has_kernel = rule not in (SEARCH, "ggml_offset") and out.layout.format._element.kind != "table"
+    has_kernel = rule in RULES and rule != "ggml_offset" and out.layout.format._element.kind != "table"
     if not has_kernel or spans_matrices or not _suits(values):
         return reference.quantize(values, out, rule, importance)
     for target, matrix in _matrices(out, values):

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ... import _kernels
-from ..._formats import SEARCH
+from ..._formats import SEARCH, rule_for_part
 from ..._grid import Axis, Box, Grid, counts, pieces, whole_box, whole_grid
 from ..._grid.axis import Indices, cut_grid
 from ..._grid.selection import Selection
@@ -241,7 +241,7 @@ class _Rounding:
             keeps = keeps & piece.fits()
         splits, keeps = shared & ~keeps, keeps | (written == 0)
 
-        encode = None if keeps.all() else self._encoder(group)
+        encode = None if keeps.all() else self._encoder(group, self._is_complete(written, sizes), ~keeps)
         follows = may_keep & splits
         if encode and follows.any():
             fresh = encode(next(self._pieces(group)))
@@ -253,8 +253,24 @@ class _Rounding:
         for name in [name for name in old.parts if name not in OUTER_PARTS] if follows.any() else ():
             old.parts[name].copy_(torch.where(follows, fresh.parts[name], old.parts[name]))
 
-    def _encoder(self, group: Box) -> Callable[[_Piece], Packed]:
-        """Rounds a piece of the group with fresh scales."""
+    def _is_complete(self, written: Tensor, sizes: Tensor) -> Tensor:
+        """Which blocks reach the encoder as exactly their own values, whether a mask or a list of points chose them."""
+        grid = self.base.layout.grid
+        if self.has_mask or any(grid[dim].block > 1 for dim in self.selection.points):  # points pad short blocks
+            return written == math.prod(min(axis.block, axis.size) for axis in grid)
+        return written == sizes
+
+    def _encoder(self, group: Box, is_complete: Tensor, is_fresh: Tensor) -> Callable[[_Piece], Packed]:
+        """Rounds a piece of the group with fresh scales. The filler of incomplete blocks must not sway the rule."""
+        for_part = rule_for_part(self.old.layout.format, self.rule)
+        if for_part == self.rule or not (is_fresh & ~is_complete).any():
+            return self._encoder_for(group, self.rule)
+        if not (is_fresh & is_complete).any():
+            return self._encoder_for(group, for_part)
+        encoders = [self._encoder_for(group, rule) for rule in (self.rule, for_part)]
+        return lambda piece: _by_block(is_complete, *(encode(piece) for encode in encoders))
+
+    def _encoder_for(self, group: Box, rule: str) -> Callable[[_Piece], Packed]:
         # Every rule but the search depends only on a block's two extremes, and on which of them comes first. With those
         # in front of it, any piece of a large block is rounded as it would be as part of the whole.
         extremes = torch.zeros(0, dtype=torch.float32, device=self.old.device)
@@ -271,7 +287,7 @@ class _Rounding:
             fresh = Packed.empty(layout, values.device)
             for name, part in outer.items():
                 fresh.parts[name].copy_(part.flatten()[0] if len(extremes) else part)
-            _kernels.encode(values, fresh, self.rule)
+            _kernels.encode(values, fresh, rule)
             if not len(extremes):
                 return fresh
             parts = {name: part.expand(piece.old.parts[name].shape) for name, part in fresh.parts.items()}
@@ -327,6 +343,16 @@ class _Rounding:
         if mask is not None:
             new = Packed.from_codes(old.layout, torch.where(mask, new.unpack(), old.unpack()), new.parts)
         places.store(self.staged, Selection.of_box(piece.box), _as_compact(new))
+
+
+def _by_block(choice: Tensor, chosen: Packed, other: Packed) -> Packed:
+    """Each block from one of two tensors that share their outer parts."""
+    codes = torch.where(spread(choice, chosen.layout.grid), chosen.unpack(), other.unpack())
+    parts = {
+        name: part if name in OUTER_PARTS else torch.where(choice, part, other.parts[name])
+        for name, part in chosen.parts.items()
+    }
+    return Packed.from_codes(chosen.layout, codes, parts)
 
 
 def _extremes(values: Tensor) -> Tensor:
