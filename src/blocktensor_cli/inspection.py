@@ -37,6 +37,7 @@ def _text(report: "Inventory") -> str:
     for each in report["tensors"]:
         remarks = [f"phase {sizes(each['phase'])}"] * any(each["phase"] or ())
         remarks += ["loads as dense float32"] * each["loads_as_dense"]
+        remarks += ["act-order"] * each["act_order"]
         remarks += [f"tied to {each['tied_to']}"] * bool(each["tied_to"])
         cells = (each["name"], each["format"], sizes(each["shape"]), sizes(each["block_size"]))
         rows.append([one_line(cell) for cell in (*cells, bits(each["bits_per_weight"]), ", ".join(remarks))])

@@ -81,6 +81,8 @@ class Gguf(Target):
         return self._model.upright(entry) if self._model else entry
 
     def objection(self, entry: Entry) -> str | None:
+        if entry.sorted_layout is not None:
+            return f"it is in act-order, and {NAME} needs the columns of a block side by side"
         entry = self._upright(entry)
         layout = entry.layout
         assert layout is not None
