@@ -9,13 +9,13 @@ from functools import reduce
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blocktensor import spmd
 from blocktensor.spmd import DistSpec
 
 from ..helpers import shared_file
+from ..tiers import sweep
 
 MESH = (2, 3)
 PLACES = list(itertools.product(*map(range, MESH)))
@@ -203,8 +203,7 @@ def random_spec(rng, shape, kind):
     return DistSpec(shape, mapping, partial)
 
 
-@settings(max_examples=1500)
-@given(st.integers(0, 2**32))
+@sweep(st.integers(0, 2**32), fast=400, slow=1500)
 def test_every_answer_is_right_on_simulated_ranks(seed):
     rng = random.Random(seed)
     (op, shapes, attributes), kind = random_problem(rng), rng.choice(["sum", "sum", "avg", "max", "min", "prod"])

@@ -155,6 +155,7 @@ def test_the_command_names_an_overflow_of_float16(kind, tmp_path):
     run(*arguments, "--dtype", "bfloat16")
 
 
+@pytest.mark.slow
 def test_ranks_name_an_overflow_of_float16(tmp_path):
     command = [sys.executable, "-m", "blocktensor_cli", "generate", save_overflowing_model(tmp_path), "--ranks", "2"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)

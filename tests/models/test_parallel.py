@@ -245,7 +245,7 @@ def local_addresses(pid):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
-@pytest.mark.covering(victim=["rank"])
+@pytest.mark.slow
 def test_ranks_stay_on_loopback_and_a_death_ends_them_all(generate, victim):
     command = [*generate, "--ranks", "2", "--max-new-tokens", "2000"]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "no-such-interface", "CUDA_VISIBLE_DEVICES": ""}

@@ -38,6 +38,7 @@ def check_round_trip(source, folder, inputs):
 
 
 @pytest.mark.parametrize("name", HUB)
+@pytest.mark.slow
 def test_hub_models(name, tmp_path):
     try:
         source = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])

@@ -118,7 +118,7 @@ def write(rng, q, twin, record, alive):
 CHAINS = (st.sampled_from(ALL_FORMATS), st.sampled_from(DTYPES), st.integers(0, 2**32))
 
 
-@sweep(*CHAINS, fast=200, slow=1200)
+@sweep(*CHAINS, fast=120, slow=1200)
 def test_chains(record, dtype, seed):
     check_chain(record, dtype, seed)
 

@@ -125,6 +125,7 @@ def inductor_run(start):
     assert_same_parts(q, eager)
 
 
+@pytest.mark.slow
 def test_inductor_on_a_warm_cache(tmp_path):
     for starts in ([8], [16, 8]):
         code = f"from tests.ops.test_compile import *\nfor start in {starts}: inductor_run(start)"

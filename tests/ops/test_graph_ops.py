@@ -117,6 +117,7 @@ def test_programs_that_released_versions_have_saved(file):
     torch.testing.assert_close(torch.export.load(ROOT / "tests/data" / file).module()(IDS), Model()(IDS))
 
 
+@pytest.mark.slow
 def test_exported_programs_run_in_a_new_process(tmp_path):
     model = Model()
     for strict in (False, True):

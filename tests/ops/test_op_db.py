@@ -10,23 +10,25 @@ UNSUPPORTED = ("view_as_complex",)
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_op(name):
+@pytest.mark.parametrize("samples", [2, pytest.param(6, marks=pytest.mark.slow)])
+def test_op(name, samples):
     if name in UNSUPPORTED:
         with pytest.raises(TypeError, match=r"dequantize\(\) first"):
             check_op(name)
-    elif not check_op(name, limit=6) and not check_op(name):
+    elif not check_op(name, limit=samples) and not check_op(name):
         pytest.skip("does not run on dense CPU tensors with these values")
 
 
 @pytest.mark.parametrize("setting", [one_by_one, *DEFAULTS.values()], ids=["in pieces", *DEFAULTS])
-@pytest.mark.parametrize("first", range(8))
+@pytest.mark.parametrize("first", range(16))
+@pytest.mark.covering(first=[0])
 def test_ops_under_other_settings(setting, first):
     failures = {}
     checked = 0
-    for name in [name for name in OPS if name not in UNSUPPORTED][first::8]:
+    for name in [name for name in OPS if name not in UNSUPPORTED][first::16]:
         try:
             checked += check_op(name, limit=2 if setting is one_by_one else 1, setting=setting)
         except Exception as error:
             failures[name] = repr(error)[:300]
     assert not failures
-    assert checked > 50
+    assert checked > 25

@@ -40,6 +40,7 @@ CALLS += [
 
 
 @pytest.mark.parametrize("block_size", [None, (4, 1), (2, 4, 16)], ids=["default", "transposed", "cuboid"])
+@pytest.mark.covering
 def test_every_structural_op(fmt, block_size):
     q = bt.quantize(varied(4, 7, 75), fmt, block_size=block_size)[:, 1:, 5:].clone()
     for call in CALLS:
@@ -69,6 +70,7 @@ def test_the_meta_device_gives_the_same_layouts():
 
 
 @pytest.mark.parametrize("block_size", [None, (8, 1), (8, 8)])
+@pytest.mark.covering(fmt=["mxfp4", "nvfp4", "int4", "fp8_block", "q2_k", "q5_k"])
 def test_cat_of_chunks_restores_the_tensor(fmt, block_size):
     whole = bt.quantize(varied(21, 150), fmt, block_size=block_size)
     for q in (whole, whole[3:, 17:], whole.t()):

@@ -73,6 +73,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.covering(name=["cpu"])
 def test_calls(call, name):
     for record in ALL_FORMATS:
         x = varied(6, 100)
@@ -86,6 +87,7 @@ def test_calls(call, name):
 
 
 @pytest.mark.parametrize("setting", DEFAULTS)
+@pytest.mark.covering(setting=["meta"])
 def test_writes(setting):
     for seed in range(150):
         q, _, write, _ = random_case(random.Random(seed), ALL_FORMATS[seed % len(ALL_FORMATS)])
