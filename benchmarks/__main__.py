@@ -15,6 +15,7 @@ from . import (
     calibration_text,
     checkpoints,
     distribution,
+    encoders,
     generation,
     gpu,
     kernels,
@@ -28,7 +29,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(products.matmuls, small_calls.small_calls, generation.generation, gpu.gpu),
-        *(kernels.quantize, kernels.dequantize),
+        *(kernels.quantize, kernels.dequantize, encoders.encoders),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
         *(checkpoints.checkpoints, calibration_text.calibration_text),

@@ -57,21 +57,22 @@ def _llama_cpp(path: Path):
     return run
 
 
-def generation(options) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        path, ids = Path(folder, "model.gguf"), torch.randint(256, (1, PROMPT))
-        save_random_model(Path(folder, "dense"), LLAMA_1B)
-        with contextlib.redirect_stdout(io.StringIO()):
-            main(["quantize", f"{folder}/dense", str(path), "--format", "q4_0"])
-        runs = [
-            _ours(path),
-            _ours(path, "q8_0"),
-            *([_llama_cpp(path)] if importlib.util.find_spec("llama_cpp") else []),
-        ]
-        rounds = [[run(ids) for run in runs] for _ in range(ROUNDS)]
+def _rows(path: Path, name: str) -> Iterator[Row]:
+    ids = torch.randint(256, (1, PROMPT))
+    runs = [_ours(path), _ours(path, "q8_0"), *([_llama_cpp(path)] if importlib.util.find_spec("llama_cpp") else [])]
+    rounds = [[run(ids) for run in runs] for _ in range(ROUNDS)]
     for phase, work in enumerate((f"a token of a prompt of {PROMPT}", "a decoded token")):
         plain, rounded, *theirs = (
             1000 * statistics.median(each[phase] for each in times) for times in zip(*rounds, strict=True)
         )
-        yield Row(work, "q4_0", plain, "llama.cpp", min(theirs, default=None))
-        yield Row(f"{work}, q8_0 activations", "q4_0", rounded, "llama.cpp", min(theirs, default=None))
+        yield Row(work, name, plain, "llama.cpp", min(theirs, default=None))
+        yield Row(f"{work}, q8_0 activations", name, rounded, "llama.cpp", min(theirs, default=None))
+
+
+def generation(options) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(Path(folder, "dense"), LLAMA_1B)
+        for name in ("q4_0", "q4_k_m"):
+            with contextlib.redirect_stdout(io.StringIO()):
+                main(["quantize", f"{folder}/dense", f"{folder}/{name}.gguf", "--format", name])
+            yield from _rows(Path(folder, f"{name}.gguf"), name)

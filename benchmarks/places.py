@@ -19,6 +19,8 @@ CASES: dict[str, tuple[str, Callable[[torch.Tensor, SimpleNamespace], object]]] 
     "q[tensor([5])] = row": ("mxfp4", lambda t, a: t.__setitem__(a.five, a.rows[:1])),
     "q[100 rows] = rows": ("nvfp4", lambda t, a: t.__setitem__(a.order[:100], a.rows)),
     "index_add_ of 100 rows": ("mxfp4", lambda t, a: t.index_add_(0, a.order[:100], a.rows)),
+    "q[100 rows] = rows, with a search": ("q4_k", lambda t, a: t.__setitem__(a.order[:100], a.rows)),
+    "mul_, with a search": ("q6_k", lambda t, a: t.mul_(-1)),
     "q[3, 5] = 0.1": ("uint8", lambda t, a: t.__setitem__((3, 5), 0.1)),
     "q[i, i] = 0.1": ("mxfp4", lambda t, a: t.__setitem__((a.order, a.order), 0.1)),
     "scatter_ of one element per row": ("mxfp4", lambda t, a: t.scatter_(1, a.order[:, None], 0.1)),

@@ -153,7 +153,7 @@ def test_the_other_closed_forms_of_ggml_equal_gguf(name):
 
 @pytest.mark.parametrize(("name", "kind"), [("nf4", "nf4"), ("bnb_fp4", "fp4")])
 def test_tables_equal_bitsandbytes(name, kind):
-    functional = pytest.importorskip("bitsandbytes.functional", reason="needs bitsandbytes, which is in the dev extra")
+    functional = pytest.importorskip("bitsandbytes.functional", reason="needs bitsandbytes")
     x = samples()
     pairs, state = functional.quantize_4bit(x, blocksize=64, quant_type=kind)
     theirs, q = functional.dequantize_4bit(pairs, state), bt.quantize(x, name)
