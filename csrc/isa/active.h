@@ -23,6 +23,11 @@
 #pragma GCC visibility push(hidden)
 namespace bt::BT_ISA {
 
+// With Traits::has_masked_loads.
+
+// Reads only `count` bytes, which are fewer than a vector holds. The other bytes are zero.
+Ints load_first(const Byte* from, Index count);
+
 // With Traits::has_integer_dot.
 
 // Each byte of `places` selects one of the 16 bytes in the same 128 bits of `table`.

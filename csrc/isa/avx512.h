@@ -67,6 +67,10 @@ BT_INLINE Ints permute(Ints values, Ints places) {
 
 BT_INLINE Floats gather(const float* table, Ints places) { return _mm512_i32gather_ps(__m512i(places), table, 4); }
 
+BT_INLINE Ints load_first(const Byte* from, Index count) {
+    return Ints(_mm512_maskz_loadu_epi8((std::uint64_t(1) << count) - 1, from));
+}
+
 BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(places))); }
 
 #ifdef BT_WITH_VNNI
@@ -94,7 +98,8 @@ struct Unpacker : ShuffledCodes {
     }
 
     BT_INLINE Halves operator()(const Byte* from) const {
-        return Halves(look_up(permute(Ints(_mm512_castsi256_si512(load<__m256i>(from))), words), Ints(bytes))) * factors;
+        return Halves(look_up(permute(Ints(_mm512_castsi256_si512(load<__m256i>(from))), words), Ints(bytes))) *
+               factors;
     }
 };
 #else

@@ -11,6 +11,7 @@ struct Traits {
     int lanes;      // 32-bit lanes in a vector
     int registers;  // vector registers
 
+    bool has_masked_loads = false;  // loads of the first bytes of a vector only
     bool has_integer_dot = false;   // dot products of small integers, and table lookups of bytes
     bool has_byte_dot = false;      // a four-way dot product of bytes: VNNI on x86, SDOT on Arm
     int byte_dot_bias = 0;          // added to signed weights for that instruction: 128 if it takes them unsigned
@@ -23,7 +24,6 @@ struct Traits {
 struct Tuning {
     Index max_float_gemv_batch = 8;         // larger batches go to the float GEMM
     Index min_integer_gemm_batch = 3;       // smaller batches go to the integer GEMV
-    Index max_two_limb_batch = 2;           // for weights of two limbs in the integer GEMV
     Index min_gemm_outputs = 8;             // fewer outputs would leave most of a GEMM's tile empty
     Index max_short_row = 64;               // the integer GEMV would spend most of a step on padding for such rows
     Index gemv_activation_bytes = 1 << 18;  // packed activations of one integer GEMV, to stay in the L2 cache
@@ -72,6 +72,7 @@ constexpr Tuning kTuning = avx2::kTuning;
 namespace avx512_bw {
 constexpr Traits kIsa = [] {
     Traits isa{16, 32};
+    isa.has_masked_loads = true;
     isa.has_integer_dot = true;
     return isa;
 }();

@@ -29,7 +29,8 @@ static_assert(kCellSlack >= kVectorSlack && kPadMultiple / 16 <= kLanes);
 
 class Cells {
   public:
-    explicit Cells(const Product& p) : parts(*p.weight), p_(p), op_(*p.weight), axis_(op_.grid[1]) {
+    __attribute__((noinline)) explicit Cells(const Product& p)
+        : parts(*p.weight), p_(p), op_(*p.weight), axis_(op_.grid[1]) {
         size = axis_.blocks == 1 || axis_.block % 32 == 0 ? 32 : 16;
         // Cells should also lie inside the blocks of quantized activations.
         for (const int candidate : {size, 16}) {
@@ -49,10 +50,10 @@ class Cells {
     }
 
     const BlockParts parts;  // of the weight
-    int size;              // elements in a cell
-    Index left_padding;    // zeros before the activations
-    Index padded_k;        // the length of a padded row
-    Index code_offset;     // bytes from the start of a row of codes to its first cell; may be negative
+    int size;                // elements in a cell
+    Index left_padding;      // zeros before the activations
+    Index padded_k;          // the length of a padded row
+    Index code_offset;       // bytes from the start of a row of codes to its first cell; may be negative
     bool fit_weight;       // whether cells start on bytes and each has one scale; the kernels that use cells require it
     bool fit_activations;  // whether the activations are quantized, and each cell also lies inside one of their blocks
 
@@ -63,7 +64,7 @@ class Cells {
     }
 
     // Loads `count` padded activations of row m, from padded position `first`.
-    BT_INLINE void activations(Index m, Index first, Index count, Bounded<float> out) const {
+    __attribute__((noinline)) void activations(Index m, Index first, Index count, Bounded<float> out) const {
         BT_ASSERT_ROOM(out, count + kVectorSlack);
         const Index begin = max<Index>(left_padding - first, 0);
         const Index end = max(min(count, left_padding + p_.k - first), begin);
@@ -107,27 +108,36 @@ class Cells {
 
     // Loads the weight's scale for each cell.
     template <int Cell>
-    BT_INLINE void scales(const Row& row, Index first, Index count, Bounded<float> out) const {
+    __attribute__((noinline)) void scales(const Row& row, Index first, Index count, Bounded<float> out) const {
         per_cell<Cell>(axis_, first, count, out,
                        [&](Index block, Index blocks, Bounded<float> to) { parts.scales(row, block, blocks, to); });
     }
 
     // Loads the weight's zero point or offset for each cell.
     template <int Cell>
-    BT_INLINE void extras(const Row& row, Index first, Index count, Bounded<float> out) const {
+    __attribute__((noinline)) void extras(const Row& row, Index first, Index count, Bounded<float> out) const {
         per_cell<Cell>(axis_, first, count, out,
                        [&](Index block, Index blocks, Bounded<float> to) { parts.extras(row, block, blocks, to); });
     }
 
-  private:
-    static bool are_inside(const Axis& axis, int cell, Index padding) {
-        return axis.blocks == 1 || (axis.block % cell == 0 && axis.phase % cell == padding);
+    // Whether each run of `length` padded elements lies inside one block.
+    static bool are_inside(const Axis& axis, Index length, Index padding) {
+        return axis.blocks == 1 || (axis.block % length == 0 && axis.phase % length == padding);
     }
 
+  private:
     const Product& p_;
     const Operand& op_;
     const Axis axis_;
 };
+
+// Copies `count` bytes from byte `start` of the codes. Those that lie outside the buffer become zeros.
+__attribute__((noinline)) inline void copy_codes_or_zeros(const Operand& op, Index start, Index count, Byte* to) {
+    const Index begin = max<Index>(-start, 0);
+    const Index end = min<Index>(count, op.codes_end - op.codes.data - start);
+    __builtin_memset(to, 0, std::size_t(count));
+    if (begin < end) __builtin_memcpy(to + begin, op.codes.data + (start + begin), std::size_t(end - begin));
+}
 
 }  // namespace
 }  // namespace bt::BT_ISA

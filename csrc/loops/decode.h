@@ -38,7 +38,7 @@ struct CodeReader {
     int shift;
     const float* table;
 
-    CodeReader(const Element& e, int first_bit) {
+    __attribute__((noinline)) CodeReader(const Element& e, int first_bit) {
         const bool integer = e.kind == Element::integer || e.kind == Element::table;
         const int mantissa_bits = e.bits - 1 - e.exponent_bits;
         unpack.init(e.bits, first_bit);
@@ -98,7 +98,7 @@ BT_INLINE bool is_table_with_offset(const Operand& op) { return op.element.kind 
 // Decodes rows of an operand, with their scales, zero points and offsets.
 class Decoder {
   public:
-    explicit Decoder(const Operand& op) : op_(op), parts_(op) {
+    __attribute__((noinline)) explicit Decoder(const Operand& op) : op_(op), parts_(op) {
         const int bits = op.element.bits;
         for (int first_bit = 0; first_bit < 8; first_bit += bits & -bits)
             readers_[first_bit] = CodeReader(op.element, first_bit);
@@ -204,7 +204,7 @@ class Decoder {
             parts_.scales(row, block, blocks, per_block, outer);
             const float* scale = elements();
             read_codes<Way>(row, first, count,
-                                   [=](Index i, Floats value) { store(out + i, value * load<Floats>(scale + i)); });
+                            [=](Index i, Floats value) { store(out + i, value * load<Floats>(scale + i)); });
         }
         if (row.offset) {
             parts_.extras(row, block, blocks, per_block, outer);

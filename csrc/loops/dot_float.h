@@ -153,8 +153,7 @@ class FloatDot final : public DotLoop {
                         else if constexpr (!kScalesSums) w[v] *= scale;
                         if constexpr (Single) {
                             sum = v % kPerCell ? fma(w[v], x[v], sum) : w[v] * x[v];
-                            if ((v + 1) % kPerCell == 0)
-                                *to = kScalesSums ? fma(sum, splat(scale), *to) : *to + sum;
+                            if ((v + 1) % kPerCell == 0) *to = kScalesSums ? fma(sum, splat(scale), *to) : *to + sum;
                         } else {
                             FloatActivations::multiply_add<batch>(w[v], x + v, to);
                         }

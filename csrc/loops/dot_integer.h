@@ -59,7 +59,7 @@ BT_INLINE Ints dot_byte_vectors(Ints sum, const Ints* w, const Ints* x) {
         for (int i = 0; i < Count; ++i) products = dot_bytes(products, w[i], x[i]);
         return Factor == 1 ? products : sum + products * Factor;
     } else {
-        constexpr int kTogether = Max < 32 ? 4 : 2;
+        constexpr int kTogether = Max < 32 ? 4 : Max < 64 ? 2 : 1;
         static_assert(Count % kTogether == 0 && kTogether * 2 * Max * 128 < 1 << 15);
         BT_UNROLL
         for (int i = 0; i < Count; i += kTogether) {
@@ -85,7 +85,7 @@ class IntegerActivations {
     struct Step {
         Ints values[Limbs][kVectors];  // the low limb first, or the integers that meet the even bytes first
         Ints corrections;              // cancel the bias that the weights' bytes carry
-        Floats sums, units;            // as `add_cell` takes them
+        Floats sums, units;            // see `add_cell`
     };
 
     __attribute__((noinline)) IntegerActivations(const Pool& pool, const Product& p, const Cells& cells, int bias)
@@ -151,15 +151,16 @@ class IntegerActivations {
     Scratch memory_;
 };
 
-// Whether the dot loop widens a reader's bytes to 16 bits, because their products would overflow `dot_byte_pairs`.
-template <class Reader>
-constexpr bool kWidens = !kIsa.has_byte_dot && Reader::kMax == kAnyByte;
+// Whether the dot loop widens a reader's bytes to 16 bits. Without a byte dot product it must, if their products would
+// overflow `dot_byte_pairs`. For large bytes that is also faster than multiplying them by two limbs.
+template <class Reader, int Limbs>
+constexpr bool kWidens = !kIsa.has_byte_dot && Reader::kMax > (Limbs == 2 ? 63 : 127);
 
 // `Limbs` is the number of bytes in an activation.
 template <class Reader, int Cell, int Limbs>
 class IntegerDot final : public DotLoop {
     using Order = StepOrder<Reader::kSlotBits, Cell>;
-    using Activations = IntegerActivations<Reader::kSlotBits, Cell, Limbs, kWidens<Reader>>;
+    using Activations = IntegerActivations<Reader::kSlotBits, Cell, Limbs, kWidens<Reader, Limbs>>;
     using Step = typename Activations::Step;
     static constexpr int kLoads = Order::kLoads;
     static constexpr int kVectors = Order::kVectors;
@@ -207,7 +208,7 @@ class IntegerDot final : public DotLoop {
                 do {
                     Floats sums = dot(w[0], *x);
                     if constexpr (Reader::kLimbs == 2) sums = fma(dot(w[1], *x), splat(256.0f), sums);
-                    *to = add_cell(extra, *to, sums, scales, extras, x->sums, x->units);
+                    *to = fma(add_cell(extra, Floats{}, sums, scales, extras, x->sums), x->units, *to);
                 } while (++x, ++to < end);
             });
     }
@@ -215,7 +216,7 @@ class IntegerDot final : public DotLoop {
     // The dot product of each lane's weights, without their bias, and its activations.
     static BT_INLINE Floats dot(const Ints* w, const Step& x) {
         Ints sum = x.corrections;
-        if constexpr (kWidens<Reader>) {
+        if constexpr (kWidens<Reader, Limbs>) {
             BT_UNROLL
             for (int v = 0; v < kVectors; ++v) {
                 sum = dot_shorts(sum, even_bytes(w[v]), Shorts(x.values[0][v]));

@@ -48,7 +48,8 @@ __attribute__((noinline)) void decoding_dot(const Decoder& decode, const Row& ro
 
 // Recomputes those of the `count` outputs from n that are not finite for some activation row. `sums` has a row for each
 // activation row. They are `stride` apart, and are read in whole vectors.
-inline void recompute_non_finite(const Product& p, Index n, Index count, float* sums, Index stride) {
+__attribute__((noinline)) inline void recompute_non_finite(const Product& p, Index n, Index count, float* sums,
+                                                           Index stride) {
     BT_ASSERT(round_up(count, kLanes) <= stride);
     for (Index first = 0; first < count; first += kLanes) {
         Floats probe{};

@@ -2,16 +2,18 @@
 // integers.h describes its activations.
 //
 // As in gemm.h, a task decodes a panel of outputs into a tile whose vectors run along the outputs. Here the codes are
-// transposed while they are still in their slots, which takes fewer shuffles, and are then unpacked to bytes. Each 32-bit lane
-// holds four bytes of one weight row, and the micro-kernel multiplies them by four broadcast bytes of activations. For
-// 4-bit codes:
+// transposed while they are still in their slots, which takes fewer shuffles, and are then unpacked to bytes. Each
+// 32-bit lane holds four bytes of one weight row, and the micro-kernel multiplies them by four broadcast bytes of
+// activations. For 4-bit codes:
 //
 //               lane 0: row n    lane 1: row n + 1
 //   tile[0]   | k0 k2  k4  k6  | k0 k2  k4  k6  | ...   times x0 x2  x4  x6  in all lanes
 //   tile[1]   | k1 k3  k5  k7  | k1 k3  k5  k7  | ...   times x1 x3  x5  x7
 //   tile[2]   | k8 k10 k12 k14 | k8 k10 k12 k14 | ...   times x8 x10 x12 x14
 //
-// The sums are integers within a cell. At its end they are converted to float32 and scaled.
+// The sums are integers within a cell. At its end they are converted to float32 and multiplied by the weights' scales.
+// Those multiplications take the same execution ports as the byte products, so the activations' unit is applied only
+// once to a run of cells that share it.
 #pragma once
 
 #include "fallback.h"
@@ -29,24 +31,13 @@ class TileDecoder {
     const Conversion conversion;
     const int slot_bits;
 
-    // Decodes `count` padded elements from `first`, of `width` weight rows from n. The tile's layout is
+    // Decodes `count` padded elements from `first`, of the panel from weight row n. The tile's layout is
     // [four elements][limb][vector], and it must have room for a multiple of 16 * kLanes elements.
-    virtual void decode(Ints* tile, Index n, Index width, Index first, Index count) const = 0;
+    virtual void decode(Ints* tile, Index n, Index first, Index count) const = 0;
 
   protected:
     TileDecoder(Conversion given, int bits) : conversion(given), slot_bits(bits) {}
     ~TileDecoder() = default;
-
-    // Copies a vector from each of `rows` rows, starting at byte `start` of the codes, as far as they exist.
-    static __attribute__((noinline)) void stage(const Operand& op, Index start, Index rows, Byte (*to)[sizeof(Ints)]) {
-        for (Index i = 0; i < kLanes; ++i, start += op.codes.stride[0]) {
-            const Index begin = max<Index>(-start, 0);
-            const Index end = min<Index>(sizeof(Ints), op.codes_end - op.codes.data - start);
-            store(to[i], Ints{});
-            if (i < rows && begin < end)
-                __builtin_memcpy(to[i] + begin, op.codes.data + start + begin, std::size_t(end - begin));
-        }
-    }
 };
 
 template <class Reader>
@@ -55,7 +46,7 @@ class ReaderTiles final : public TileDecoder {
     ReaderTiles(const Operand& op, const Cells& cells, const Reader& reader)
         : TileDecoder(reader.convert, Reader::kSlotBits), op_(op), cells_(cells), reader_(reader) {}
 
-    void decode(Ints* tile, Index n, Index width, Index first, Index count) const override {
+    void decode(Ints* tile, Index n, Index first, Index count) const override {
         constexpr int kFields = Reader::kFields;
         constexpr int kLimbs = Reader::kLimbs;
         constexpr Index kBytes = sizeof(Ints);
@@ -66,20 +57,23 @@ class ReaderTiles final : public TileDecoder {
             Index start = (n + v * kLanes) * stride + cells_.code_offset + first / 8 * op_.element.bits;
             for (Index k = 0; k < count; k += kBytes * kFields, start += reader.layout.stride()) {
                 // Under the padding this reads other rows' codes, which are multiplied by zero. A square that reaches
-                // outside the buffer or the panel is copied first, and filled with zeros there.
+                // outside the buffer is copied first. The results of rows beyond the last are never written.
                 alignas(64) Byte staged[kLanes][kBytes];
-                const bool is_inside =
-                    start >= 0 && start + (kLanes - 1) * stride + kBytes <= size && (v + 1) * kLanes <= width;
-                if (!is_inside) stage(op_, start, width - v * kLanes, staged);
+                const bool is_inside = start >= 0 && start + (kLanes - 1) * stride + kBytes <= size;
+                if (!is_inside) {
+                    BT_ROLLED
+                    for (int i = 0; i < kLanes; ++i) copy_codes_or_zeros(op_, start + i * stride, kBytes, staged[i]);
+                }
                 const Byte* const from = is_inside ? op_.codes.data + start : staged[0];
                 const Index step = is_inside ? stride : kBytes;
                 Ints* const out = tile + k / 4 * kLimbs * kVectors + v;
-                transpose([&](int i) __attribute__((always_inline)) { return reader.layout.read(from + i * step); },
-                          [&](int i, Ints slots) __attribute__((always_inline)) {
-                              BT_UNROLL
-                              for (int j = 0; j < kFields * kLimbs; ++j)
-                                  out[(i * kFields * kLimbs + j) * kVectors] = reader.bytes(slots, j / kLimbs, j % kLimbs);
-                          });
+                transpose(
+                    [&](int i) __attribute__((always_inline)) { return reader.layout.read(from + i * step); },
+                    [&](int i, Ints slots) __attribute__((always_inline)) {
+                        BT_UNROLL
+                        for (int j = 0; j < kFields * kLimbs; ++j)
+                            out[(i * kFields * kLimbs + j) * kVectors] = reader.bytes(slots, j / kLimbs, j % kLimbs);
+                    });
             }
         }
     }
@@ -101,6 +95,7 @@ class IntegerGemm {
           cells_(cells),
           decoder_(decoder),
           extra_(extra_of(op_)),
+          run_(cells_per_unit(p, cells)),
           records_(divide_up(cells.padded_k, kDepth) * p.m * kCells * Index(sizeof(Record))),
           workspaces_(pool.threads * Index(sizeof(Workspace))) {}
 
@@ -123,7 +118,9 @@ class IntegerGemm {
   private:
     static constexpr int kRows = 4;
     static constexpr int kVectors = TileDecoder::kVectors;
-    static constexpr int kPasses = Limbs * WeightLimbs;  // over a cell
+    static constexpr int kPasses = Limbs * WeightLimbs;    // over a cell
+    static constexpr int kGroup = WeightLimbs * kVectors;  // the tile's vectors for four elements
+    static constexpr int kAheadEvery = 2;                  // groups for each prefetch
     static_assert(kPasses <= 2, "the sum of a cell must fit 32 bits");
     static constexpr Index kPanel = kVectors * kLanes;  // outputs
     static constexpr Index kDepth = 512 / WeightLimbs;
@@ -139,15 +136,24 @@ class IntegerGemm {
     // One cell of an activation row, with its bytes in the order of the tile.
     struct Record {
         Byte limbs[Limbs][Cell];  // the low one first
-        float unit, sum;  // as `add_cell` takes them
-        int correction;  // cancels the bias that the weights' bytes carry
+        float unit, sum;          // see `add_cell`
+        int correction;           // cancels the bias that the weights' bytes carry
     };
 
     struct alignas(64) Workspace {
-        Ints tile[kDepth / 4 * WeightLimbs * kVectors];
+        Ints tile[kDepth / 4 * kGroup];
         Floats scales[kSpan / Cell][kVectors], extras[kSpan / Cell][kVectors];
         float sums[kMaxBatch][kPanel];
     };
+
+    // The longest aligned run of cells that lies in one block of the activations.
+    static Index cells_per_unit(const Product& p, const Cells& cells) {
+        if (!p.quantized_x) return 1;
+        const Axis& axis = p.quantized_x->grid[p.quantized_x->rank - 1];
+        Index run = kCells;
+        while (run > 1 && !Cells::are_inside(axis, run * Cell, cells.left_padding)) run /= 2;
+        return run;
+    }
 
     Record* records(Index first, Index m) const {
         return static_cast<Record*>(records_.data) + (first / kDepth * p_.m + m) * kCells;
@@ -182,13 +188,14 @@ class IntegerGemm {
     }
 
     void multiply(Workspace& space, Index n, Index width) const {
-        Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.padded_k / 8 * kPasses * divide_up(p_.m, kRows));
+        Lookahead ahead =
+            Lookahead::after(op_, n, kPanel, cells_.padded_k / (4 * kAheadEvery) * kPasses * divide_up(p_.m, kRows));
         __builtin_memset(space.sums, 0, std::size_t(p_.m) * sizeof space.sums[0]);
         for (Index first = 0; first < cells_.padded_k; first += kDepth) {
             const Index count = min(kDepth, cells_.padded_k - first);
             const Index cell = first % kSpan / Cell;
             if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.padded_k - first));
-            decoder_.decode(space.tile, n, width, first, count);
+            decoder_.decode(space.tile, n, first, count);
             in_runs<kRows>(p_.m, [&](Index m, auto rows) {
                 const Record* const x = records(first, m);
                 if constexpr (WeightLimbs == 1) {
@@ -225,50 +232,63 @@ class IntegerGemm {
         }
     }
 
-    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums. If either operand has two
-    // limbs, it sums the high ones first, and shifts that sum up by a byte.
+    // The integer dot products of one cell. If either operand has two limbs, it sums the high ones first, and shifts
+    // that sum up by a byte.
+    template <int Rows>
+    static BT_INLINE void dot_cell(const Ints* tile, const Record* x, Ints (&dots)[Rows][kVectors], Lookahead& ahead) {
+        BT_UNROLL
+        for (int pass = kPasses - 1; pass >= 0; --pass) {
+            const Ints* const w = tile + pass % WeightLimbs * kVectors;
+            BT_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+                if (pass != 0) break;
+                BT_UNROLL
+                for (int v = 0; v < kVectors; ++v) dots[r][v] = (dots[r][v] << 8) + x[r * kCells].correction;
+            }
+            BT_UNROLL
+            for (int i = 0; i < Cell / 4; ++i) {
+                if (i % kAheadEvery == 0) ahead();
+                BT_UNROLL
+                for (int r = 0; r < Rows; ++r) {
+                    const Ints four = splat(load<int>(x[r * kCells].limbs[pass % Limbs] + 4 * i));
+                    BT_UNROLL
+                    for (int v = 0; v < kVectors; ++v) dots[r][v] = dot_bytes(dots[r][v], w[i * kGroup + v], four);
+                }
+            }
+        }
+    }
+
+    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums.
     template <int Rows, Extra Kind>
     __attribute__((noinline)) void accumulate(Workspace& space, const Record* x, Index cell, Index cells, Index m,
                                               Lookahead& lookahead) const {
-        constexpr int kGroup = WeightLimbs * kVectors;  // the vectors of four elements
         Floats totals[Rows][kVectors] = {};
         Lookahead ahead = lookahead;
         const Ints* tile = space.tile;
+        const Record* first = x;  // of the run
+        Floats in_run[Rows][kVectors] = {};
         for (const Index end = cell + cells; cell < end; ++cell, ++x, tile += Cell / 4 * kGroup) {
             Ints dots[Rows][kVectors] = {};
-            BT_UNROLL
-            for (int pass = kPasses - 1; pass >= 0; --pass) {
-                const Ints* const w = tile + pass % WeightLimbs * kVectors;
-                BT_UNROLL
-                for (int r = 0; r < Rows; ++r) {
-                    if (pass != 0) break;
-                    BT_UNROLL
-                    for (int v = 0; v < kVectors; ++v) dots[r][v] = (dots[r][v] << 8) + x[r * kCells].correction;
-                }
-                BT_UNROLL
-                for (int i = 0; i < Cell / 4; i += 2) {
-                    ahead();
-                    BT_UNROLL
-                    for (int r = 0; r < Rows; ++r) {
-                        const Byte* const bytes = x[r * kCells].limbs[pass % Limbs] + 4 * i;
-                        const Ints a = splat(load<int>(bytes));
-                        const Ints b = splat(load<int>(bytes + 4));
-                        BT_UNROLL
-                        for (int v = 0; v < kVectors; ++v)
-                            dots[r][v] = dot_bytes(dot_bytes(dots[r][v], w[i * kGroup + v], a), w[(i + 1) * kGroup + v], b);
-                    }
-                }
-            }
+            dot_cell<Rows>(tile, x, dots, ahead);
             BT_UNROLL
             for (int r = 0; r < Rows; ++r) {
-                const Record& record = x[r * kCells];
                 BT_UNROLL
                 for (int v = 0; v < kVectors; ++v) {
                     const Floats extra = Kind == Extra::none ? Floats{} : space.extras[cell][v];
-                    totals[r][v] = add_cell(Kind, totals[r][v], to_floats(dots[r][v]), space.scales[cell][v], extra,
-                                            splat(record.sum), splat(record.unit));
+                    in_run[r][v] = add_cell(Kind, in_run[r][v], to_floats(dots[r][v]), space.scales[cell][v], extra,
+                                            splat(x[r * kCells].sum));
                 }
             }
+            if ((cell + 1) & (run_ - 1) && cell + 1 < end) continue;
+            BT_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+                BT_UNROLL
+                for (int v = 0; v < kVectors; ++v) {
+                    totals[r][v] = fma(in_run[r][v], splat(first[r * kCells].unit), totals[r][v]);
+                    in_run[r][v] = Floats{};
+                }
+            }
+            first = x + 1;
         }
         lookahead = ahead;
         BT_UNROLL
@@ -287,6 +307,7 @@ class IntegerGemm {
     const Cells& cells_;
     const TileDecoder& decoder_;
     const Extra extra_;
+    const Index run_;  // cells that share the activations' unit
     Scratch records_, workspaces_;
 };
 

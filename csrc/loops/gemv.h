@@ -24,7 +24,7 @@ constexpr Index kMaxSpan = 8192;
 // The most bytes that a dot loop reads past the codes that it uses.
 constexpr Index kCodeSlack = 64;
 
-// The four streams always advance together. One that has run out of rows, or cannot read its row, reads these zeros.
+// The four streams always advance together. One that has run out of rows reads these zeros.
 constexpr Byte kNoCodes[kMaxSpan + kCodeSlack] = {};
 
 template <int Cell>
@@ -119,6 +119,7 @@ class Gemv {
     __attribute__((noinline)) void multiply(Stream* streams, Index first_row, Index end_row, Index k,
                                             Index count) const {
         Parts parts[kStreams];
+        Byte staged[kStreams][sizeof kNoCodes];  // for rows whose padding lies outside the buffer
         const Index stride = op_.codes.stride[0];
         const Index batch = Single ? 1 : p_.m;
         bool is_regular = true;
@@ -131,20 +132,24 @@ class Gemv {
         }
         Rows rows{{}, parts, 0, k, count, batch};
         for (Index i = first_row; i < end_row; ++i, rows.first_cell += op_.grid[1].blocks) {
-            bool is_read[kStreams];
             for (int s = 0; s < kStreams; ++s) {
                 const Index start = (streams[s].first + i) * stride;
-                is_read[s] = is_regular || (i < streams[s].count && cells_.can_read(start, row_bytes_));
-                rows.codes[s] =
-                    is_read[s] ? op_.codes.data + (start + cells_.code_offset + (k >> 3) * op_.element.bits) : kNoCodes;
+                const Index at = start + cells_.code_offset + (k >> 3) * op_.element.bits;
+                if (is_regular || (i < streams[s].count && cells_.can_read(start, row_bytes_))) {
+                    rows.codes[s] = op_.codes.data + at;
+                } else if (i < streams[s].count) {
+                    copy_codes_or_zeros(op_, at, (count >> 3) * op_.element.bits + kCodeSlack, staged[s]);
+                    rows.codes[s] = staged[s];
+                } else {
+                    rows.codes[s] = kNoCodes;
+                }
             }
             // The dot loops load the scales of a step as a whole vector.
             BT_ASSERT(rows.first_cell + count / Cell + kVectorSlack <= Buffer<float>::kSize);
             Totals totals;
             dot_.add(rows, totals);
             for (int s = 0; s < kStreams; ++s) {
-                // NaN hands a row that could not be read to the fallback. See Note [Decoding fallback].
-                for (Index m = 0; m < batch; ++m) streams[s].sums[m][i] += is_read[s] ? sum_lanes(totals[s][m]) : kNan;
+                for (Index m = 0; m < batch; ++m) streams[s].sums[m][i] += sum_lanes(totals[s][m]);
             }
         }
     }

@@ -46,12 +46,13 @@ BT_INLINE Extra extra_of(const Operand& op) {
 // What to multiply the sum of a cell's activations by, for `add_cell`.
 BT_INLINE float sum_factor(Extra extra) { return extra == Extra::offset ? kOverflowProbe : -1; }
 
-// Adds the products of a cell to `total`. `scale` includes kOverflowProbe, and `unit` its inverse.
-BT_INLINE Floats add_cell(Extra kind, Floats total, Floats dot, Floats scale, Floats extra, Floats sum, Floats unit) {
-    if (kind == Extra::offset) return fma(fma(dot, scale, extra * sum), unit, total);
+// Adds the products of a cell to `total`, which must then be multiplied by the activations' unit. `scale` includes
+// kOverflowProbe, and the unit its inverse.
+BT_INLINE Floats add_cell(Extra kind, Floats total, Floats dot, Floats scale, Floats extra, Floats sum) {
+    if (kind == Extra::offset) total = fma(extra, sum, total);
     // This is exact with 8-bit activations, where every term is an integer below 2^24.
     if (kind == Extra::zero_point) dot = fma(extra, sum, dot);
-    return fma(dot * unit, scale, total);
+    return fma(dot, scale, total);
 }
 
 // Converts one activation row to integers, a chunk at a time, and keeps track of the rounding error.
@@ -89,8 +90,9 @@ class IntegerRow {
         for (Index i = begin; i < end; ++i) values[i] = codes[i - begin];
         for (Index i = end; i < count; ++i) values[i] = 0;
         const BlockParts parts(x);
-        cells_.per_cell<Cell>(x.grid[x.rank - 1], first, count, units,
-                              [&](Index block, Index blocks, Bounded<float> to) { parts.scales(row, block, blocks, to); });
+        cells_.per_cell<Cell>(
+            x.grid[x.rank - 1], first, count, units,
+            [&](Index block, Index blocks, Bounded<float> to) { parts.scales(row, block, blocks, to); });
         for (Index c = 0; c < count / Cell; ++c) {
             const float size = units[c] < 0 ? -units[c] : units[c];
             if (size != 0 && !(0x1p-74f <= size && size <= 0x1p26f)) error_ = splat(kNan);

@@ -1,7 +1,7 @@
 // Chooses the kernel for a matmul. The first that suits the call is taken, and the thresholds are in isa/traits.h:
 //
 //   skinny GEMM     gemm_skinny.h            bfloat16 activations and results, and up to a few dozen rows
-//   integer GEMM    gemm_integer.h           integer-valued weights, 16-bit or int8 activations, and several rows
+//   integer GEMM    gemm_integer.h           weights with a reader, 16-bit or int8 activations, and several rows
 //   integer GEMV    gemv.h, dot_integer.h    the same with fewer rows, or on a set without byte dot products
 //   float GEMV      gemv.h, dot_float.h      a few rows, or a few outputs
 //   float GEMM      gemm.h                   everything else, including every transposed weight
@@ -75,7 +75,7 @@ void float_matmul(const Pool& pool, const Product& p) {
 
 template <int Cell, int Limbs, class Reader>
 bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells, const Reader& reader) {
-    const IntegerDot<Reader, Cell, kWidens<Reader> ? 2 : Limbs> dot(pool, p, cells, reader);
+    const IntegerDot<Reader, Cell, kWidens<Reader, Limbs> ? 2 : Limbs> dot(pool, p, cells, reader);
     if (dot.is_accurate()) gemv(pool, p, cells, dot);
     return dot.is_accurate();
 }
@@ -105,6 +105,19 @@ bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
     });
 }
 
+// Whether the integer GEMV is faster than the float kernels, for operands that it can take.
+inline bool suits_integer_gemv(const Product& p, const Cells& cells) {
+    const Element& e = p.weight->element;
+    if (cells.padded_k <= kTuning.max_short_row) return false;
+    const bool is_few = p.m < kTuning.min_integer_gemm_batch;
+    // Two limbs are cheaper to decode than a float, but dearer to multiply.
+    if (e.multiples.limbs == 2 && !is_few) return false;
+    // Without a byte permute, a table of 64 entries takes longer than converting small floats such as FP6 does. Only
+    // cheaper multiplications can make up for that.
+    const bool is_small_float = e.kind == Element::floating || e.kind == Element::magnitude;
+    return kIsa.has_byte_permute || !is_small_float || 8 % e.bits == 0 || (p.quantized_x && !is_few);
+}
+
 template <const Traits& Isa>
 bool integer_matmul(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
@@ -113,9 +126,7 @@ bool integer_matmul(const Pool& pool, const Product& p, const Cells& cells) {
         if (p.m >= kTuning.min_integer_gemm_batch && p.n >= kTuning.min_gemm_outputs)
             return integer_gemm<Isa>(pool, p, cells);
     }
-    // With two limbs, a weight is cheaper to decode than as a float, but dearer to multiply.
-    if (e.multiples.limbs == 2 && p.m > kTuning.max_two_limb_batch) return false;
-    if (cells.padded_k <= kTuning.max_short_row) return false;
+    if (!suits_integer_gemv(p, cells)) return false;
     const Index row_bytes = p.quantized_x && e.bits < 8 ? p.k : 2 * p.k;
     const Index batch = min(max<Index>(kTuning.gemv_activation_bytes / row_bytes, 8), kMaxGemvBatch);
     in_batches(p, batch, [&](const Product& part) {

@@ -112,25 +112,32 @@ template <class Finish>
 BT_INLINE void load_floats(Number type, const Byte* from, Index stride, Index count, Bounded<float> out,
                            Finish finish) {
     BT_ASSERT_ROOM(out, round_up(count, kLanes));
-    with_type(type, [&](auto tag) __attribute__((always_inline)) {
-        const auto convert = [&](Index i, const Byte* vector) __attribute__((always_inline)) {
-            store(out + i, finish(i, load_vector<decltype(tag)::type>(vector)));
-        };
-        if (stride == tag.size && count >= kLanes) {
-            const Index last = count - kLanes;
-            BT_UNROLL_4
-            for (Index i = 0; i < last; i += kLanes) convert(i, from + i * tag.size);
-            return convert(last, from + last * tag.size);
-        }
-        for (Index i = 0; i < count; i += kLanes) {
-            Byte staged[sizeof(Floats)] = {};
-            const Index length = min<Index>(kLanes, count - i);
-            BT_ROLLED
-            for (Index j = 0; j < length; ++j)
-                __builtin_memcpy(staged + j * tag.size, from + (i + j) * stride, tag.size);
-            convert(i, staged);
-        }
-    });
+    with_type(
+        type, [&](auto tag) __attribute__((always_inline)) {
+            const auto convert = [&](Index i, const Byte* vector) __attribute__((always_inline)) {
+                store(out + i, finish(i, load_vector<decltype(tag)::type>(vector)));
+            };
+            if (stride == tag.size && count >= kLanes) {
+                const Index last = count - kLanes;
+                BT_UNROLL_4
+                for (Index i = 0; i < last; i += kLanes) convert(i, from + i * tag.size);
+                return convert(last, from + last * tag.size);
+            }
+            if constexpr (kIsa.has_masked_loads) {
+                if (stride == tag.size && count > 0) {
+                    const Ints first = load_first(from, count * tag.size);
+                    return convert(0, reinterpret_cast<const Byte*>(&first));
+                }
+            }
+            for (Index i = 0; i < count; i += kLanes) {
+                Byte staged[sizeof(Floats)] = {};
+                const Index length = min<Index>(kLanes, count - i);
+                BT_ROLLED
+                for (Index j = 0; j < length; ++j)
+                    __builtin_memcpy(staged + j * tag.size, from + (i + j) * stride, tag.size);
+                convert(i, staged);
+            }
+        });
 }
 
 inline void load_floats(Number type, const Byte* from, Index stride, Index count, Bounded<float> out) {

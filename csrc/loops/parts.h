@@ -2,8 +2,8 @@
 //
 //   scale = (scale * outer_scale) / outer_divisor        extra = zero_point, or offset * outer_offset
 //
-// The outer grid may change along a row, as in a K-quant or a join of NVFP4 tensors. The loops do not notice, as long as
-// it is nested, which means that every block lies inside one outer block. For outer blocks of four, after a cut:
+// The outer grid may change along a row, as in a K-quant or a join of NVFP4 tensors. The loops do not notice, as long
+// as it is nested, which means that every block lies inside one outer block. For outer blocks of four, after a cut:
 //
 //   blocks            | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 |
 //   outer blocks  |       0       |       1       |   2
@@ -21,9 +21,7 @@ class BlockParts {
     static constexpr Index kOwnOuter = -1;
 
     explicit BlockParts(const Operand& op)
-        : op_(op),
-          dim_(op.rank - 1),
-          extras_(op.offset.data ? op.offset : op.zero_point) {
+        : op_(op), dim_(op.rank - 1), extras_(op.offset.data ? op.offset : op.zero_point) {
         const Axis& axis = op.grid[dim_];
         const Axis& outer = op.outer_grid[dim_];
         if (outer.blocks <= 1) return;
@@ -72,7 +70,8 @@ class BlockParts {
         const auto fetch = [=](const Array& part, const Byte* start, Index blocks) __attribute__((always_inline)) {
             if (!start) return;
             const Index bytes = rows * min(part.stride[0], blocks * part.stride[1]);
-            for (Index byte = 0; byte < bytes; byte += 64) prefetch_ahead<Locality>(start, ahead * part.stride[0] + byte);
+            for (Index byte = 0; byte < bytes; byte += 64)
+                prefetch_ahead<Locality>(start, ahead * part.stride[0] + byte);
         };
         fetch(op_.scale, row.scale, op_.grid[1].blocks);
         if (extras_.type != Number::high_nibble)
@@ -90,65 +89,72 @@ class BlockParts {
         Index first, count, outer;
     };
 
-    BT_INLINE void load_times(const Array& part, const Byte* row, const Array& outer_part,
-                              const Byte* outer_row, Blocks blocks, Bounded<float> out) const {
+    BT_INLINE void load_times(const Array& part, const Byte* row, const Array& outer_part, const Byte* outer_row,
+                              Blocks blocks, Bounded<float> out) const {
         const Index stride = part.stride[dim_];
         if (outer_row) multiply(part.type, row + blocks.first * stride, stride, outer_part, outer_row, blocks, out);
         else load_floats(part.type, row + blocks.first * stride, stride, blocks.count, out);
     }
 
+    // An outer part's value for each of some blocks. Block i has values[(i + phase) >> log_run].
+    struct Factors {
+        const float* values;
+        const int* places;  // i >> log_run, for i up to mask + kLanes
+        Index phase, mask;
+        int log_run;
+
+        // For the vector of blocks from i.
+        BT_INLINE Floats operator()(Index i) const {
+            i += phase;
+            return Floats(permute(load<Ints>(values + (i >> log_run)), load<Ints>(places + (i & mask))));
+        }
+    };
+
     __attribute__((noinline)) void multiply(Number type, const Byte* from, Index stride, const Array& outer_part,
                                             const Byte* outer_row, Blocks blocks, Bounded<float> out) const {
-        const Index count = blocks.count;
-        with_factors(outer_part, outer_row, blocks, [=](auto factors) __attribute__((always_inline)) {
-            load_floats(type, from, stride, count, out, [=](Index i, Floats values) { return values * factors(i); });
-        });
+        Buffer<float> values;
+        const Factors factors = load_factors(outer_part, outer_row, blocks, values);
+        load_floats(type, from, stride, blocks.count, out, [factors](Index i, Floats v) { return v * factors(i); });
     }
 
     __attribute__((noinline)) void divide(const Byte* divisors, Blocks blocks, Bounded<float> out) const {
-        const Index count = blocks.count;
-        with_factors(op_.outer_divisor, divisors, blocks, [=](auto factors) __attribute__((always_inline)) {
-            for (Index i = 0; i < count; i += kLanes) store(out + i, load<Floats>(out + i) / factors(i));
-        });
+        Buffer<float> values;
+        const Factors factors = load_factors(op_.outer_divisor, divisors, blocks, values);
+        for (Index i = 0; i < blocks.count; i += kLanes) store(out + i, load<Floats>(out + i) / factors(i));
     }
 
-    // Calls `body(factors)`, where `factors(i)` is the vector of an outer part's values for the blocks from number i.
-    template <class Body>
-    BT_INLINE void with_factors(const Array& part, const Byte* row, Blocks blocks, Body body) const {
+    BT_INLINE Factors load_factors(const Array& part, const Byte* row, Blocks blocks, Buffer<float>& values) const {
+        static constexpr int kFirstLane[kMaxLanes] = {};
+        static constexpr int kOwnLane[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         BT_ASSERT(blocks.count <= kChunk && (is_nested || blocks.outer != kOwnOuter));
         const Index stride = part.stride[dim_];
-        Buffer<float> values;
-        if (!run_ && blocks.outer == kOwnOuter) blocks.outer = 0;
-        if (blocks.outer != kOwnOuter) {
-            const Byte* const at = row + blocks.outer * stride;
-            if (part.type != Number::float32) load_floats(part.type, at, stride, 1, values);
-            const Floats factor = splat(part.type == Number::float32 ? load<float>(at) : values[0]);
-            return body([factor](Index) { return factor; });
+        if (!run_ || blocks.outer != kOwnOuter) {
+            const Byte* const at = row + max<Index>(blocks.outer, 0) * stride;
+            if (part.type == Number::float32) store(values, splat(load<float>(at)));
+            else load_floats(part.type, at, stride, 1, values);
+            return {values, kFirstLane, 0, 0, 63};
         }
         const Index position = blocks.first + shift_;
-        const int log_run = log_run_;
-        const Index first = log_run < 0 ? position / run_ : position >> log_run;
-        const Index phase = position - first * run_;
-        const Index last = log_run < 0 ? (phase + blocks.count - 1) / run_ : (phase + blocks.count - 1) >> log_run;
-        load_floats(part.type, row + first * stride, stride, last + 1, values);
-        const float* const per_outer = values;
-        if (log_run < 0) {
-            Buffer<float> spread_values;
-            spread(per_outer, run_, phase, blocks.count, spread_values);
-            return body([from = spread_values.data](Index i) { return load<Floats>(from + i); });
+        if (log_run_ >= 0) {
+            const Index phase = position & (run_ - 1);
+            const Index count = ((phase + blocks.count - 1) >> log_run_) + 1;
+            load_floats(part.type, row + (position >> log_run_) * stride, stride, count, values);
+            return {values, places_, phase, run_ - 1, log_run_};
         }
-        body([per_outer, phase, log_run, mask = run_ - 1, places = places_](Index i) {
-            const Index at = i + phase;
-            return Floats(permute(load<Ints>(per_outer + (at >> log_run)), load<Ints>(places + (at & mask))));
-        });
+        Buffer<float> per_outer;
+        const Index phase = position % run_;
+        load_floats(part.type, row + position / run_ * stride, stride, divide_up(phase + blocks.count, run_),
+                    per_outer);
+        spread(per_outer, run_, phase, blocks.count, values);
+        return {values, kOwnLane, 0, 0, 0};
     }
 
     const Operand& op_;
     const int dim_;
     const Array& extras_;
-    Index run_ = 0;     // blocks in an outer block, or 0 if a row has only one outer block
-    Index shift_ = 0;   // blocks that the first outer block lacks
-    int log_run_ = -1;  // if the run is a short power of two
+    Index run_ = 0;                                 // blocks in an outer block, or 0 if a row has only one outer block
+    Index shift_ = 0;                               // blocks that the first outer block lacks
+    int log_run_ = -1;                              // if the run is a short power of two
     alignas(64) int places_[kLongestRun + kLanes];  // then i / run_
 };
 

@@ -1,7 +1,7 @@
 // The code readers of the integer kernels, which turn packed codes into one byte per weight.
 //
-// A reader is a layout and a conversion. The layout loads a vector whose 32-bit lanes each hold whole codes, in slots of
-// 2, 4 or 8 bits. The kernel shuffles those lanes as it needs, and then takes the codes out of their slots. The
+// A reader is a layout and a conversion. The layout loads a vector whose 32-bit lanes each hold whole codes, in slots
+// of 2, 4 or 8 bits. The kernel shuffles those lanes as it needs, and then takes the codes out of their slots. The
 // conversion gives each code its integer:
 //
 //   memory  --layout-->  slots  --kernel's shuffles-->  slots  --field_of_bytes-->  codes  --conversion-->  bytes
@@ -194,8 +194,9 @@ BT_INLINE auto with_narrow_reader(const Element& e, Body body) {
     constexpr int kBits = Layout::kMaxBits;
     if (e.multiples.count_up) return body(Reader<Layout, Counting<(1 << kBits) - 1>>(e));
     if (e.multiples.limbs == 2) return body(Reader<Layout, Table<kBits, 2>>(e));
-    if constexpr (!kIsa.has_byte_dot && kBits <= 4) {
-        if (e.multiples.most - e.multiples.least < 32) return body(Reader<Layout, Table<kBits, 1, 31>>(e));
+    if constexpr (!kIsa.has_byte_dot) {
+        constexpr int kSmall = kBits <= 4 ? 31 : 127;  // enough for FP4, and for E2M3
+        if (e.multiples.most - e.multiples.least <= kSmall) return body(Reader<Layout, Table<kBits, 1, kSmall>>(e));
     }
     return body(Reader<Layout, Table<kBits, 1>>(e));
 }

@@ -24,11 +24,11 @@ struct EveryOther {
     static constexpr int of(int i) { return (i / Run * 2 + Odd) * Run + i % Run; }
 };
 
-// Within each quad, interleaves the low (or the high) halves of a and b in runs of `Run` lanes.
-template <int Run, int High>
+// Within each quad, interleaves the low (or the high) halves of a and b. A quad holds `Count` items.
+template <int Count, int High>
 struct Zipped {
     static constexpr int of(int i) {
-        return i / 4 * 4 + 2 * High + (Run == 1 ? i % 4 / 2 : i % 2) + i / Run % 2 * kLanes;
+        return i / Count * Count + High * Count / 2 + i % Count / 2 + i % 2 * (kLanes / 4 * Count);
     }
 };
 
@@ -80,12 +80,12 @@ BT_INLINE void deinterleave_quads(Ints* v) {
         v[0] = Ints(pick<Unzipped<0>>(a, b));
         v[1] = Ints(pick<Unzipped<1>>(a, b));
     } else if constexpr (Count == 4) {
-        const Ints ab[] = {pick<Zipped<1, 0>>(v[0], v[1]), pick<Zipped<1, 1>>(v[0], v[1])};
-        const Ints cd[] = {pick<Zipped<1, 0>>(v[2], v[3]), pick<Zipped<1, 1>>(v[2], v[3])};
+        const Ints ab[] = {pick<Zipped<4, 0>>(v[0], v[1]), pick<Zipped<4, 1>>(v[0], v[1])};
+        const Ints cd[] = {pick<Zipped<4, 0>>(v[2], v[3]), pick<Zipped<4, 1>>(v[2], v[3])};
         BT_UNROLL
         for (int half = 0; half < 2; ++half) {
-            v[2 * half] = pick<Zipped<2, 0>>(ab[half], cd[half]);
-            v[2 * half + 1] = pick<Zipped<2, 1>>(ab[half], cd[half]);
+            v[2 * half] = Ints(pick<Zipped<2, 0>>(Longs(ab[half]), Longs(cd[half])));
+            v[2 * half + 1] = Ints(pick<Zipped<2, 1>>(Longs(ab[half]), Longs(cd[half])));
         }
     }
 }

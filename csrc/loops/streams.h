@@ -93,11 +93,13 @@ BT_INLINE void interleave_streams(const Rows& rows, Index bytes, const X* x, Ind
     };
     const Index steps = rows.count / Length;
     if constexpr (Batch == 1) {
+        // The activations of a step stay in registers for all streams, if they take well under half of them.
+        constexpr bool kHoldsActivations = std::is_class_v<X> && sizeof(X) / sizeof(Ints) <= kIsa.registers * 3 / 8;
         for (Index i = 0; i < steps; ++i) {
             BT_UNROLL
             for (int s = 0; s < kStreams; ++s) {
                 run_step(s, i, single + s);
-                reload_memory();
+                if (!kHoldsActivations || s == kStreams - 1) reload_memory();
             }
         }
         BT_UNROLL

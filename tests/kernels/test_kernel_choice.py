@@ -25,7 +25,7 @@ CHEAP = [*FOUR_BITS, "mxint8", "int8", "q8_0"]
 FORMATS = [*CHEAP, *FLOAT8, *FLOAT6, "bfp8", "bfp2", "uint8", "q5_0", "q5_1", "q2_k", "q3_k", "q5_k", "q6_k"]
 BUILT_IN = set(bt.formats())
 
-# A kernel leaves rows to the fallback if it would read past an end of the codes: up to three rows at each end.
+# The skinny GEMM leaves rows to the fallback if it would read past an end of the codes: up to three rows at each end.
 EDGE_ROWS = 6
 
 CPU_INFO = Path("/proc/cpuinfo")
@@ -83,7 +83,7 @@ def fast_paths_of(function, *args):
     """The names of a matmul's paths. Only the rows at the edges may be recomputed."""
     counts = paths_of(function, *args)
     recomputed = counts.pop("recomputed_rows", 0)
-    assert recomputed <= EDGE_ROWS * max(counts.values(), default=0)
+    assert recomputed <= EDGE_ROWS * counts.get("skinny_bfloat16", 0)
     return set(counts)
 
 

@@ -332,6 +332,17 @@ def test_q8_0_activations_give_the_product_of_the_dequantized_operands(backend, 
             )
 
 
+@pytest.mark.parametrize("name", ["q4_0", "int4", "q4_k", "q6_k", "q2_k"])
+def test_int8_activations_in_blocks_of_any_length(instruction_set, name):
+    """Cells that share the activations' scale are added up before it is applied."""
+    w = bt.quantize(varied(40, 1400), name)
+    for block in (16, 64, 96, 256, 1024, -1):
+        x = bt.quantize(varied(5, 1400), "q8_0", block_size=block)
+        for start in (0, 16, 36, 256):
+            exact = x[:, start:].dequantize().double() @ w[:, start:].dequantize().double().T
+            assert relative_error(F.linear(x[:, start:], w[:, start:]), exact) <= 2e-6
+
+
 @pytest.mark.parametrize("batch", [1, 9])
 def test_nan_and_inf_with_q8_0_activations(backend, batch):
     weight, x = torch.randn(40, 352), torch.randn(2, batch, 352)

@@ -197,7 +197,8 @@ bool products_agree(const Kernels& kernels, const Pool& pool, const Quantized& w
     const Number type = is_short ? Number::bfloat16 : Number::float32;
     Matrix x(p.m, p.k, is_quantized ? Number::float32 : type), out(p.m, p.n, type), bias(p.m, p.n, type);
     x.randomize(), bias.randomize();
-    const Quantized rounded(kQ8, axis(p.m, 1, 0), axis(p.k, 32, below(2) ? 0 : weight.grid[1].phase % 32), 0);
+    const Index block = below(4) ? 32 : 16 << below(6);
+    const Quantized rounded(kQ8, axis(p.m, 1, 0), axis(p.k, block, below(2) ? 0 : weight.grid[1].phase % block), 0);
     if (is_quantized && p.k) {
         portable::kernels.quantize(kPlain, x.array, rounded, kQ8.rule, 0, {});
         portable::kernels.dequantize(kPlain, rounded, nullptr, p.m, x.array);

@@ -67,12 +67,20 @@ inline __m512 gather(__m512i places, const float* table, int) {
     return as<__m512>(values);
 }
 
+inline __m512i load_masked(std::uint64_t mask, const std::uint8_t* from) {
+    std::uint8_t bytes[64];
+    for (int i = 0; i < 64; ++i) bytes[i] = mask >> i & 1 ? from[i] : 0;
+    return as<__m512i>(bytes);
+}
+
 }  // namespace shims
 
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_i32gather_ps
 #define _mm512_i32gather_ps shims::gather
+#undef _mm512_maskz_loadu_epi8
+#define _mm512_maskz_loadu_epi8 shims::load_masked
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtph_ps
 #define _mm512_cvtepu16_epi32 shims::convert<std::int32_t, std::uint16_t, __m512i>
