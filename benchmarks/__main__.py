@@ -28,7 +28,8 @@ from .harness import HEADER, Row
 PARTS = {
     part.__name__: part
     for part in (
-        *(products.matmuls, small_calls.small_calls, generation.generation, gpu.gpu),
+        *(products.matmuls, products.beside_ggml, products.outer_grids),
+        *(small_calls.small_calls, generation.generation, gpu.gpu),
         *(kernels.quantize, kernels.dequantize, encoders.encoders),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),

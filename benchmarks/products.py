@@ -1,11 +1,13 @@
-"""Matmuls and `quantize` for every format as one table of times, and a plot of time against batch size."""
+"""Matmuls and `quantize` for every format, matmuls beside ggml's, and a plot of time against batch size."""
 
 import importlib.util
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -13,7 +15,18 @@ import blocktensor as bt
 
 from .harness import COLUMNS, ROWS, copies, in_turn, race, rounded, save_plot, weight
 
-GGML_TYPES = ("mxfp4", "nvfp4", "q4_0", "q8_0")
+GGML_TYPES = (
+    *("mxfp4", "nvfp4", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"),
+)
+# The ggml type beside which a format is shown, if ggml lacks it.
+STAND_INS = {"nf4": "iq4_nl", "bnb_fp4": "iq4_nl"} | dict.fromkeys(
+    ("mxfp6_e2m3", "mxfp6_e3m2", "mxfp8_e4m3", "mxfp8_e5m2", "fp8_block", "fp8"), "q8_0"
+)
+# ggml has a kernel for repacked weights and another for plain ones, and either can be the faster.
+GGML_TWO_WAYS = ("q2_k", "q4_k")
+# No kernel's time depends on the values, and ggml's encoders are slow, so a weight repeats this many rows.
+DISTINCT_ROWS = 256
 BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 quick_race = partial(race, seconds=0.015, rounds=5, pause=0.003)
 
@@ -28,6 +41,13 @@ def load_ggml(path: Path):
     return module
 
 
+class Way(NamedTuple):
+    """One of several ways to do a contender's work."""
+
+    name: str
+    repack: bool
+
+
 class Contest:
     """The contenders for one weight."""
 
@@ -36,8 +56,7 @@ class Contest:
         self.halves = [dense.bfloat16() for _ in copies(dense.nbytes // 2)]
         self.weights = {}
         for name in bt.formats():
-            q = bt.quantize(dense, name).bfloat16()
-            self.weights[name] = [q.clone() for _ in copies(q.nbytes)]
+            self.weights[name] = _copies(bt.quantize(dense, name).bfloat16())
 
     def input(self, batch: int, dim: int = 1) -> torch.Tensor:
         return torch.randn(batch, self.dense.shape[dim]).bfloat16()
@@ -49,22 +68,23 @@ class Contest:
         return in_turn(partial(function, x, each) for each in self.halves)
 
     def ggml_linears(self, x: torch.Tensor, kinds=GGML_TYPES) -> dict:
-        """Repacked where ggml can do that, which is then its faster kernel."""
         linears = {}
         for kind in kinds if self.ggml else ():
-            make = partial(
-                self.ggml.Linear,
-                self.packed[kind],
-                kind,
-                len(self.dense),
-                x.float().numpy(),
-                torch.get_num_threads(),
-                True,
-            )
-            linears[f"ggml {kind}"] = in_turn(
-                make() for _ in (copies(self.packed[kind].nbytes) if len(x) == 1 else [0])
-            )
+            linears |= _ggml_linears(self.ggml, self.packed[kind], kind, len(self.dense), x)
         return linears
+
+
+def _ggml_packed(ggml, dense: torch.Tensor, kind: str) -> np.ndarray:
+    return np.tile(ggml.quantize(dense[:DISTINCT_ROWS].numpy(), kind), len(dense) // DISTINCT_ROWS)
+
+
+def _ggml_linears(ggml, packed: np.ndarray, kind: str, rows: int, x: torch.Tensor) -> dict:
+    """Each of ggml's ways to multiply by this weight. `_times` keeps the fastest of them."""
+    ways = {}
+    for repack in (True, False) if kind in GGML_TWO_WAYS else (True,):
+        make = partial(ggml.Linear, packed, kind, rows, x.float().numpy(), torch.get_num_threads(), repack)
+        ways[Way(f"ggml {kind}", repack)] = in_turn(make() for _ in (copies(packed.nbytes) if len(x) == 1 else [0]))
+    return ways
 
 
 def linear_in_q8_0(x: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
@@ -73,12 +93,16 @@ def linear_in_q8_0(x: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
 
 
 def _times(contenders: dict) -> dict[str, float]:
-    return dict(zip(contenders, quick_race(*contenders.values()), strict=True))
+    times = {}
+    for key, time in zip(contenders, quick_race(*contenders.values()), strict=True):
+        name = key.name if isinstance(key, Way) else key
+        times[name] = min(time, times.get(name, time))
+    return times
 
 
 def _contest(options) -> Contest:
     ggml, dense = load_ggml(options.ggml_peer), weight()
-    return Contest(dense, ggml, {kind: ggml.quantize(dense.numpy(), kind) for kind in GGML_TYPES} if ggml else {})
+    return Contest(dense, ggml, {kind: _ggml_packed(ggml, dense, kind) for kind in GGML_TYPES} if ggml else {})
 
 
 def _columns(contest: Contest) -> Iterator[tuple[str, dict[str, float]]]:
@@ -111,6 +135,60 @@ def matmuls(options) -> Iterator[str]:
         cells = [rounded(times[name]) if name in times else "" for times in columns.values()]
         yield f"| {name if name in bt.formats() else f'*{name}*'} | {' | '.join(cells)} |"
     _draw(contest)
+
+
+def _shapes() -> Iterator[torch.Tensor]:
+    """The weight, and one of its transpose's shape."""
+    dense = weight()
+    yield from (dense, dense.view(COLUMNS, ROWS))
+
+
+def _copies(q: torch.Tensor) -> list[torch.Tensor]:
+    return [q.clone() for _ in copies(q.nbytes)]
+
+
+def _workloads(depth: int) -> Iterator[tuple[Callable, torch.Tensor]]:
+    for batch in (1, 8, 256):
+        yield F.linear if batch == 1 else linear_in_q8_0, torch.randn(batch, depth).bfloat16()
+
+
+def _table(title: str, rows: dict[str, list[str]]) -> Iterator[str]:
+    work = ("batch 1, bfloat16", "batch 8, q8_0", "batch 256, q8_0")
+    yield f"\n| {title} | {' | '.join(work)} |\n{'|---' * (len(work) + 1)}|"
+    yield from (f"| {name} | {' | '.join(cells)} |" for name, cells in rows.items())
+
+
+def beside_ggml(options) -> Iterator[str]:
+    """Each cell has our milliseconds, and in brackets those of ggml's fastest kernel."""
+    ggml = load_ggml(options.ggml_peer)
+    for dense in _shapes():
+        rows = defaultdict(list)
+        for name in (*GGML_TYPES, *STAND_INS):
+            kind = STAND_INS.get(name, name)
+            distinct = bt.quantize(dense[:DISTINCT_ROWS], name).bfloat16()
+            weights = _copies(torch.cat([distinct] * (len(dense) // DISTINCT_ROWS)))
+            packed = _ggml_packed(ggml, dense, kind) if ggml else None
+            for function, x in _workloads(dense.shape[1]):
+                peers = _ggml_linears(ggml, packed, kind, len(dense), x) if ggml else {}
+                times = _times({name: in_turn(partial(function, x, q) for q in weights)} | peers)
+                theirs = rounded(times[f"ggml {kind}"]) if ggml else "not run"
+                rows[name if name == kind else f"{name} ({kind})"].append(f"{rounded(times[name])} ({theirs})")
+        yield from _table(f"Milliseconds (ggml's), {len(dense)} x {dense.shape[1]}", rows)
+
+
+def outer_grids(options) -> Iterator[str]:
+    """NVFP4 with one outer scale, and with several along the contracted dim, as concatenation leaves them."""
+    for dense in _shapes():
+        weights = {"one outer scale": _copies(bt.quantize(dense, "nvfp4").bfloat16())}
+        for width in (1024, 256):
+            joined = torch.cat([bt.quantize(piece, "nvfp4") for piece in dense.split(width, 1)], 1)
+            weights[f"one for {width} columns"] = _copies(joined.bfloat16())
+        rows = defaultdict(list)
+        for function, x in _workloads(dense.shape[1]):
+            calls = {name: in_turn(partial(function, x, q) for q in each) for name, each in weights.items()}
+            for name, time in _times(calls).items():
+                rows[name].append(rounded(time))
+        yield from _table(f"Milliseconds, nvfp4, {len(dense)} x {dense.shape[1]}", rows)
 
 
 def _draw(contest: Contest) -> None:
