@@ -102,7 +102,8 @@ def search(mesh, importance=None, **keywords):
 
 
 def quantize_into(mesh, values=None, format="nvfp4", out=None, **keywords):
-    same = {"format": format} | {key: value for key, value in (values or {}).items() if key == "shape"}
+    same = {"format": format if format in bt.formats() else "nvfp4"}  # the bad name is for the collective call alone
+    same |= {key: value for key, value in (values or {}).items() if key == "shape"}
     quantize(mesh, values, format, out=out(mesh) if callable(out) else dtensor(mesh, **same | (out or {})), **keywords)
 
 
