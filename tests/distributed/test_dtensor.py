@@ -65,7 +65,7 @@ def every_pair(mesh, name):
 
 
 @every_mesh
-@pytest.mark.covering(mesh=["2", "3"], fmt=["nvfp4", "mxfp6_e2m3", "fp8_block"])
+@pytest.mark.covering(mesh=["2", "3"], fmt=["nvfp4", "q5_k", "fp8_block"])
 def test_every_pair_of_placements(ranks, mesh, fmt):
     ranks.run(every_pair, mesh, fmt)
 
@@ -119,7 +119,7 @@ def quantize_sharded(mesh, record):
 
 @pytest.mark.parametrize("mesh", ["3", "2x2"])
 @pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
-@pytest.mark.covering(mesh=["3"], record=["nvfp4", "q4_0"])
+@pytest.mark.covering(mesh=["3"], record=["nvfp4", "q4_0", "q4_k"])
 def test_quantizing_shards_gives_the_bytes_of_the_whole(ranks, mesh, record):
     ranks.run(quantize_sharded, mesh, record)
 

@@ -16,7 +16,8 @@ from ..helpers import ALL_FORMATS, DTYPES, ROOT, assert_same_bits, assert_same_p
 from .conftest import DEVICE
 
 every_format = pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
-SOME_FORMATS = ["nvfp4", "q4_0", "bfp4", "int3"]  # for the fast tier, as the interpreter is slow
+SOME_FORMATS = ["nvfp4", "q4_0", "q2_k", "iq4_xs"]  # for the fast tier, as the interpreter is slow
+SEARCHING = [record for record in ALL_FORMATS if record.scale_rule.startswith("fit")]
 
 
 @pytest.fixture
@@ -34,11 +35,20 @@ def on_triton(monkeypatch):
     return call
 
 
-@every_format
-@pytest.mark.covering(record=SOME_FORMATS)
+@pytest.mark.parametrize("record", SEARCHING, ids=lambda record: record.name)
+def test_a_search_runs_in_plain_torch_on_the_device(record):
+    x = varied(5, 300)
+    with bt.backend("triton"):
+        q = bt.quantize(x.to(DEVICE), record)
+    assert_same_parts(q.cpu(), bt.quantize(x, record))
+
+
+@pytest.mark.parametrize("record", [each for each in ALL_FORMATS if each not in SEARCHING], ids=lambda each: each.name)
+@pytest.mark.covering(record=["nvfp4", "q4_1", "nf4"])
 def test_quantize(record, on_triton):
     x = varied(9, 150)
     x[0, :40], x[1, 3], x[1, 9], x[2] = 0, 99, -99, x[2] * 1e-38
+    x[5], x[6] = x[5].abs() + 1, -x[6].abs()
     odd = x.clone()
     odd[3, 5], odd[4, 140] = math.nan, math.inf
     cases = [(x, None), (odd, None), (x[:4].bfloat16().view(2, 2, 150), 24), (x.half().t(), 5), (x[0], None)]
@@ -60,6 +70,7 @@ def test_quantize(record, on_triton):
 def test_dequantize(record, on_triton):
     q = bt.quantize(varied(20, 160), record, block_size=(2, 32))
     scale = torch.randint(256, (*q.scale.shape, q.scale.itemsize), dtype=torch.uint8).view(q.scale.dtype)[..., 0]
+    scale = scale % 16 if record.scale_dtype == torch.uint4 else scale
     anything = rebuilt(q, codes=torch.randint_like(q.codes, 256), scale=scale)
     pieces = torch.cat([bt.quantize(varied(3, 40) * n, record) for n in (1, 9)], 1)
     for tensor in (anything, q[3:, 13:], q[:, 16:-1].bfloat16(), q.half().t(), q.view(2, 10, 160)[:, 1:], q[0], pieces):
@@ -96,7 +107,7 @@ def test_nan_and_inf_and_quantized_activations(batch, on_triton):
 @pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.gpu.compile_ahead", "nvfp4", "uint8"]
+    command = [sys.executable, "-m", "tests.gpu.compile_ahead", "nvfp4", "q2_k", "nf4"]
     result = subprocess.run(
         command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )

@@ -29,6 +29,8 @@ FUNCTIONS = [
     "test_it_lowers_the_error_and_importance_steers_it",
     "test_round_trips",
     "test_a_file_of_the_gguf_package",
+    "test_pieces_cut_through_super_blocks_join_to_the_same_bytes",
+    "test_the_error_is_no_larger_than_ggmls",
 ]
 
 

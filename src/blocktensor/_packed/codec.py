@@ -109,12 +109,18 @@ def encode_integers(integers: Tensor, element: Element) -> Tensor:
     return (integers + element.bias).clamp(0, (1 << element.bits) - 1).to(torch.uint8) ^ element.flip
 
 
+def sorted_table(element: Element, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The entries of a table in order, the first code of each, and the midpoints between them."""
+    ordered = sorted(element.table)
+    codes = torch.tensor([element.table.index(value) for value in ordered], dtype=torch.uint8, device=device)
+    entries = torch.tensor([element.table[element.table.index(v)] for v in ordered], dtype=torch.float32, device=device)
+    return entries, codes, (entries[:-1] + entries[1:]) * 0.5
+
+
 def nearest_in_table(values: Tensor, element: Element) -> tuple[Tensor, Tensor]:
     """The code and the value of the nearest entry. A tie goes to the lower value, and equal entries to the first."""
-    ordered = sorted(set(element.table))
-    codes = torch.tensor([element.table.index(value) for value in ordered], dtype=torch.uint8, device=values.device)
-    entries = torch.tensor(ordered, dtype=torch.float32, device=values.device)
-    place = torch.bucketize(values.nan_to_num(nan=0.0).contiguous(), (entries[:-1] + entries[1:]) * 0.5)
+    entries, codes, midpoints = sorted_table(element, values.device)
+    place = torch.bucketize(values.nan_to_num(nan=0.0).contiguous(), midpoints)
     return codes[place], entries[place]
 
 

@@ -54,6 +54,11 @@ class Blocks:
         return -low.clamp(max=0).abs(), high.clamp(min=0).abs()
 
     @cached_property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The least and the greatest value."""
+        return self.reduce(self.values, torch.amin, math.inf), self.reduce(self.values, torch.amax, -math.inf)
+
+    @cached_property
     def leads_negative(self) -> Tensor:
         """Whether the first value of largest magnitude in each block is negative, which decides ggml's signed scale.
 
@@ -76,8 +81,9 @@ class Blocks:
     def store_positive(self, scale: Tensor) -> Tensor:
         return self.store(scale.clamp(min=torch.finfo(self.scale_dtype).tiny))
 
-    def times(self, multiplier: Tensor) -> Tensor:
-        return (self.values * self.spread(self.poison(multiplier))).nan_to_num(nan=0.0)
+    def times(self, multiplier: Tensor, origin: Tensor | None = None) -> Tensor:
+        values = self.values if origin is None else self.values - self.spread(origin)
+        return (values * self.spread(self.poison(multiplier))).nan_to_num(nan=0.0)
 
 
 def _quiet_nan(dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -202,12 +208,9 @@ def _ggml_signed(blocks: Blocks) -> Encoded:
 
 
 def _ggml_offset(blocks: Blocks) -> Encoded:
-    # Adding zero makes it irrelevant which of two zeros a reduction keeps.
-    low = blocks.reduce(blocks.values, torch.amin, math.inf) + 0.0
-    high = blocks.reduce(blocks.values, torch.amax, -math.inf) + 0.0
+    low, high = (end + 0.0 for end in blocks.ends)  # so that it does not matter which of two zeros a reduction keeps
     scale = divide(high - low, blocks.element.max)
-    inverse = blocks.poison(scale.reciprocal().nan_to_num(posinf=0.0))
-    scaled = ((blocks.values - blocks.spread(low)) * blocks.spread(inverse)).nan_to_num(nan=0.0)
+    scaled = blocks.times(scale.reciprocal().nan_to_num(posinf=0.0), origin=low)
     parts = {"scale": blocks.store(scale), "offset": blocks.store(low)}
     return encode_integers((scaled + 0.5).trunc(), blocks.element), parts
 

@@ -10,16 +10,17 @@ from .decode import load_float, load_part
 def extremes(
     values, out, rows, columns, block, phase, blocks, TYPE: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    """For each block of each row, three integers whose order is that of the floats, with NaN on top.
+    """For each block of each row, four integers whose order is that of the floats, with NaN on top.
 
-    They are the largest positive and negative magnitudes, and whether the first value of largest magnitude is negative.
+    They are the largest positive and negative magnitudes, whether the first value of largest magnitude is negative,
+    and the least magnitude.
     """
     pointer, row_stride, stride = values
     places = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     has_block, start = places < tl.cast(rows, tl.int64) * blocks, tl.maximum(places % blocks * block - phase, 0)
     length = tl.minimum((places % blocks + 1) * block - phase, columns) - start
     high, low = tl.zeros((BLOCKS, COLUMNS), tl.int32), tl.zeros((BLOCKS, COLUMNS), tl.int32)
-    key = tl.zeros((BLOCKS, COLUMNS), tl.int64)
+    key, least = tl.zeros((BLOCKS, COLUMNS), tl.int64), tl.full((BLOCKS, COLUMNS), 0x7FFFFFFF, tl.int32)
     for step in range(tl.cdiv(tl.minimum(block, columns), COLUMNS)):
         inside = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         mask = has_block[:, None] & (inside < length[:, None])
@@ -27,12 +28,14 @@ def extremes(
         bits = load_float(pointers, mask, TYPE).to(tl.int32, bitcast=True)
         magnitude = bits & 0x7FFFFFFF
         high, low = tl.maximum(high, bits), tl.maximum(low, tl.where(bits < 0, magnitude, 0))
+        least = tl.where(mask, tl.minimum(least, magnitude), least)
         key = tl.maximum(
             key, magnitude.to(tl.int64) << 32 | (0x7FFFFFFF - inside).to(tl.int64) << 1 | (bits < 0).to(tl.int64)
         )
-    tl.store(out + 3 * places, tl.max(high, 1), mask=has_block)
-    tl.store(out + 3 * places + 1, tl.max(low, 1), mask=has_block)
-    tl.store(out + 3 * places + 2, (tl.max(key, 1) & 1).to(tl.int32), mask=has_block)
+    tl.store(out + 4 * places, tl.max(high, 1), mask=has_block)
+    tl.store(out + 4 * places + 1, tl.max(low, 1), mask=has_block)
+    tl.store(out + 4 * places + 2, (tl.max(key, 1) & 1).to(tl.int32), mask=has_block)
+    tl.store(out + 4 * places + 3, tl.min(least, 1), mask=has_block)
 
 
 @triton.jit
@@ -64,24 +67,37 @@ def _aligned_codes(x, shared, KIND: tl.constexpr):
 
 
 @triton.jit
-def _codes(x, factor, extra, KIND: tl.constexpr, RULE: tl.constexpr):
+def _table_codes(x, table, BITS: tl.constexpr):
+    """A binary search among the midpoints of the sorted entries."""
+    codes, midpoints = table
+    place = tl.zeros(x.shape, tl.int32)
+    for bit in tl.static_range(BITS):
+        further = place + (1 << (BITS - 1 - bit))
+        place = tl.where(x > tl.load(midpoints + further - 1), further, place)
+    return tl.load(codes + place).to(tl.int32)
+
+
+@triton.jit
+def _codes(x, factor, extra, table, KIND: tl.constexpr, RULE: tl.constexpr):
     if RULE == "max_exponent":
         return _aligned_codes(x, factor.to(tl.int32), KIND)
     else:
         if RULE == "absmax":
             scaled = tl.div_rn(x, factor)
-        elif RULE == "offset":
+        elif RULE == "offset" or RULE == "ggml_offset":
             scaled = (x - extra) * factor
         else:
             scaled = x * factor
         scaled = tl.where(scaled == scaled, scaled, 0.0)
         if KIND.element == "float":
             return _float_codes(scaled, KIND)
+        elif KIND.element == "table":
+            return _table_codes(scaled, table, KIND.bits)
         else:
             scaled = tl.minimum(tl.maximum(scaled * (1 / KIND.unit), -1024.0), 1024.0)
             if RULE == "ggml_absmax":  # half away from zero
                 whole = (scaled + scaled).to(tl.int32) - scaled.to(tl.int32)
-            elif RULE == "ggml_signed":
+            elif RULE == "ggml_signed" or RULE == "ggml_offset":
                 whole = (scaled + (KIND.bias + 0.5)).to(tl.int32) - KIND.bias
             else:
                 whole = (scaled + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
@@ -95,6 +111,7 @@ def encode(
     values,
     factors,
     extras,
+    table,
     data,
     count,
     KIND: tl.constexpr,
@@ -119,7 +136,7 @@ def encode(
         x = load_float(values[0] + rows[:, None] * values[1] + column[None, :] * values[2], mask, TYPE)
         factor = load_part(factors, rows, column, mask, "float32")
         extra = factor if extras is None else load_part(extras, rows, column, mask, "float32")
-        byte |= tl.where(has_code, _codes(x, factor, extra, KIND, RULE) << (shift & 15) >> 8, 0)
+        byte |= tl.where(has_code, _codes(x, factor, extra, table, KIND, RULE) << (shift & 15) >> 8, 0)
         covered |= tl.where(has_code, ((1 << BITS) - 1) << (shift & 15) >> 8, 0) & 0xFF
     pointers = pointer + rows[:, None] * stride + places[None, :]
     old = tl.load(pointers, mask=has_row & (covered != 0) & (covered != 0xFF), other=0).to(tl.int32)
