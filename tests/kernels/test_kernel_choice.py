@@ -3,6 +3,7 @@
 docs/kernels.md describes the kernels, and csrc/paths.h their counters.
 """
 
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -96,8 +97,14 @@ def inputs(activations, batch, depth=DEPTH):
     return bt.quantize(x, "q8_0") if activations.startswith("q8_0") else x
 
 
+@cache
+def quantized(name, shape, **options):
+    """Made once, because the K-quants' encoders are slow under the sanitizers."""
+    return bt.quantize(torch.randn(shape, generator=torch.Generator().manual_seed(0)), name, **options)
+
+
 def weight(name, activations="float32", shape=(OUTPUTS, DEPTH), **options):
-    return bt.quantize(torch.randn(shape, dtype=dtype_of(activations)), name, **options)
+    return quantized(name, shape, **options).to(dtype_of(activations))
 
 
 def test_every_format_is_listed():
@@ -153,7 +160,8 @@ def test_shards_that_cut_blocks_keep_their_kernel(instruction_set, name, activat
 @pytest.mark.parametrize("activations", ["float32", "bfloat16", "q8_0"])
 def test_outer_scales_along_the_contracted_dim_keep_their_kernel(instruction_set, activations):
     for widths in ((256, 256), (96, 96, 96, 224), (48, 464)):
-        w = torch.cat([weight("nvfp4", activations, (OUTPUTS, width)) for width in widths], 1)
+        w = torch.cat([bt.quantize(torch.randn(OUTPUTS, width), "nvfp4") for width in widths], 1)
+        w = w.to(dtype_of(activations))
         assert w.outer_scale.shape[1] > 1
         assert paths_of(w.dequantize) == {"dequantize": 1}
         for batch in (1, 8, 41):
@@ -164,7 +172,7 @@ def test_outer_scales_along_the_contracted_dim_keep_their_kernel(instruction_set
 @pytest.mark.parametrize("batch", [1, 8])
 @pytest.mark.parametrize("name", ["q4_1", "q2_k", "q4_k"])
 def test_an_offset_with_a_scale_of_zero_stays_on_the_fast_path(instruction_set, name, batch):
-    values = torch.randn(OUTPUTS, DEPTH)
+    values = torch.randn(16, DEPTH)
     values[:, 32:64] = -1
     w = bt.quantize(values, name)
     assert (w.dequantize()[:, 32:48].diff() == 0).all()
@@ -251,10 +259,11 @@ def test_zero_activations_stay_on_the_fast_path(instruction_set, batch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_quantize_and_dequantize(instruction_set, dtype):
     """A call that fell to the reference backend would count nothing."""
-    x = torch.randn(256, DEPTH, dtype=dtype)
     for name in FORMATS:
-        taken = paths_of(bt.quantize, x, name).keys() - {"scale_search"}
-        assert taken == {"quantize_one_block" if name == "uint8" else "quantize_tiles"}, name
+        is_searched = name.endswith("_k") or name.startswith("iq")
+        x = torch.randn(8 if is_searched else 256, DEPTH, dtype=dtype)
+        expected = {"quantize_one_block" if name == "uint8" else "quantize_tiles": 1}
+        assert paths_of(bt.quantize, x, name) == expected | ({"scale_search": 1} if is_searched else {}), name
         q = bt.quantize(x, name)
         assert paths_of(q.dequantize) == {"dequantize": 1}, name
         assert paths_of(F.embedding, torch.tensor([3, 1]), q) == {"dequantize": 1}, name
