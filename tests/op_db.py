@@ -9,6 +9,7 @@ import random
 import sys
 import warnings
 from contextlib import nullcontext
+from functools import lru_cache
 from unittest import mock
 
 import torch
@@ -112,14 +113,20 @@ def check_sample(op, sample, name):
     return True
 
 
+@lru_cache(maxsize=1)  # making an op's samples takes far longer than checking a few
+def samples_of(name):
+    torch.default_generator.manual_seed(0)
+    # torch walks the stack to find the running test case, of which there is none.
+    with mock.patch.object(common_utils, "extract_test_fn", return_value=None):
+        return list(OPS[name].sample_inputs("cpu", torch.float32))
+
+
 def check_op(name, limit=None, setting=nullcontext):
     """The number of samples that were checked, each inside `with setting()`. Raises if one fails."""
     op, rng = OPS[name], random.Random(name)
-    torch.default_generator.manual_seed(0)
-    # torch walks the stack to find the running test case, of which there is none.
-    with warnings.catch_warnings(), mock.patch.object(common_utils, "extract_test_fn", return_value=None):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        samples = list(op.sample_inputs("cpu", torch.float32))
+        samples = samples_of(name)
         chosen = rng.sample(samples, min(limit or len(samples), len(samples)))
         with setting():
             return sum(check_sample(op, sample, rng.choice([f for f in FORMATS if f != "mxint8"])) for sample in chosen)

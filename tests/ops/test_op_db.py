@@ -1,5 +1,7 @@
 """A seeded sample of each op in torch's op database. `python -m tests.op_db` runs every sample."""
 
+from collections import Counter
+
 import pytest
 
 from ..op_db import OPS, check_op, one_by_one
@@ -7,6 +9,7 @@ from ..settings import DEFAULTS
 
 # These reinterpret dense memory, which a quantized tensor does not have.
 UNSUPPORTED = ("view_as_complex",)
+SETTINGS = {"in pieces": one_by_one, **DEFAULTS}
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -19,16 +22,15 @@ def test_op(name, samples):
         pytest.skip("does not run on dense CPU tensors with these values")
 
 
-@pytest.mark.parametrize("setting", [one_by_one, *DEFAULTS.values()], ids=["in pieces", *DEFAULTS])
 @pytest.mark.parametrize("first", range(16))
 @pytest.mark.covering(first=[0])
-def test_ops_under_other_settings(setting, first):
-    failures = {}
-    checked = 0
+def test_ops_under_other_settings(first):
+    failures, checked = {}, Counter()
     for name in [name for name in OPS if name not in UNSUPPORTED][first::16]:
-        try:
-            checked += check_op(name, limit=2 if setting is one_by_one else 1, setting=setting)
-        except Exception as error:
-            failures[name] = repr(error)[:300]
+        for label, setting in SETTINGS.items():
+            try:
+                checked[label] += check_op(name, limit=2 if setting is one_by_one else 1, setting=setting)
+            except Exception as error:
+                failures[name, label] = repr(error)[:300]
     assert not failures
-    assert checked > 25
+    assert all(checked[label] > 25 for label in SETTINGS)
