@@ -75,7 +75,13 @@ BT_INLINE Ints look_up(Ints table, Ints places) { return Ints(_mm512_shuffle_epi
 
 #ifdef BT_WITH_VNNI
 BT_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
+#ifdef __AVX512VNNI__
+    // Around the intrinsic, GCC copies the sum to another register for one instruction in three.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "vm"(x));
+    return sum;
+#else
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+#endif
 }
 #else
 BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {

@@ -208,7 +208,7 @@ class IntegerDot final : public DotLoop {
                 do {
                     Floats sums = dot(w[0], *x);
                     if constexpr (Reader::kLimbs == 2) sums = fma(dot(w[1], *x), splat(256.0f), sums);
-                    *to = fma(add_cell(extra, Floats{}, sums, scales, extras, x->sums), x->units, *to);
+                    *to = fma(scale_cell(extra, sums, scales, extras, x->sums), x->units, *to);
                 } while (++x, ++to < end);
             });
     }

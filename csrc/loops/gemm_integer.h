@@ -13,7 +13,7 @@
 //
 // The sums are integers within a cell. At its end they are converted to float32 and multiplied by the weights' scales.
 // Those multiplications take the same execution ports as the byte products, so the activations' unit is applied only
-// once to a run of cells that share it.
+// once to two cells of 16 that share it.
 #pragma once
 
 #include "fallback.h"
@@ -95,7 +95,8 @@ class IntegerGemm {
           cells_(cells),
           decoder_(decoder),
           extra_(extra_of(op_)),
-          run_(cells_per_unit(p, cells)),
+          are_paired_(p.quantized_x &&
+                      Cells::are_inside(p.quantized_x->grid[p.quantized_x->rank - 1], 2 * Cell, cells.left_padding)),
           records_(divide_up(cells.padded_k, kDepth) * p.m * kCells * Index(sizeof(Record))),
           workspaces_(pool.threads * Index(sizeof(Workspace))) {}
 
@@ -120,7 +121,7 @@ class IntegerGemm {
     static constexpr int kVectors = TileDecoder::kVectors;
     static constexpr int kPasses = Limbs * WeightLimbs;    // over a cell
     static constexpr int kGroup = WeightLimbs * kVectors;  // the tile's vectors for four elements
-    static constexpr int kAheadEvery = 2;                  // groups for each prefetch
+    static constexpr bool kCanPair = Cell == 16 && kPasses == 1;
     static_assert(kPasses <= 2, "the sum of a cell must fit 32 bits");
     static constexpr Index kPanel = kVectors * kLanes;  // outputs
     static constexpr Index kDepth = 512 / WeightLimbs;
@@ -146,13 +147,14 @@ class IntegerGemm {
         float sums[kMaxBatch][kPanel];
     };
 
-    // The longest aligned run of cells that lies in one block of the activations.
-    static Index cells_per_unit(const Product& p, const Cells& cells) {
-        if (!p.quantized_x) return 1;
-        const Axis& axis = p.quantized_x->grid[p.quantized_x->rank - 1];
-        Index run = kCells;
-        while (run > 1 && !Cells::are_inside(axis, run * Cell, cells.left_padding)) run /= 2;
-        return run;
+    // Calls `body` with the kind of extra as a compile-time constant.
+    template <class Body>
+    BT_INLINE void with_extra(Body body) const {
+        if constexpr (WeightLimbs == 1) {
+            if (extra_ == Extra::zero_point) return body(std::integral_constant<Extra, Extra::zero_point>{});
+            if (extra_ == Extra::offset) return body(std::integral_constant<Extra, Extra::offset>{});
+        }
+        body(std::integral_constant<Extra, Extra::none>{});
     }
 
     Record* records(Index first, Index m) const {
@@ -188,8 +190,7 @@ class IntegerGemm {
     }
 
     void multiply(Workspace& space, Index n, Index width) const {
-        Lookahead ahead =
-            Lookahead::after(op_, n, kPanel, cells_.padded_k / (4 * kAheadEvery) * kPasses * divide_up(p_.m, kRows));
+        Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.padded_k / 4 * kPasses * divide_up(p_.m, kRows));
         __builtin_memset(space.sums, 0, std::size_t(p_.m) * sizeof space.sums[0]);
         for (Index first = 0; first < cells_.padded_k; first += kDepth) {
             const Index count = min(kDepth, cells_.padded_k - first);
@@ -197,14 +198,12 @@ class IntegerGemm {
             if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.padded_k - first));
             decoder_.decode(space.tile, n, first, count);
             in_runs<kRows>(p_.m, [&](Index m, auto rows) {
-                const Record* const x = records(first, m);
-                if constexpr (WeightLimbs == 1) {
-                    if (extra_ == Extra::zero_point)
-                        return accumulate<rows, Extra::zero_point>(space, x, cell, count / Cell, m, ahead);
-                    if (extra_ == Extra::offset)
-                        return accumulate<rows, Extra::offset>(space, x, cell, count / Cell, m, ahead);
-                }
-                accumulate<rows, Extra::none>(space, x, cell, count / Cell, m, ahead);
+                with_extra([&](auto kind) {
+                    const Record* const x = records(first, m);
+                    if (kCanPair && are_paired_)
+                        accumulate<rows, kind, kCanPair ? 2 : 1>(space, x, cell, count / Cell, m, ahead);
+                    else accumulate<rows, kind, 1>(space, x, cell, count / Cell, m, ahead);
+                });
             });
         }
         recompute_non_finite(p_, n, width, space.sums[0], kPanel);
@@ -247,7 +246,7 @@ class IntegerGemm {
             }
             BT_UNROLL
             for (int i = 0; i < Cell / 4; ++i) {
-                if (i % kAheadEvery == 0) ahead();
+                ahead();
                 BT_UNROLL
                 for (int r = 0; r < Rows; ++r) {
                     const Ints four = splat(load<int>(x[r * kCells].limbs[pass % Limbs] + 4 * i));
@@ -258,37 +257,38 @@ class IntegerGemm {
         }
     }
 
-    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums.
-    template <int Rows, Extra Kind>
+    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums. `Run` cells share a unit.
+    template <int Rows, Extra Kind, int Run>
     __attribute__((noinline)) void accumulate(Workspace& space, const Record* x, Index cell, Index cells, Index m,
                                               Lookahead& lookahead) const {
         Floats totals[Rows][kVectors] = {};
         Lookahead ahead = lookahead;
         const Ints* tile = space.tile;
-        const Record* first = x;  // of the run
-        Floats in_run[Rows][kVectors] = {};
-        for (const Index end = cell + cells; cell < end; ++cell, ++x, tile += Cell / 4 * kGroup) {
-            Ints dots[Rows][kVectors] = {};
-            dot_cell<Rows>(tile, x, dots, ahead);
+        for (const Index end = cell + cells; cell < end; cell += Run, x += Run, tile += Run * Cell / 4 * kGroup) {
+            Floats in_run[Rows][kVectors] = {};
+            BT_UNROLL
+            for (int c = 0; c < Run; ++c) {
+                Ints dots[Rows][kVectors] = {};
+                dot_cell<Rows>(tile + c * Cell / 4 * kGroup, x + c, dots, ahead);
+                BT_UNROLL
+                for (int r = 0; r < Rows; ++r) {
+                    BT_UNROLL
+                    for (int v = 0; v < kVectors; ++v) {
+                        const Floats extra = Kind == Extra::none ? Floats{} : space.extras[cell + c][v];
+                        const Floats products = to_floats(dots[r][v]);
+                        const Floats sum = splat(x[r * kCells + c].sum);
+                        const Floats scale = space.scales[cell + c][v];
+                        in_run[r][v] = c == 0 ? scale_cell(Kind, products, scale, extra, sum)
+                                              : add_cell(Kind, in_run[r][v], products, scale, extra, sum);
+                    }
+                }
+            }
             BT_UNROLL
             for (int r = 0; r < Rows; ++r) {
                 BT_UNROLL
-                for (int v = 0; v < kVectors; ++v) {
-                    const Floats extra = Kind == Extra::none ? Floats{} : space.extras[cell][v];
-                    in_run[r][v] = add_cell(Kind, in_run[r][v], to_floats(dots[r][v]), space.scales[cell][v], extra,
-                                            splat(x[r * kCells].sum));
-                }
+                for (int v = 0; v < kVectors; ++v)
+                    totals[r][v] = fma(in_run[r][v], splat(x[r * kCells].unit), totals[r][v]);
             }
-            if ((cell + 1) & (run_ - 1) && cell + 1 < end) continue;
-            BT_UNROLL
-            for (int r = 0; r < Rows; ++r) {
-                BT_UNROLL
-                for (int v = 0; v < kVectors; ++v) {
-                    totals[r][v] = fma(in_run[r][v], splat(first[r * kCells].unit), totals[r][v]);
-                    in_run[r][v] = Floats{};
-                }
-            }
-            first = x + 1;
         }
         lookahead = ahead;
         BT_UNROLL
@@ -307,7 +307,7 @@ class IntegerGemm {
     const Cells& cells_;
     const TileDecoder& decoder_;
     const Extra extra_;
-    const Index run_;  // cells that share the activations' unit
+    const bool are_paired_;  // whether each two cells lie in one block of the activations
     Scratch records_, workspaces_;
 };
 

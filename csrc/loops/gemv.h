@@ -19,7 +19,7 @@ namespace bt::BT_ISA {
 namespace {
 
 // A long row is multiplied in spans of at most this many elements, each with totals of its own.
-constexpr Index kMaxSpan = 8192;
+constexpr Index kMaxSpan = 16384;
 
 // The most bytes that a dot loop reads past the codes that it uses.
 constexpr Index kCodeSlack = 64;
@@ -38,7 +38,8 @@ class Gemv {
           span_(min<Index>(kMaxAdditions * dot.shape.per_addition, kMaxSpan)),
           width_(round_up(cells.padded_k, dot.shape.step)),
           row_bytes_(width_ * op_.element.bits / 8 + dot.shape.overread),
-          group_(has_flat_parts() ? max<Index>(kGroupCells / op_.grid[1].blocks, 1) : 1) {}
+          row_cells_(has_flat_parts() ? op_.grid[1].blocks * op_.grid[1].block / Cell : 0),
+          group_(row_cells_ ? max<Index>(kGroupCells / row_cells_, 1) : 1) {}
 
     void run(const Pool& pool) const {
         BT_ASSERT(p_.m <= kMaxGemvBatch && dot_.shape.overread <= kCodeSlack && span_ % dot_.shape.step == 0);
@@ -78,7 +79,8 @@ class Gemv {
     static constexpr Index kMaxAdditions = 128;
     static constexpr Index kMaxRows = 32;  // of a stream, in one task
     static constexpr Index kSumsStride = kMaxRows + kVectorSlack;
-    static constexpr Index kGroupCells = 256;  // the most cells of several rows whose scales are loaded together
+    static constexpr Index kGroupCells = 1024;  // the most cells of several rows whose scales are loaded together
+    static_assert(kGroupCells <= kChunk);
     static_assert(kMaxSpan / Cell + kCellSlack <= Buffer<float>::kSize);
 
     struct Stream {
@@ -86,11 +88,12 @@ class Gemv {
         Index first, count;  // rows
     };
 
-    // Whether the scales and extras of consecutive rows each form one array with a value per cell. If so, those of
-    // several short rows can be loaded together.
+    // Whether the scales and extras of consecutive rows each form one array with a value for every one, two or four
+    // cells. If so, those of several rows can be loaded together.
     bool has_flat_parts() const {
         const Axis& axis = op_.grid[1];
-        return axis.block == Cell && axis.blocks > 1 && width_ <= span_ && cells_.parts.are_flat();
+        const bool is_small = axis.block == Cell || axis.block == 2 * Cell || axis.block == 4 * Cell;
+        return is_small && axis.phase < Cell && axis.blocks > 1 && width_ <= span_ && cells_.parts.are_flat();
     }
 
     // Loads the scales and extras for `count` elements from k, of `rows` rows from n.
@@ -105,11 +108,17 @@ class Gemv {
         } else {
             // A row's padding gets the next row's scales. That is harmless, because the activations there are zero.
             const Index blocks = rows * op_.grid[1].blocks;
-            cells_.parts.scales(row, 0, blocks, parts.scales);
-            if (has_extras) cells_.parts.extras(row, 0, blocks, parts.extras);
-            store(parts.scales + blocks, Floats{});
-            store(parts.extras + blocks, Floats{});
-            cells += blocks - op_.grid[1].blocks;
+            const Index per_block = op_.grid[1].block / Cell;
+            const auto load_cells = [&](Bounded<float> out, auto load_blocks) {
+                Buffer<float> values;
+                load_blocks(per_block == 1 ? out : Bounded<float>(values));
+                if (per_block > 1) spread(values, per_block, 0, rows * row_cells_, out);
+                store(out + rows * row_cells_, Floats{});
+            };
+            load_cells(parts.scales, [&](Bounded<float> to) { cells_.parts.scales(row, 0, blocks, to); });
+            if (has_extras)
+                load_cells(parts.extras, [&](Bounded<float> to) { cells_.parts.extras(row, 0, blocks, to); });
+            cells += (rows - 1) * row_cells_;
         }
         dot_.prepare(parts.scales, cells);
     }
@@ -131,7 +140,7 @@ class Gemv {
             is_regular &= rows == end_row - first_row && cells_.can_read(n * stride, (rows - 1) * stride + row_bytes_);
         }
         Rows rows{{}, parts, 0, k, count, batch};
-        for (Index i = first_row; i < end_row; ++i, rows.first_cell += op_.grid[1].blocks) {
+        for (Index i = first_row; i < end_row; ++i, rows.first_cell += row_cells_) {
             for (int s = 0; s < kStreams; ++s) {
                 const Index start = (streams[s].first + i) * stride;
                 const Index at = start + cells_.code_offset + (k >> 3) * op_.element.bits;
@@ -160,6 +169,7 @@ class Gemv {
     const DotLoop& dot_;
     const Index span_;               // the elements that are multiplied at a time
     const Index width_, row_bytes_;  // the elements of a padded row, and the bytes that are read for it
+    const Index row_cells_;          // in the blocks of a row, if the parts are flat
     const Index group_;              // rows whose parts are loaded together
 };
 

@@ -70,7 +70,8 @@ class BlockParts {
         const auto fetch = [=](const Array& part, const Byte* start, Index blocks) __attribute__((always_inline)) {
             if (!start) return;
             const Index bytes = rows * min(part.stride[0], blocks * part.stride[1]);
-            for (Index byte = 0; byte < bytes; byte += 64)
+            // The bytes need not start at a cache line, so they may reach into one more.
+            for (Index byte = 0; byte < bytes + 63; byte += 64)
                 prefetch_ahead<Locality>(start, ahead * part.stride[0] + byte);
         };
         fetch(op_.scale, row.scale, op_.grid[1].blocks);
@@ -114,6 +115,26 @@ class BlockParts {
                                             const Byte* outer_row, Blocks blocks, Bounded<float> out) const {
         Buffer<float> values;
         const Factors factors = load_factors(outer_part, outer_row, blocks, values);
+        // Scales of one byte under whole outer blocks are the usual case, and need no addresses to be computed.
+        const auto whole_vectors = [&](auto tag) __attribute__((always_inline)) {
+            const Ints first = load<Ints>(factors.places);
+            const Ints step = splat(kLanes >> factors.log_run);
+            const float* next = factors.values;
+            for (Index i = 0; i < blocks.count; next += kLanes) {
+                const Ints outer = load<Ints>(next);
+                const Index end = min(i + (kLanes << factors.log_run), blocks.count);
+                for (Ints places = first; i < end; i += kLanes, places += step)
+                    store(out + i, load_vector<decltype(tag)::type>(from + i) * Floats(permute(outer, places)));
+            }
+        };
+        if (stride == 1 && blocks.count % kLanes == 0 && factors.phase == 0 && 0 < factors.mask &&
+            factors.mask < kLanes) {
+            if (type == Number::uint8) return whole_vectors(Tag<Number::uint8>{});
+            if (type == Number::int8) return whole_vectors(Tag<Number::int8>{});
+            if (type == Number::low_nibble) return whole_vectors(Tag<Number::low_nibble>{});
+            if (type == Number::high_nibble) return whole_vectors(Tag<Number::high_nibble>{});
+            if (type == Number::e4m3) return whole_vectors(Tag<Number::e4m3>{});
+        }
         load_floats(type, from, stride, blocks.count, out, [factors](Index i, Floats v) { return v * factors(i); });
     }
 

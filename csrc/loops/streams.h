@@ -73,7 +73,7 @@ constexpr int kAnyBatch = 0;
 // their totals stay in registers.
 template <int Batch, int Length, int MostBytes, int Cell, class X, class Add>
 BT_INLINE void interleave_streams(const Rows& rows, Index bytes, const X* x, Index x_step, Totals& totals, Add add) {
-    constexpr Index kAhead = 1024;
+    constexpr Index kAhead = 2048;
     const Byte* codes[kStreams];
     Floats single[kStreams] = {};
     BT_UNROLL

@@ -57,7 +57,7 @@ def test_accuracy_of_sums_whose_roundings_all_lean_one_way(instruction_set, name
         assert_accurate(torch.rand(batch, 1).expand(batch, 16384).contiguous(), q)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "bfp2", "q8_0", "mxfp8", "mxfp6_e3m2", "q5_0", "q6_k"])
+@pytest.mark.parametrize("name", ["q4_0", "bfp2", "q8_0", "mxfp8", "mxfp6_e3m2", "q5_0", "q6_k", "bnb_fp4"])
 def test_few_rows_and_short_rows(instruction_set, name):
     """Rows are dealt to four streams, and short ones share a load of scales."""
     for rows in (*range(1, 10), 63, 130):
@@ -95,7 +95,7 @@ def test_outer_scales_that_change_along_either_dim(backend):
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
 def test_super_blocks_in_short_long_and_cut_rows(instruction_set, name):
     """Short rows share a load of scales, and long ones take several."""
-    q = bt.quantize(varied(21, 8704), name)
+    q = bt.quantize(varied(9, 16896), name)
     cuts = (q[:, :256], q[:, :768], q[:, 96:1632], q[:, 200:2300])
     for weight in (q, *cuts, *(cut.clone() for cut in cuts)):
         with bt.backend("reference"):
