@@ -80,7 +80,7 @@ class Gemv {
     static constexpr Index kMaxRows = 32;  // of a stream, in one task
     static constexpr Index kSumsStride = kMaxRows + kVectorSlack;
     static constexpr Index kGroupCells = 1024;  // the most cells of several rows whose scales are loaded together
-    static_assert(kGroupCells <= kChunk);
+    static_assert(kGroupCells <= kChunk && kStreams == 4);
     static_assert(kMaxSpan / Cell + kCellSlack <= Buffer<float>::kSize);
 
     struct Stream {
@@ -140,25 +140,32 @@ class Gemv {
             is_regular &= rows == end_row - first_row && cells_.can_read(n * stride, (rows - 1) * stride + row_bytes_);
         }
         Rows rows{{}, parts, 0, k, count, batch};
+        const auto start_of = [&](int s, Index i) { return (streams[s].first + i) * stride; };
+        const Index skipped = cells_.code_offset + (k >> 3) * op_.element.bits;
         for (Index i = first_row; i < end_row; ++i, rows.first_cell += row_cells_) {
-            for (int s = 0; s < kStreams; ++s) {
-                const Index start = (streams[s].first + i) * stride;
-                const Index at = start + cells_.code_offset + (k >> 3) * op_.element.bits;
-                if (is_regular || (i < streams[s].count && cells_.can_read(start, row_bytes_))) {
-                    rows.codes[s] = op_.codes.data + at;
-                } else if (i < streams[s].count) {
-                    copy_codes_or_zeros(op_, at, (count >> 3) * op_.element.bits + kCodeSlack, staged[s]);
-                    rows.codes[s] = staged[s];
-                } else {
-                    rows.codes[s] = kNoCodes;
+            if (is_regular && i > first_row) {
+                for (const Byte*& codes : rows.codes) codes += stride;
+            } else {
+                BT_ROLLED
+                for (int s = 0; s < kStreams; ++s) {
+                    if (i >= streams[s].count) {
+                        rows.codes[s] = kNoCodes;
+                    } else if (cells_.can_read(start_of(s, i), row_bytes_)) {
+                        rows.codes[s] = op_.codes.data + (start_of(s, i) + skipped);
+                    } else {
+                        const Index bytes = (count >> 3) * op_.element.bits + kCodeSlack;
+                        copy_codes_or_zeros(op_, start_of(s, i) + skipped, bytes, staged[s]);
+                        rows.codes[s] = staged[s];
+                    }
                 }
             }
             // The dot loops load the scales of a step as a whole vector.
             BT_ASSERT(rows.first_cell + count / Cell + kVectorSlack <= Buffer<float>::kSize);
             Totals totals;
             dot_.add(rows, totals);
-            for (int s = 0; s < kStreams; ++s) {
-                for (Index m = 0; m < batch; ++m) streams[s].sums[m][i] += sum_lanes(totals[s][m]);
+            for (Index m = 0; m < batch; ++m) {
+                const Floats sums = sums_of_four(totals[0][m], totals[1][m], totals[2][m], totals[3][m]);
+                for (int s = 0; s < kStreams; ++s) streams[s].sums[m][i] += sums[s];
             }
         }
     }

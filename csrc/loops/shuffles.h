@@ -66,6 +66,20 @@ BT_INLINE Ints max_of_each(const Ints* v) {
     return fold_each(v, [](Ints a, Ints b) { return max(a, b); });
 }
 
+template <int Distance>
+struct Swapped {
+    static constexpr int of(int i) { return i ^ Distance; }
+};
+
+// The first four lanes are the sums of all lanes of a, b, c and d.
+BT_INLINE Floats sums_of_four(Floats a, Floats b, Floats c, Floats d) {
+    const Floats all[] = {a, b, c, d};
+    Floats sums = fold_each<4>(all, [](Floats left, Floats right) { return left + right; });
+    if constexpr (kLanes > 8) sums += pick<Swapped<8 % kLanes>>(sums, sums);
+    if constexpr (kLanes > 4) sums += pick<Swapped<4 % kLanes>>(sums, sums);
+    return sums;
+}
+
 // Deinterleaves `Count` vectors, separately for each quad. With four vectors this is a 4 x 4 transpose.
 //
 //   Count = 2:  a0 a1 a2 a3  ->  a0 a2 b0 b2      Count = 4:  a0 a1 a2 a3  ->  a0 b0 c0 d0

@@ -79,7 +79,7 @@ BT_INLINE void interleave_streams(const Rows& rows, Index bytes, const X* x, Ind
     BT_UNROLL
     for (int s = 0; s < kStreams; ++s) {
         codes[s] = rows.codes[s];
-        for (Index m = 0; m < (Batch ? Batch : rows.batch); ++m) totals[s][m] = Floats{};
+        for (Index m = 0; Batch != 1 && m < (Batch ? Batch : rows.batch); ++m) totals[s][m] = Floats{};
     }
     const Byte* const parts = reinterpret_cast<const Byte*>(rows.parts->scales.data + rows.first_cell);
     const auto run_step = [&](int s, Index i, Floats* to) __attribute__((always_inline)) {
