@@ -107,7 +107,6 @@ class Gemv {
             if (has_extras) cells_.extras<Cell>(row, k, count, parts.extras);
         } else {
             // A row's padding gets the next row's scales. That is harmless, because the activations there are zero.
-            const Index blocks = rows * op_.grid[1].blocks;
             const Index per_block = op_.grid[1].block / Cell;
             const auto load_cells = [&](Bounded<float> out, auto load_blocks) {
                 Buffer<float> values;
@@ -115,9 +114,9 @@ class Gemv {
                 if (per_block > 1) spread(values, per_block, 0, rows * row_cells_, out);
                 store(out + rows * row_cells_, Floats{});
             };
-            load_cells(parts.scales, [&](Bounded<float> to) { cells_.parts.scales(row, 0, blocks, to); });
+            load_cells(parts.scales, [&](Bounded<float> to) { cells_.parts.of_rows<true>(row, rows, to); });
             if (has_extras)
-                load_cells(parts.extras, [&](Bounded<float> to) { cells_.parts.extras(row, 0, blocks, to); });
+                load_cells(parts.extras, [&](Bounded<float> to) { cells_.parts.of_rows<false>(row, rows, to); });
             cells += (rows - 1) * row_cells_;
         }
         dot_.prepare(parts.scales, cells);

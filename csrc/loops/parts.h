@@ -48,7 +48,7 @@ class BlockParts {
                    {first, count, outer}, out);
     }
 
-    // Whether each part of a matrix continues from one row to the next, so that a load may run on into later rows.
+    // Whether each part of a matrix continues from one row to the next, or is the same for all rows.
     bool are_flat() const {
         const Index blocks = op_.grid[1].blocks;
         const Index outer_blocks = op_.outer_grid[1].blocks;
@@ -56,10 +56,24 @@ class BlockParts {
             return !part.data || part.stride[0] == count * part.stride[1];
         };
         if (op_.grid[0].block != 1 || !is_flat(op_.scale, blocks) || !is_flat(extras_, blocks)) return false;
-        if (!run_) return op_.outer_grid[0].blocks == 1;
+        if (!run_ || op_.outer_grid[0].blocks == 1) return op_.outer_grid[0].blocks == 1;
         return op_.outer_grid[0].block == 1 && shift_ == 0 && blocks == outer_blocks * run_ &&
                is_flat(op_.outer_scale, outer_blocks) && is_flat(op_.outer_offset, outer_blocks) &&
                is_flat(op_.outer_divisor, outer_blocks);
+    }
+
+    // Loads the scales, or else the extras, of `rows` whole rows from `row`, one after another. The parts must be flat.
+    template <bool Scales>
+    BT_INLINE void of_rows(Row row, Index rows, Bounded<float> out) const {
+        // Outer factors that change along a row, but that all rows share, start again with each row.
+        const Index together = run_ && op_.outer_grid[0].blocks == 1 ? 1 : rows;
+        const Index count = together * op_.grid[1].blocks;
+        for (Index i = 0; i < rows; i += together, out += count) {
+            Scales ? scales(row, 0, count, out) : extras(row, 0, count, out);
+            row.scale += op_.scale.stride[0];
+            if (row.offset) row.offset += op_.offset.stride[0];
+            if (row.zero_point) row.zero_point += op_.zero_point.stride[0];
+        }
     }
 
     // Prefetches the parts of `rows` rows of a matrix, which start `ahead` rows after `row` and need not exist. Rows
@@ -77,7 +91,7 @@ class BlockParts {
         fetch(op_.scale, row.scale, op_.grid[1].blocks);
         if (extras_.type != Number::high_nibble)
             fetch(extras_, row.offset ? row.offset : row.zero_point, op_.grid[1].blocks);
-        if (!run_) return;
+        if (!run_ || op_.outer_grid[0].block != 1) return;
         fetch(op_.outer_scale, row.outer_scale, op_.outer_grid[1].blocks);
         fetch(op_.outer_offset, row.outer_offset, op_.outer_grid[1].blocks);
         fetch(op_.outer_divisor, row.outer_divisor, op_.outer_grid[1].blocks);
@@ -127,8 +141,7 @@ class BlockParts {
                     store(out + i, load_vector<decltype(tag)::type>(from + i) * Floats(permute(outer, places)));
             }
         };
-        if (stride == 1 && blocks.count % kLanes == 0 && factors.phase == 0 && 0 < factors.mask &&
-            factors.mask < kLanes) {
+        if (stride == 1 && blocks.count % kLanes == 0 && factors.phase == 0 && factors.mask < kLanes) {
             if (type == Number::uint8) return whole_vectors(Tag<Number::uint8>{});
             if (type == Number::int8) return whole_vectors(Tag<Number::int8>{});
             if (type == Number::low_nibble) return whole_vectors(Tag<Number::low_nibble>{});
@@ -153,7 +166,7 @@ class BlockParts {
             const Byte* const at = row + max<Index>(blocks.outer, 0) * stride;
             if (part.type == Number::float32) store(values, splat(load<float>(at)));
             else load_floats(part.type, at, stride, 1, values);
-            return {values, kFirstLane, 0, 0, 63};
+            return {values, kFirstLane, 0, 0, __builtin_ctz(kChunk)};  // one run covers all blocks
         }
         const Index position = blocks.first + shift_;
         if (log_run_ >= 0) {

@@ -90,6 +90,10 @@ def test_outer_scales_that_change_along_either_dim(backend):
         q = torch.cat(pieces, dim)
         for batch in (1, 20):
             assert_accurate(torch.randn(batch, q.shape[1]), q)
+    for widths in ((256, 256, 256), (96, 96, 208), (48, 464)):
+        q = torch.cat([bt.quantize(varied(70, width) * 3**i, "nvfp4") for i, width in enumerate(widths)], 1)
+        for batch in (1, 20):
+            assert_accurate(torch.randn(batch, q.shape[1]).bfloat16(), q.bfloat16())
 
 
 @pytest.mark.parametrize("name", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])

@@ -155,7 +155,7 @@ struct RandomOperand : Quantized {
         if (scale_type == Number::low_nibble) offset = scale, offset.type = Number::high_nibble;
         else if (below(e.kind == Element::integer ? 2 : 8) == 0) offset = add(down.blocks, across.blocks, scale_type);
         const Index runs[] = {1, 3, 8, 16, 16, 128}, run = runs[below(6)];
-        outer_grid[0] = below(4) ? axis(rows, 1, 0) : axis(rows, 7, 2);
+        outer_grid[0] = below(2) ? axis(rows, 1, 0) : below(2) ? axis(rows, 7, 2) : axis(rows, rows, 0);
         if (below(8) == 0) outer_grid[1] = axis(columns, 100, below(100));
         else if (below(6)) outer_grid[1] = axis(columns, run * across.block, across.phase + (below(2) ? 0 : below(run)) * across.block);
         const Number type = below(3) ? Number::float16 : Number::float32;
