@@ -127,6 +127,12 @@ class TileQuantizer {
     Index blocks() const { return blocks_; }
     bool is_elementwise() const { return axis_.block == 1; }
 
+    // The size of a block if the tile is one row of whole blocks of 16 or 32, and otherwise 0.
+    Index small_block() const {
+        const bool is_whole = end_row_ - first_row_ == 1 && end_ - begin_ == blocks_ * axis_.block;
+        return is_whole && (axis_.block == 16 || axis_.block == 32) ? axis_.block : 0;
+    }
+
     // The number of elements in a whole block, counting no more than the tensor has along each dim.
     Index block_elements() const {
         Index count = 1;

@@ -6,7 +6,11 @@
 // truncation can hide.
 //
 // Errors are computed with one element per lane, and summed in one slot per block, as quantize.h shows. Trials are made
-// and compared with one block per lane.
+// and compared with one block per lane. Summing across lanes would take most of the time for blocks of 16 or 32, so a
+// tile of those is transposed once, and its errors are also computed with one block per lane:
+//
+//   values       | a0 a1 a2 a3 | ... | b0 b1 b2 b3 | ... | c0 ... | d0 ... |
+//   transposed   | a0 b0 c0 d0 | a1 b1 c1 d1 | a2 b2 c2 d2 | ...
 #pragma once
 
 #include "encode.h"
@@ -26,7 +30,13 @@ template <class Tile>
 class ScaleSearch {
   public:
     ScaleSearch(Tile& tile, const Search& search, const Encoder& encoder)
-        : tile_(tile), search_(search), encoder_(encoder), blocks_(round_up(tile.blocks(), kLanes)) {}
+        : tile_(tile),
+          search_(search),
+          encoder_(encoder),
+          blocks_(round_up(tile.blocks(), kLanes)),
+          width_(tile.small_block()) {
+        if (width_) transpose();
+    }
 
     // Improves the published rule's choices in `stored` and `extra` in place, and writes the scales and the
     // zero points or offsets that they decode to.
@@ -79,6 +89,21 @@ class ScaleSearch {
     static constexpr int kSmallBlock = 128;
     static constexpr float kCap = 0x1p20f;
     static constexpr float kLeastScale = 0x1p-100f;  // below it, subnormal numbers would make the errors wrong
+
+    void transpose() {
+        BT_ASSERT(blocks_ * width_ <= kChunk);
+        tile_.for_each_chunk([&](const Row& row, Index first, Index count) {
+            const float* const x = tile_.fetch(row, first, count);
+            for (Index b = 0; b < blocks_; ++b) {
+                const Index from = min(b * width_, count - width_);  // spare lanes repeat the last block
+                const Index to = b / kLanes * width_;
+                for (Index i = 0; i < width_; ++i) {
+                    values_[to + i][b % kLanes] = x[from + i];
+                    importance_[to + i][b % kLanes] = search_.importance[first + from + i];
+                }
+            }
+        });
+    }
 
     void keep_better(float* __restrict stored, float* __restrict extra) {
         for (Index b = 0; b < blocks_; ++b) {
@@ -163,30 +188,47 @@ class ScaleSearch {
     __attribute__((noinline)) void measure(Error error) {
         for (Index b = 0; b < blocks_; ++b) Worst ? void(worst_[b] = 0) : void(sums_[b] = 0);
         const auto combine = [](Ints a, Ints b) { return Worst ? max(a, b) : a + b; };
+        // Gives a function that returns the terms of some values, for the blocks that `part` picks from each array.
+        const auto terms_for = [&](auto part) __attribute__((always_inline)) {
+            const Floats scale = part(trial_.scale);
+            const Floats inverse = part(trial_.inverse);
+            const Floats extra = part(trial_.addend);
+            const Floats unit = part(unit_);
+            const Floats weight = part(weight_);
+            return [=](Floats x, Floats importance) __attribute__((always_inline)) {
+                const Floats lost = error(x, scale, inverse, extra) * unit;
+                const Floats term = min(lost * lost * importance * weight, splat(kCap));
+                return Worst ? Ints(term) : truncate(term);
+            };
+        };
+        const auto include = [&](Index b, Ints totals) __attribute__((always_inline)) {
+            if constexpr (Worst) store(worst_ + b, max(totals, load<Ints>(worst_ + b)));
+            else {
+                for (int i = 0; i < kLanes; ++i) sums_[b + i] += totals[i];
+            }
+        };
+        if (width_) {
+            for (Index b = 0, at = 0; b < blocks_; b += kLanes) {
+                const auto terms = terms_for([b](const float* part) { return load<Floats>(part + b); });
+                Ints totals{};
+                for (const Index end = at + width_; at < end; ++at)
+                    totals = combine(totals, terms(values_[at], importance_[at]));
+                include(b, totals);
+            }
+            return;
+        }
         tile_.for_each_chunk([&](const Row& row, Index first, Index count) {
             const float* const x = tile_.fetch(row, first, count);
             static_assert(kImportanceSlack >= kVectorSlack);
             const float* const importance = search_.importance + first;
             Ints slots[Tile::kSlots];
             tile_.for_each_slot(first, count, slots, [&](auto part) {
-                const Floats scale = part(trial_.scale);
-                const Floats inverse = part(trial_.inverse);
-                const Floats extra = part(trial_.addend);
-                const Floats unit = part(unit_);
-                const Floats weight = part(weight_);
-                return [=](Ints total, Index i, Ints mask) {
-                    const Floats lost = error(load<Floats>(x + i), scale, inverse, extra) * unit;
-                    const Floats term = min(lost * lost * load<Floats>(importance + i) * weight, splat(kCap));
-                    return combine(total, (Worst ? Ints(term) : truncate(term)) & mask);
+                return [=, terms = terms_for(part)](Ints total, Index i, Ints mask) {
+                    return combine(total, terms(load<Floats>(x + i), load<Floats>(importance + i)) & mask);
                 };
             });
-            for (Index b = 0; b < blocks_; b += kLanes) {
-                const Ints totals = tile_.is_elementwise() ? slots[b / kLanes] : fold_each(slots + b, combine);
-                if constexpr (Worst) store(worst_ + b, max(totals, load<Ints>(worst_ + b)));
-                else {
-                    for (int i = 0; i < kLanes; ++i) sums_[b + i] += totals[i];
-                }
-            }
+            for (Index b = 0; b < blocks_; b += kLanes)
+                include(b, tile_.is_elementwise() ? slots[b / kLanes] : fold_each(slots + b, combine));
         });
     }
 
@@ -194,6 +236,8 @@ class ScaleSearch {
     const Search& search_;
     const Encoder& encoder_;
     const Index blocks_;
+    const Index width_;  // of a block if the tile is transposed, and otherwise 0
+    Floats values_[kChunk / kLanes], importance_[kChunk / kLanes];
     Trial trial_;
     Buffer<float> unit_, weight_, worst_;
     Buffer<double> sums_, best_;
