@@ -1,6 +1,7 @@
 """Matmuls and `quantize` for every format, matmuls beside ggml's, and a plot of time against batch size."""
 
 import importlib.util
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -61,6 +62,11 @@ class Contest:
     def input(self, batch: int, dim: int = 1) -> torch.Tensor:
         return torch.randn(batch, self.dense.shape[dim]).bfloat16()
 
+    def touch_weights(self) -> None:
+        """A virtual machine's host may take away pages that lie idle, and a short race would time their return."""
+        for q in itertools.chain(self.halves, *self.weights.values()):
+            F.linear(self.input(1), q)
+
     def ours(self, function, x: torch.Tensor, names=None) -> dict:
         return {name: in_turn(partial(function, x, q) for q in self.weights[name]) for name in names or self.weights}
 
@@ -116,12 +122,18 @@ def _columns(contest: Contest) -> Iterator[tuple[str, dict[str, float]]]:
 
     for batch in (1, 8, 256):
         x = contest.input(batch)
+        ggml = contest.ggml_linears(x)
+        contest.touch_weights()
+        for call in ggml.values() if batch == 1 else ():
+            for _ in range(16):  # at least once for each of its copies
+                call()
         in_q8_0 = {(name, "q8_0"): call for name, call in contest.ours(linear_in_q8_0, x).items()}
-        times = _times(contest.ours(F.linear, x) | in_q8_0 | dense(F.linear, x) | contest.ggml_linears(x))
+        times = _times(contest.ours(F.linear, x) | in_q8_0 | dense(F.linear, x) | ggml)
         peers = {name: times.pop(name) for name in list(times) if name[:4] == "ggml"}
         yield f"batch {batch}", times
         yield f"batch {batch}, q8_0", {name: times[name, "q8_0"] for name in bt.formats()} | peers
     gradient = contest.input(256, dim=0)
+    contest.touch_weights()
     yield "backward", _times(contest.ours(torch.mm, gradient) | dense(torch.mm, gradient))
     yield "quantize", _times({name: partial(bt.quantize, contest.dense, name) for name in bt.formats()})
 
