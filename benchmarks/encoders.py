@@ -12,7 +12,7 @@ import blocktensor as bt
 from .harness import race, rounded, weight
 from .products import load_ggml
 
-ROWS = 256  # ggml takes about a second for every ten million values
+ROWS = 256  # ggml takes up to a second for every seven million values
 GGML_TYPES = ("q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
 
 
