@@ -23,7 +23,9 @@ def _broadcast(
     buffer_size: int,
     src: int = 0,
 ) -> None:
-    stock(process_group, [each for each in tensors if not isinstance(each, BlockTensor)], buffer_size, src)
+    dense = [each for each in tensors if not isinstance(each, BlockTensor)]
+    if dense or not tensors:
+        stock(process_group, dense, buffer_size, src)
     with torch.no_grad():
         for tensor in tensors:
             if isinstance(tensor, BlockTensor):

@@ -254,8 +254,10 @@ class _Rounding:
             old.parts[name].copy_(torch.where(follows, fresh.parts[name], old.parts[name]))
 
     def _is_complete(self, written: Tensor, sizes: Tensor) -> Tensor:
-        """Which blocks reach the encoder as exactly their own values, whether a mask or a list of points chose them."""
+        """Which blocks reach the encoder without filler. A mask and a list of points must agree on that."""
         grid = self.base.layout.grid
+        if not self.has_mask and not self.selection.points:
+            return torch.ones_like(written, dtype=torch.bool)
         if self.has_mask or any(grid[dim].block > 1 for dim in self.selection.points):  # points pad short blocks
             return written == math.prod(min(axis.block, axis.size) for axis in grid)
         return written == sizes

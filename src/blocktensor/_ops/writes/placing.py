@@ -47,9 +47,10 @@ def write_view(base: Packed, view: Geometry, read: Reader, has_mask: bool, rule:
             return blend.store(base, selection, cast(Packed, reader(whole_box(selection.shape))[0]))
     else:
         selection = Selection.of_box(view.hull(shape))
-        if not has_mask and is_sparse(math.prod(view.size), math.prod(selection.shape)):
+        count, region = math.prod(view.size), math.prod(selection.shape)
+        if not has_mask and count < region and is_sparse(count, region):
             return write_points(base, view, {}, (), read(whole_box(view.size))[0], rule)
-        reader = _span_reader(shape, view, selection, read, base.device)
+        reader = _span_reader(shape, view, selection, read, base.device, has_mask or count < region)
     if rule is None:
         return blend.write_quantized(base, selection, cast(blend.PackedReader, reader))
     return blend.write_dense(base, selection, cast(blend.DenseReader, reader), rule)
@@ -89,7 +90,7 @@ def _short_pieces(view: Geometry) -> list[Box]:
 
 
 def _span_reader(
-    shape: Sequence[int], view: Geometry, selection: Selection, read: Reader, device: torch.device
+    shape: Sequence[int], view: Geometry, selection: Selection, read: Reader, device: torch.device, has_gaps: bool
 ) -> Reader:
     """A reader for a box of the base, for any view. It lays the view's values out as they lie in the base."""
     parts = [(box, view.cut(box)) for box in _short_pieces(view)]
@@ -106,7 +107,8 @@ def _span_reader(
             for line, plane in zip(lines, _planes(*(read(view_box) if index else sample)), strict=True):
                 line.as_strided(part.size, part.stride, part.offset - first).copy_(plane)
         mask, *planes = (line.as_strided(wanted.size, wanted.stride, wanted.offset - first)[None] for line in lines)
-        return (planes[0] if isinstance(sample[0], Tensor) else blend.from_elements(sample[0], planes)), mask
+        values = planes[0] if isinstance(sample[0], Tensor) else blend.from_elements(sample[0], planes)
+        return values, mask if has_gaps else None
 
     return read_compact
 
