@@ -71,6 +71,7 @@ def test_snippets_run(script, tiny_folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("script", list(scripts(needs_hub=True)))
+@pytest.mark.slow
 def test_snippets_run_on_the_hub_model(script, hub_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_script(script)

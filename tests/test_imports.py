@@ -41,6 +41,7 @@ ORDERS = {
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_transformers_knows_the_quantizer_in_any_order(order):
     subprocess.run([sys.executable, "-c", f"{ORDERS[order]}\n{REGISTERED}"], check=True)
 

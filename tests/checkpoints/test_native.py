@@ -107,6 +107,7 @@ def test_tensors_beyond_the_memory_budget_wait_on_disk(tmp_path, monkeypatch):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_users_format_needs_no_registration_but_may_not_borrow_a_name(tmp_path, monkeypatch):
     q = bt.quantize(varied(4, 64), CUSTOM[0])
     bt.save({"q": q}, tmp_path)

@@ -71,6 +71,7 @@ def test_a_folder_of_other_things_is_not_replaced(source, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["out", "out.gguf"])
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_old_output(name, source, tmp_path):
     bt.save({"old": torch.ones(1)}, tmp_path / name, config=None) if name == "out" else run(
         "convert", source, tmp_path / name

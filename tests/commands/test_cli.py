@@ -64,6 +64,7 @@ def test_generation_stops_at_the_end_of_the_context(tmp_path, capsys):
     assert_fails(capsys, [folder, "--prompt", "x" * 64], "context is 64")
 
 
+@pytest.mark.slow
 def test_a_hub_model(hub_model):
     result = subprocess.run([COMMAND, "generate", hub_model, "--max-new-tokens", "12"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.dlpack import to_dlpack
 
@@ -20,6 +19,7 @@ from blocktensor._kernels import cpu
 from blocktensor._packed import Packed, bits
 
 from ..helpers import ALL_FORMATS, DTYPES, ROOT, assert_same_bits, assert_same_parts, raw, rebuilt, varied
+from ..tiers import sweep
 
 every_format = pytest.mark.parametrize("record", ALL_FORMATS, ids=lambda record: record.name)
 
@@ -75,8 +75,7 @@ def layouts(draw):
     return shape, [draw(sizes) for _ in shape], [draw(st.integers(0, 37)) for _ in shape]
 
 
-@settings(max_examples=250)
-@given(st.sampled_from(ALL_FORMATS), layouts(), st.sampled_from(DTYPES))
+@sweep(st.sampled_from(ALL_FORMATS), layouts(), st.sampled_from(DTYPES), fast=50, slow=250)
 def test_any_grid_and_phase(instruction_set, record, layout, dtype):
     shape, block_size, starts = layout
     torch.manual_seed(0)

@@ -95,6 +95,7 @@ def test_generation(folder):
     assert dict(under_each_default(work)) == dict.fromkeys(DEFAULTS, work())
 
 
+@pytest.mark.slow
 def test_eval(folder):
     def work():
         flags = ("--format", "mxfp4", "--windows", 1, "--window-size", 32, "--json")

@@ -69,6 +69,7 @@ torch.save((model.state_dict(), model(torch.tensor([[5, 17, 99, 3, 42, 200, 7]])
 
 
 @pytest.mark.parametrize("imports", ["blocktensor, transformers", "transformers.modeling_utils, blocktensor"])
+@pytest.mark.slow
 def test_a_round_trip_through_a_new_process(imports, tmp_path):
     model = tiny_model("llama")
     bt.quantize_model(model, "mxfp4")
@@ -80,6 +81,7 @@ def test_a_round_trip_through_a_new_process(imports, tmp_path):
     torch.testing.assert_close(scores, logits(model))
 
 
+@pytest.mark.slow
 def test_without_the_import_loading_fails(tmp_path):
     """Even where the codes have the weight's shape, and where only experts are quantized."""
     for index, (kind, skip) in enumerate([("llama", []), ("qwen3_moe", ["self_attn", "lm_head", "embed_tokens"])]):

@@ -14,6 +14,7 @@ SOURCES = HERE.parents[1] / "csrc"
 
 
 @pytest.mark.skipif(not (shutil.which("make") and find_spec("nanobind")), reason="needs make and nanobind")
+@pytest.mark.slow
 def test_each_header_compiles_by_itself():
     command = ["make", "-s", "-k", "-C", HERE, "headers", f"PYTHON={sys.executable}"]
     result = subprocess.run(command, capture_output=True, text=True)

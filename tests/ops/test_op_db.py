@@ -13,12 +13,12 @@ SETTINGS = {"in pieces": one_by_one, **DEFAULTS}
 
 
 @pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize("samples", [2, pytest.param(6, marks=pytest.mark.slow)])
-def test_op(name, samples):
+@pytest.mark.covering(name=list(OPS)[::4])
+def test_op(name):
     if name in UNSUPPORTED:
         with pytest.raises(TypeError, match=r"dequantize\(\) first"):
             check_op(name)
-    elif not check_op(name, limit=samples) and not check_op(name):
+    elif not check_op(name, limit=6) and not check_op(name):
         pytest.skip("does not run on dense CPU tensors with these values")
 
 
