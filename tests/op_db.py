@@ -8,13 +8,14 @@ import copy
 import random
 import sys
 import warnings
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import lru_cache
 from unittest import mock
 
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core
 from torch.utils._pytree import tree_leaves, tree_map
 
 import blocktensor as bt
@@ -116,8 +117,11 @@ def check_sample(op, sample, name):
 @lru_cache(maxsize=1)  # making an op's samples takes far longer than checking a few
 def samples_of(name):
     torch.default_generator.manual_seed(0)
-    # torch walks the stack to find the running test case, of which there is none.
-    with mock.patch.object(common_utils, "extract_test_fn", return_value=None):
+    # torch walks the stack to find the running test case, of which there is none, and again for each seed.
+    with ExitStack() as stack:
+        for module in (common_utils, core):
+            stack.enter_context(mock.patch.object(module, "extract_test_fn", return_value=None, create=True))
+        stack.enter_context(mock.patch.object(torch, "manual_seed", torch.default_generator.manual_seed))
         return list(OPS[name].sample_inputs("cpu", torch.float32))
 
 
