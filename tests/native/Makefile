@@ -60,7 +60,8 @@ endef
 $(foreach mode,neon avx512,$(eval $(call objects,$(mode))))
 
 # Sanitizers, on Linux with GCC. CMake builds the extension and check.cpp from the same object files, so every source of
-# the extension is covered and none is compiled twice.
+# the extension is covered and none is compiled twice. The two VNNI sets are left out to save time: they have no source
+# of their own, and avx512 runs the same loops.
 
 SANITIZED := $(OUT)/sanitized
 CMAKE = $(PYTHON) -m cmake
@@ -68,7 +69,7 @@ CMAKE = $(PYTHON) -m cmake
 sanitized: sanitized-python sanitized-check
 sanitized-build:
 	$(CMAKE) -S ../.. -B $(SANITIZED) -G "Unix Makefiles" --log-level=WARNING -DBT_SANITIZE=ON \
-		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER=$(CXX) -DCMAKE_RULE_MESSAGES=OFF \
+		-DBT_AVX2_VNNI=0 -DBT_AVX512_VNNI=0 -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER=$(CXX) -DCMAKE_RULE_MESSAGES=OFF \
 		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')" \
 		-Dnanobind_DIR="$$($(PYTHON) -m nanobind --cmake_dir)"
 	$(MAKE) -C $(SANITIZED)

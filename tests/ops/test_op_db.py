@@ -13,7 +13,6 @@ SETTINGS = {"in pieces": one_by_one, **DEFAULTS}
 
 
 @pytest.mark.parametrize("name", OPS)
-@pytest.mark.covering(name=list(OPS)[::2])
 def test_op(name):
     if name in UNSUPPORTED:
         with pytest.raises(TypeError, match=r"dequantize\(\) first"):
