@@ -9,7 +9,7 @@ from .axis import Axis, Box, Grid
 PIECE = 1 << 20
 
 # How many times smaller to make the pieces of a step that holds many temporary values for each element.
-COSTLY = 4
+COSTLY = 6
 # The same for a step that also holds 64-bit coordinates for each element.
 INDEXED = 16
 
