@@ -62,7 +62,8 @@ def scatter(mesh, source=0, last=None, count=None, **options):
 
 
 def all_gather(mesh, **options):
-    funcol.all_gather_single(tensor(**options), 1, mesh.get_group())
+    gather = getattr(funcol, "all_gather_single", None) or funcol.all_gather_tensor  # its name in torch 2.11
+    gather(tensor(**options), 1, mesh.get_group())
 
 
 def all_to_all(mesh, dims=(0, 1), **options):
@@ -325,7 +326,7 @@ def refusals(mesh):
         for call, *args in (
             (dist.gather, q, None if rank else pair, 0, group),
             (dist.all_gather, pair, q, group),
-            (dist.all_gather_single, double, q, group),
+            (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor, double, q, group),
             (dist.all_to_all, pair, [q, q], group),
             (dist.all_to_all_single, double.clone(), double, None, None, group),
             (dist.reduce, q, 0, dist.ReduceOp.SUM, group),

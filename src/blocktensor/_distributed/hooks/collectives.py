@@ -130,11 +130,11 @@ def _sharing_errors(collective: Callable[..., Any], tensor: Tensor, **arguments:
 def _refuse_unseen_inputs(piece: BlockTensor) -> Any:
     """torch does not dispatch on a collective's list of inputs, so gloo would read them as dense memory, and crash.
 
-    It does ask each of them for its dtype. A scatter gets here only if its output is dense. The other ranks' outputs
-    are then likely to be dense as well, so there is no exchange of headers that could tell them.
+    It does ask each of them for its dtype. If the output of a scatter is dense, those of the other ranks are likely to
+    be dense as well, so there is no exchange of headers that could tell them.
     """
     match frames.collective_checking_dtypes():
-        case "scatter":
+        case "scatter" if not isinstance(frames.scatter_output(), BlockTensor):
             raise ArgumentTypeError(
                 "scatter: the pieces are quantized but the output is dense; quantize it, or dequantize() the pieces"
             )

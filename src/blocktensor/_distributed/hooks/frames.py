@@ -86,6 +86,12 @@ def collective_checking_dtypes() -> str | None:
     return frame.f_back.f_code.co_name if frame and frame.f_back and is_check else None
 
 
+def scatter_output() -> Tensor | None:
+    """The tensor into which the running `dist.scatter` receives."""
+    variables = _enclosing("scatter")
+    return None if variables is None else variables["tensor"]
+
+
 def fsdp_parameter_shape() -> tuple[int, ...] | None:
     """The whole shape of the parameter whose all-gather hook FSDP2 is calling, which the hook is not told."""
     variables = _enclosing("all_gather_inputs")
