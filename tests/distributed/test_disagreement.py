@@ -260,6 +260,7 @@ def mistakes_of_one_role(mesh):
         all_raise(mesh, call, odd, difference)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 checks these arguments before blocktensor sees them")
 def test_mistakes_of_the_source_or_of_a_receiver(ranks):
     ranks.run(mistakes_of_one_role, "3")
 
@@ -320,6 +321,7 @@ def test_ranks_may_differ_in_their_grids(ranks):
 
 def refusals(mesh):
     group, rank = mesh.get_group(), dist.get_rank()
+    receive = getattr(torch.ops._c10d_functional, "irecv", None)  # torch 2.11 lacks it
     for difference in ({}, *TENSORS):
         q = tensor(**(difference if rank else {}))
         pair, double = [q.clone(), q.clone()], torch.cat([q, q])
@@ -335,7 +337,7 @@ def refusals(mesh):
             (dist.reduce_scatter, q.dequantize(), pair, dist.ReduceOp.SUM, group),
             (dist.recv if rank else dist.send, q, 1 - rank, group),
             (dist.irecv if rank else dist.isend, q, 1 - rank, group),
-            (torch.ops._c10d_functional.irecv, q, 1 - rank, 0, group.group_name),
+            *([(receive, q, 1 - rank, 0, group.group_name)] if receive else []),
             (torch.ops._c10d_functional.broadcast_, q, 0, group.group_name),
             (torch.ops._c10d_functional.all_reduce_, q, "sum", group.group_name),
         ):
