@@ -53,7 +53,7 @@ def call(op, inputs, **more):
 def compare(op, result, expected):
     result, expected = tree_leaves(tree_map(dense, result)), tree_leaves(expected)
     try:
-        if op.has_nondeterministic_output or "empty" in op.name:
+        if getattr(op, "has_nondeterministic_output", False) or "empty" in op.name:
             assert [(t.shape, t.dtype) for t in result] == [(t.shape, t.dtype) for t in expected]
         else:
             tolerance = MAGNIFIED.get(op.name, TOLERANCE)
