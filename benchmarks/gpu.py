@@ -20,6 +20,11 @@ from .harness import HEADER, Row, weight
 FORMATS = ("mxfp4", "nvfp4", "int4", "mxfp8", "fp8_block", "int8", "q4_k", "q6_k", "nf4")
 
 
+def _torchao_linear(x: torch.Tensor, weight) -> torch.Tensor:
+    """torchao has no weight-only matmul for MX tensors, and dequantizes NVFP4 for its own."""
+    return F.linear(x, weight.dequantize(x.dtype))
+
+
 def rows(dense: torch.Tensor, milliseconds: Callable[[Callable[[], object]], float], device: str) -> Iterator[Row]:
     for name in FORMATS:
         q = bt.quantize(dense, name)
@@ -28,7 +33,7 @@ def rows(dense: torch.Tensor, milliseconds: Callable[[Callable[[], object]], flo
             ours, work = milliseconds(partial(F.linear, x, q)), f"{device}: linear, batch {batch}"
             yield Row(work, name, ours, "torch bfloat16", milliseconds(partial(F.linear, x, dense)))
             if name in ("mxfp4", "nvfp4", "mxfp8") and importlib.util.find_spec("torchao"):
-                yield Row(work, name, ours, "torchao", milliseconds(partial(F.linear, x, bt.to_torchao(q))))
+                yield Row(work, name, ours, "torchao", milliseconds(partial(_torchao_linear, x, bt.to_torchao(q))))
         for work, call, peer, peer_call in (
             ("quantize", partial(bt.quantize, dense, name), "amax", dense.amax),
             ("dequantize", q.dequantize, "a copy", dense.clone),

@@ -117,7 +117,8 @@ def _operand(packed: Packed) -> tuple[Any, ...]:
     element, names = layout.format._element, ("scale", layout.format._extra_part, *OUTER_PARTS)
     present = [name if name in packed.parts else "scale" for name in names]
     table = _table(element, packed.device) if element.table else packed.codes
-    return _data(packed), *(_part(packed.parts[name], layout.grid_of(name)) for name in present), table
+    # Triton 3.6 loses the constants in nested tuples if a tensor stands beside them, so the table gets a tuple too.
+    return _data(packed), *(_part(packed.parts[name], layout.grid_of(name)) for name in present), (table,)
 
 
 def _matrices(packed: Packed, dense: Tensor) -> Iterator[tuple[Packed, Tensor]]:

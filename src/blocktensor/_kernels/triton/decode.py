@@ -106,7 +106,7 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
     if KIND.element == "int":
         values = ((codes ^ KIND.flip) - KIND.bias).to(tl.float32) * KIND.unit
     elif KIND.element == "table":
-        values = tl.load(table + codes)
+        values = tl.load(table[0] + codes)
     else:
         values = small_float(codes, KIND.bits, KIND.exponent_bits, KIND.bias, KIND.has_nan)
     if KIND.element == "magnitude":  # as in IEEE, what lies above infinity under the top exponent is NaN
