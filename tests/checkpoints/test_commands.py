@@ -71,6 +71,7 @@ def test_quantize_options(folder, tmp_path):
     assert "unknown format 'fp3'" in failure("quantize", folder(), tmp_path / "c", "--format", "fp3")
 
 
+@pytest.mark.slow
 def test_quantize_a_bare_file_without_transformers(tmp_path):
     save_file(
         {"w": torch.randn(8, 64), "b": torch.randn(8), "ids": torch.ones(2, 2).long()}, tmp_path / "in.safetensors"

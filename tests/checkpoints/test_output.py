@@ -90,6 +90,7 @@ def test_a_full_disk_leaves_the_old_output(name, source, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_kill_leaves_no_output_and_the_next_run_tidies_up(number, source, tmp_path):
     kill_at_the_end = f"import os; os.fsync = lambda descriptor: os.kill(os.getpid(), {int(number)})"
     assert convert_with(kill_at_the_end, source, tmp_path / "out").returncode in (-number, 128 + number)

@@ -49,6 +49,7 @@ def test_each_way_to_run_experts(kind, implementation):
     assert greedy(model, 4) == greedy(twin, 4)
 
 
+@pytest.mark.slow
 def test_a_real_model(hub_model):
     model, twin = quantized_with_twin(AutoModelForCausalLM.from_pretrained(hub_model, dtype=torch.float32), "mxfp4")
     assert greedy(model) == greedy(twin)

@@ -68,6 +68,7 @@ COPIES = {
 
 @pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("call", COPIES)
+@pytest.mark.covering
 def test_values_of_the_same_format_arrive_bit_for_bit(call, fmt):
     q, source = bt.quantize(varied(4, 64) * 20, fmt), bt.quantize(varied(2, 64), fmt)
     expected = q.dequantize()
