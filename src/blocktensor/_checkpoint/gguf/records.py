@@ -169,6 +169,5 @@ _FIELDS: dict[str, dict[str, _Field] | None] = {
         "codes": _Field(4, _planes(8, 16, 4, 256)),
     },
 }
-RECORD_TYPES = {
-    _Q[name.upper()]: RecordType(_Q[name.upper()], formats()[name], fields) for name, fields in _FIELDS.items()
-}
+_TYPES = {kind.name.lower(): kind for kind in GGMLQuantizationType}
+RECORD_TYPES = {_TYPES[name]: RecordType(_TYPES[name], formats()[name], fields) for name, fields in _FIELDS.items()}
