@@ -15,7 +15,7 @@ from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
 from ._models import lora
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
-from ._ops.compute import linear, lookups, products, reductions
+from ._ops.compute import attention, linear, lookups, products, reductions
 from ._ops.inplace import assignments, scatters
 from ._ops.structural import copies, joins, pads, takes, views
 from ._ops.table import INSTALLED
@@ -26,7 +26,7 @@ from ._tensor.act_order import ActOrderTensor, load_tensor
 # Where several have a shortcut for one torch function, they are tried in this order.
 _WITH_TABLES = (
     *(outputs, quantization, apply, linear, act_order, functions),
-    *(views, copies, joins, pads, takes, products, reductions, lookups, assignments, scatters),
+    *(views, copies, joins, pads, takes, products, attention, reductions, lookups, assignments, scatters),
     *(collectives, dtensor_calls, gathered, act_order_in_fsdp, padding, wrappers),
 )
 

@@ -1,4 +1,4 @@
-"""Quantize, dequantize, multiply and gather packed data. Each kernel fills an output that it is given."""
+"""Quantize, dequantize, multiply, attend to and gather packed data. Each kernel fills an output that it is given."""
 
 from collections.abc import Sequence
 
@@ -13,12 +13,14 @@ from .._packed.blocks import block_window, reduce_blocks, window
 from .._packed.codec import outer_is_nested
 from . import reference
 from .plans import view_of
-from .reference import BitRun
+from .reference import BitRun, Scoring
 from .reference.rules import outer_divisor, outer_factors, outer_reach
 from .select import backend, backend_for, backend_info, cpu_backend
 
 __all__ = [
     "BitRun",
+    "Scoring",
+    "attention",
     "backend",
     "backend_info",
     "block_amax",
@@ -135,6 +137,19 @@ def matmul(
     """`out[M, N] = alpha * x[M, K] @ weight[N, K].T + beta * bias`. As in torch, a bias under `beta=0` is not read."""
     if _has_values(out):
         backend_for(out).matmul(x, weight, out, bias if beta else None, alpha, beta)
+
+
+def attention(
+    query: Tensor,
+    keys: Tensor | Packed,
+    values: Tensor | Packed,
+    out: Tensor,
+    scoring: Scoring,
+    log_sum: Tensor | None = None,
+) -> None:
+    """Fused attention over at least one key. `Backend.attention` has the contract."""
+    if _has_values(out):
+        backend_for(out).attention(query, keys, values, out, scoring, log_sum)
 
 
 def quantize_small(values: Tensor, layout: Layout, rule: str) -> Packed | None:

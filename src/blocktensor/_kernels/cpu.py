@@ -283,6 +283,8 @@ class Backend:
             )
             flat[:, start : start + count] = torch.addmm(addend, x, panel.t(), alpha=alpha, beta=beta)
 
+    attention = staticmethod(reference.attention)
+
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         if packed.layout.dim == 0:
             return reference.gather(packed, index, out)

@@ -36,6 +36,33 @@ class Backend(Protocol):
         M may stand for any number of dims if `out`, and a dense `x`, are contiguous.
         """
 
+    def attention(
+        self,
+        query: Tensor,
+        keys: Tensor | Packed,
+        values: Tensor | Packed,
+        out: Tensor,
+        scoring: reference.Scoring,
+        log_sum: Tensor | None,
+    ) -> None:
+        """`out[B, H, L, E] = softmax(scores) @ values[B, G, S, E]`, for `query[B, H, L, D]` and `keys[B, G, S, D]`.
+
+        No size is 0. G divides H, and query head `h` reads KV head `h // (H // G)`. `Scoring` defines the scores.
+
+        The query and `out` are dense. Each dense tensor has any strides and a float dtype of its own. Keys and values
+        are each dense or packed, in any format, on any grid, and packed along any dim. The case to make fast is that
+        of a KV cache: packed along the last dim, blocks inside one token, and a slice along S of a larger buffer.
+
+        Values decode to float32, where scores, softmax and sums are computed too (float64 for such an `out`), or else
+        as accurately as a matmul in the query's dtype. A query that sees no key gets zeros. A key that is hidden,
+        other than by a float mask, has no effect even if it is not finite. A hidden value has none if it is finite.
+
+        `log_sum`, if given, is a contiguous float32 [B, H, L]. It receives `logsumexp` of each query's scores, its sink
+        included, which is -inf if there are none. With it, a caller can merge attention over several spans of keys.
+
+        No backend makes a dense copy of all keys or values, stores all scores, or reads a value back from a GPU.
+        """
+
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         """`out[i] = packed[index[i]]` for a matrix."""
 

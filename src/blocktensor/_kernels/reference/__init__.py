@@ -10,6 +10,8 @@ from ..._grid import pieces
 from ..._packed import Packed, bits
 from ..._packed.codec import decode
 from ..._packed.places import codes_along
+from .attend import Scoring as Scoring
+from .attend import attention as attention
 from .rules import Blocks, encode_blocks
 from .search import encode_searched
 from .trials import moves

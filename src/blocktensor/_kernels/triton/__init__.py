@@ -16,12 +16,13 @@ from ..._packed import OUTER_PARTS, Layout, Packed
 from ..._packed.blocks import reduce_blocks
 from ..._packed.codec import sorted_table
 from .. import reference
-from ..reference import amax, copy_codes, move_bits, move_records, take, write_tiles
+from ..reference import amax, attention, copy_codes, move_bits, move_records, take, write_tiles
 from ..reference.rules import RULES, Blocks
 from . import decode, encode, products
 
 __all__ = [
     "amax",
+    "attention",
     "copy_codes",
     "dequantize",
     "gather",
