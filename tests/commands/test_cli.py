@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -12,6 +13,8 @@ import blocktensor as bt
 from blocktensor._models.generate import engine
 from blocktensor_cli import main, terminal
 
+from ..fit import zoo
+from ..helpers import run
 from ..tiny_models import save_tiny_model
 
 COMMAND = str(Path(sys.executable).with_name("blocktensor"))
@@ -105,3 +108,17 @@ def test_text_cannot_drive_the_terminal(capsys):
     terminal.emit("a\x1b[2J\tb\n")
     terminal.report("c\n\x07d")
     assert capsys.readouterr() == ("a\\x1b[2J\tb\n", "c \\x07d\n")
+
+
+@pytest.mark.parametrize("name", ["bert", "whisper"])
+def test_a_model_that_continues_no_text_is_refused(name, tmp_path, capsys):
+    assert_fails(capsys, [str(zoo.save(name, tmp_path))], "does not generate text from text")
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_stop_strings_in_the_generation_config(as_list, tmp_path):
+    arguments = ("generate", save_tiny_model(tmp_path), "--max-new-tokens", 40, "--prompt", "hello")
+    whole = run(*arguments).partition("\n\nsize:")[0]
+    stop = re.search("[A-Z]", whole[:-1])[0]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"stop_strings": [stop] if as_list else stop}))
+    assert run(*arguments).partition("\n\nsize:")[0] == whole[: whole.index(stop) + 1]

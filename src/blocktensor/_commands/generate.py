@@ -66,6 +66,7 @@ def generate(
 
     if not progress:
         hide_loading_bars()
+    engine.check_generates_text(source, loading.skeleton(checkpoint))
     tokenizer = loading.tokenizer_from(checkpoint)
     ids = engine.encode_prompt(tokenizer, prompt)
     is_kept = checkpoint.is_quantized and format is None
@@ -76,8 +77,6 @@ def generate(
         model, is_sharded = loading.rank_from(checkpoint, mesh, model_dtype), True
     else:
         model, is_sharded = loading.model_from(checkpoint, model_dtype), False
-    if not model.can_generate():
-        raise ValueError(f"{source}: {type(model).__name__} does not generate text; use a causal language model")
 
     if is_kept:
         size = _loaded_size(checkpoint, model, is_sharded)

@@ -29,6 +29,15 @@ def best_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
     return torch.bfloat16 if checkpoint.convention == "gguf" and is_faster else None
 
 
+def check_generates_text(source: str, model: Any) -> None:
+    """Models of speech and of images have a `generate` too, which takes or gives something other than token ids."""
+    takes_text = model.main_input_name == "input_ids"
+    if not (model.can_generate() and takes_text and model.get_output_embeddings() is not None):
+        raise ValueError(
+            f"{source}: {type(model).__name__} does not generate text from text; use a causal language model"
+        )
+
+
 def prepare(model: Any, activations: Format | None, is_sharded: bool = False) -> None:
     """Optimize a quantized model for generation, in place. Afterwards it is fit for nothing else."""
     if activations is not None:
