@@ -5,6 +5,7 @@ No other module changes anything outside itself when it is imported.
 
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 
 import torch
 import wrapt
@@ -14,6 +15,7 @@ from ._distributed import wrappers
 from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
 from ._models import lora
+from ._models.hooks import safetensors_torch
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
 from ._ops.compute import attention, linear, lookups, products, reductions
 from ._ops.inplace import assignments, scatters
@@ -53,6 +55,8 @@ def install() -> None:
 
     # Importing transformers or peft takes seconds, so these wait until someone does.
     wrapt.register_post_import_hook(_register_with_transformers, "transformers.quantizers.auto")
+    wrapt.register_post_import_hook(_wrap_pretrained_model, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(safetensors_torch.install, "safetensors.torch")
     wrapt.register_post_import_hook(lora.merge_into_dense, "peft.tuners.lora.layer")
 
 
@@ -61,3 +65,10 @@ def _register_with_transformers(module: object) -> None:
         from ._models.hf.quantizer import register
 
         register()
+
+
+def _wrap_pretrained_model(module: ModuleType) -> None:
+    with suppress(ImportError):
+        from ._models.hf import methods
+
+        methods.install(module)

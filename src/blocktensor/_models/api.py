@@ -64,7 +64,7 @@ def quantize_model(
     input_format = None if activations is None else get_format(op, activations)
     if isinstance(calibration, (str, os.PathLike)):
         calibration = _windows_of_text(op, model, calibration)
-    summary = quantize_in_place(model, choices, calibration, progress)
+    summary = quantize_in_place(model, choices, calibration, progress, _new_parameters(model))
     if input_format is not None:
         round_inputs(model, input_format)
     if is_pretrained_model(model):
@@ -72,6 +72,15 @@ def quantize_model(
 
         attach(model)
     return summary
+
+
+def _new_parameters(model: nn.Module) -> set[int]:
+    """The ids of the parameters that `from_pretrained` initialized, in `model` or in the models that it wraps."""
+    if not is_pretrained_model(model):
+        return set().union(*map(_new_parameters, model.children()))
+    from .hf.loading import new_parameters
+
+    return new_parameters(model)
 
 
 def _windows_of_text(op: str, model: Any, path: str | os.PathLike[str]) -> list[Tensor]:

@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from .adapters import adapter_parameters
+
 
 @dataclass
 class Weight:
@@ -14,6 +16,8 @@ class Weight:
     is_transposed: bool  # stored [..., in, out]
     names: list[str] = field(default_factory=list)
     slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+    is_adapter: bool = False  # it stays dense, whatever the patterns say
+    is_new: bool = False  # it has yet to be trained, so it stays dense unless an override names it
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -32,6 +36,10 @@ class Weight:
 def is_pretrained_model(model: nn.Module) -> bool:
     """Whether this is a transformers model. It goes by class name, to avoid importing transformers."""
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
 
 
 def parameter_bytes(model: nn.Module) -> int:
@@ -58,12 +66,13 @@ def find_weights(model: nn.Module) -> list[Weight]:
             by_name[name] = by_name[twin]
     places = [(*place[:3], by_name[place[0]]) for place in places]
     weights: dict[int, Weight] = {}
+    adapters = adapter_parameters(model)
     for full_name, module, name, parameter in places:
         if (
             id(parameter) not in weights
             and (transposed := _orientation(full_name, module, name, parameter)) is not None
         ):
-            weights[id(parameter)] = Weight(transposed)
+            weights[id(parameter)] = Weight(transposed, is_adapter=id(parameter) in adapters)
     for full_name, module, name, parameter in places:
         if weight := weights.get(id(parameter)):
             weight.names.append(full_name)

@@ -16,7 +16,7 @@ from ..._packed.layout import GridRecord, format_from_record
 from ..._tensor import BlockTensor
 from ..._tensor.act_order import ORDER_DTYPE, Sorted, check_order, sorted_form, unsorted_layout
 from ..._tensor.core import check_dtype
-from ..entries import Checkpoint, Entry
+from ..entries import Checkpoint, Entry, entries_of
 from ..errors import CheckpointError, bad_file, blaming, brief
 from ..files.fields import MAX_TENSORS, check_sizes, field, items, parse_json
 from ..safetensors.settings import Settings
@@ -217,3 +217,17 @@ class Native(Target):
 
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
         return {"quant_method": NAME} if any(entry.layout for entry in entries.values()) else None
+
+
+def flatten_all(op: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The plain tensors and the metadata for a file that safetensors writes. It refuses tensors that share memory."""
+    target, flat, seen = Native(Checkpoint(Path(), NAME, {}), Notes()), {}, set()
+    for name, entry in entries_of(op, tensors).items():
+        for key, part in target.flatten(name, entry.read()).items():
+            if key != name and key in tensors:
+                raise ValueError(f"{op}: the name {brief(key)} is needed for a part of {brief(name)}; rename one")
+            storage = part.untyped_storage()
+            is_shared = storage.data_ptr() in seen or storage.nbytes() > part.nbytes
+            flat[key] = part.clone(memory_format=torch.contiguous_format) if is_shared else part.contiguous()
+            seen.add(storage.data_ptr())
+    return flat, target.metadata(list(flat), {})

@@ -6,7 +6,7 @@ tests/models/test_transformers.py and test_decoder.py pin what they do.
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import (
     ConversionOps,
     WeightConverter,
@@ -38,6 +38,16 @@ def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return revert_weight_conversion(model, state)
     finally:
         model._weight_conversions = []
+
+
+def saves_only_adapters(model: Any) -> bool:
+    """Whether `add_adapter` or `load_adapter` has been called, after which `save_pretrained` writes only adapters."""
+    return getattr(model, "_hf_peft_config_loaded", False)
+
+
+def was_loaded(parameter: nn.Parameter) -> bool:
+    """Whether `from_pretrained` read this parameter from a checkpoint, as opposed to initializing it."""
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def attention_implementation(config: Any) -> str | None:

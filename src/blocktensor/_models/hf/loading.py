@@ -16,6 +16,7 @@ from ..._checkpoint.errors import CheckpointError, bad_file, brief
 from ..._checkpoint.files.locate import CONFIG
 from ..._checkpoint.files.side_files import side_json, write_side_files
 from ..._checkpoint.safetensors.settings import model_dtype
+from ..._tensor import BlockTensor
 from ..._tensor.core import LOGICAL_DTYPES
 from . import internals
 from .defaults import standard_defaults
@@ -158,6 +159,21 @@ def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtyp
 
 def _is_zero_bias(name: str, tensor: torch.Tensor) -> bool:
     return name.endswith(".bias") and not bool(tensor.any())
+
+
+def new_parameters(model: Any) -> set[int]:
+    """The ids of the parameters that a loaded model did not get from its checkpoint, such as a new classifier's.
+
+    Only parameters outside the layers and the embeddings count, since other tools replace those with equal ones.
+    """
+    if not any(map(internals.was_loaded, model.parameters())):
+        return set()
+    stacks = [each for each in model.modules() if isinstance(each, (torch.nn.ModuleList, torch.nn.Embedding))]
+    known = {
+        id(each) for module in filter(None, [*stacks, model.get_output_embeddings()]) for each in module.parameters()
+    }
+    dense = (each for each in model.parameters() if not isinstance(each, BlockTensor))
+    return {id(each) for each in dense if not internals.was_loaded(each)} - known
 
 
 def tokenizer_from(checkpoint: Checkpoint) -> Any:

@@ -10,10 +10,9 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._checkpoint.conventions import native
-from ..._checkpoint.entries import Checkpoint, Entry, entries_of, is_activation_scale, leaf_of, untied
+from ..._checkpoint.entries import Entry, entries_of, is_activation_scale, leaf_of, untied
 from ..._checkpoint.errors import bad_file, brief, raised_by
 from ..._checkpoint.safetensors.stored import Pool
-from ..._checkpoint.target import Notes
 from ..._formats import Format
 from ..._tensor import BlockTensor
 from ..._weights.recipe import Recipe
@@ -98,6 +97,8 @@ class _Resolve(_Step):
 
 
 class BlockTensorQuantizer(HfQuantizer):
+    state_to_save: dict[str, Tensor] | None = None  # the `state_dict` argument of a `save_pretrained` in progress
+
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.activation_scales: dict[str, Tensor] = {}  # carried from the file that was loaded to those that are saved
@@ -156,21 +157,18 @@ class BlockTensorQuantizer(HfQuantizer):
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        entries, ties = untied(entries_of("save_pretrained", model.state_dict()))
+        whole = model.state_dict() if self.state_to_save is None else self.state_to_save
+        if internals.saves_only_adapters(model):
+            return _with_dense_embeddings(model, whole), {}
+        entries, ties = untied(entries_of("save_pretrained", whole))
         if not any(entry.layout for entry in entries.values()):
             vars(model.config).pop("quantization_config", None)
-            return internals.in_file_form(model, model.state_dict()), {}
+            return internals.in_file_form(model, whole), {}
         model.config.quantization_config = self.quantization_config
         declared = model.all_tied_weights_keys
         kept = {name: twin for name, twin in ties.items() if declared.get(name) != twin}
         state = {name: entries[twin].read() for name, twin in ({name: name for name in entries} | kept).items()}
-        target, flat, seen = native.Native(Checkpoint(Path(), native.NAME, {}), Notes()), {}, set()
-        for name, tensor in (internals.in_file_form(model, state) | self.activation_scales).items():
-            for key, part in target.flatten(name, tensor).items():
-                storage = part.untyped_storage()  # transformers refuses tensors that share one
-                flat[key] = part.clone() if storage.data_ptr() in seen or storage.nbytes() > part.nbytes else part
-                seen.add(storage.data_ptr())
-        return flat, target.metadata(list(flat), {})
+        return native.flatten_all("save_pretrained", internals.in_file_form(model, state) | self.activation_scales)
 
     def is_serializable(self) -> bool:
         return True
@@ -182,6 +180,16 @@ class BlockTensorQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _with_dense_embeddings(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter's file may hold the embedding and the head, and `load_adapter` reads it without a quantizer."""
+    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
+    return {
+        name: each.dequantize() if isinstance(each, BlockTensor) and name.startswith(prefixes) else each
+        for name, each in state.items()
+    }
 
 
 def activation_scales(entries: Mapping[str, Entry], model: Any = None) -> dict[str, Tensor]:

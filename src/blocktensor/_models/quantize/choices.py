@@ -75,4 +75,7 @@ class Choices:
 
     def _rounding(self, weight: Weight, default: Rounding | None) -> Rounding | None:
         """The first matching pattern decides. None means that the weight is skipped."""
+        if weight.is_adapter:
+            return None
+        default = None if weight.is_new else default
         return next((rounding for pattern, rounding in self.patterns.items() if weight.matches(pattern)), default)

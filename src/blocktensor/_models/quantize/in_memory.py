@@ -1,7 +1,7 @@
 """Quantizing the weights of a model in place, with a summary of their sizes and errors."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,13 @@ from .driver import Job, Step, run_jobs
 from .summary import Summary, WeightSummary
 
 
-def quantize_in_place(model: nn.Module, choices: Choices, samples: Samples | None, progress: bool | None) -> Summary:
+def quantize_in_place(
+    model: nn.Module, choices: Choices, samples: Samples | None, progress: bool | None, new: Container[int] = ()
+) -> Summary:
+    """`new` has the ids of the parameters that have yet to be trained."""
     weights, bytes_before = find_weights(model), parameter_bytes(model)
+    for weight in weights:
+        weight.is_new = id(weight.parameter) in new
     rows = {id(weight): _skipped_row(weight) for weight in weights}
 
     def job(weight: Weight, recipe: Recipe) -> Job:
