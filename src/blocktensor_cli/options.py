@@ -15,7 +15,7 @@ Run = Callable[[argparse.Namespace], None]
 CONVENTIONS = ["blocktensor", "compressed-tensors", "fp8", "gguf", "dense"]
 DTYPES = ["float32", "bfloat16", "float16"]
 ENCODINGS = "UTF-8, UTF-16, UTF-32 or Windows-1252"
-SOURCE = "a folder, a .safetensors or .gguf file, or a Hugging Face hub name"
+SOURCE = "a folder, a .safetensors or .gguf file, or a Hugging Face hub name such as owner/model[@revision]"
 
 
 def positive(text: str) -> int:

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import blocktensor as bt
+from blocktensor._checkpoint.files import locate
 
 from ..helpers import contents, failure, run
 from ..tiny_models import save_tiny_model
@@ -99,7 +100,7 @@ def test_an_input_in_what_a_killed_writer_left(model, tmp_path):
 
 
 def test_a_hub_name_is_no_path_in_the_working_directory(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("blocktensor._checkpoint.files.locate._download", lambda name, may_be_hub_name: model)
+    monkeypatch.setattr(locate, "_from_hub", lambda *arguments: locate.locate(model))
     (tmp_path / "out").mkdir()
     monkeypatch.chdir(tmp_path / "out")
     run("convert", "owner/model", ".")

@@ -19,7 +19,7 @@ from .writer import Destination, write_checkpoint
 __all__ = ["load", "save"]
 
 
-def load(path: str | os.PathLike[str]) -> LazyTensors:
+def load(path: str | os.PathLike[str], *, revision: str | None = None) -> LazyTensors:
     """Open a checkpoint in any convention of docs/checkpoints.md. Each tensor is read when it is looked up.
 
     Writing to a tensor never changes the file. Later lookups see the write only if the tensor's bytes needed no
@@ -27,13 +27,14 @@ def load(path: str | os.PathLike[str]) -> LazyTensors:
 
     Args:
         path: A file, a folder, or the name of a model on the Hugging Face hub.
+        revision: A branch, tag or commit on the hub. It may also follow the name, as in "owner/model@v2".
 
     Returns:
         A mapping from logical names, such as `model.norm.weight`, to quantized and dense tensors. It also has the
         attributes `convention` and `config`.
     """
     with raised_by("load"):
-        return LazyTensors(open_checkpoint(path))
+        return LazyTensors(open_checkpoint(path, revision))
 
 
 def save(

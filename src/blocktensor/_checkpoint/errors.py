@@ -11,7 +11,10 @@ _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxtuple, _brief.maxlist, _brief.maxlevel = 200, 16, 16, 2
 brief = _brief.repr  # for values from a file, which may be of any size
 
+# For bytes that no program could read: a file that is cut short, or whose header or JSON does not parse.
 DOWNLOAD_AGAIN = "download or save it again"
+# For a file that parses, but whose contents we did not expect. That is as likely to be a variant which we do not know.
+UNFAMILIAR = "blocktensor reads no such variant, so upgrade it, or start from the model's original checkpoint"
 
 
 class CheckpointError(ValueError):
@@ -29,14 +32,14 @@ class ExistsError(CheckpointError, FileExistsError):
 def bad_file(
     path: str | os.PathLike[str],
     cause: str,
-    way_out: str = DOWNLOAD_AGAIN,
+    way_out: str = UNFAMILIAR,
     kind: type[CheckpointError] = CheckpointError,
 ) -> CheckpointError:
     return kind(f"{os.fspath(path)}: {cause[:_LONGEST]}; {way_out}")
 
 
 @contextmanager
-def blaming(path: str | os.PathLike[str], subject: str = "", way_out: str = DOWNLOAD_AGAIN) -> Iterator[None]:
+def blaming(path: str | os.PathLike[str], subject: str = "", way_out: str = UNFAMILIAR) -> Iterator[None]:
     """Turn a ValueError or TypeError from checking a file's contents into an error that names the file."""
     try:
         yield

@@ -24,6 +24,7 @@ from .errors import bad_file, blaming, brief
 from .files.fields import field, items
 from .files.locate import numbered
 from .safetensors import sink
+from .files.mapping import Opener
 from .safetensors.stored import Pool, as_bytes
 from .target import Notes
 
@@ -78,12 +79,12 @@ def _narrow(tensor: Tensor, dim: int, span: Span) -> Tensor:
     return tensor.narrow(dim, *span)
 
 
-def read(files: Sequence[Path]) -> tuple[dict[str, Entry], tuple[dict[str, Entry], ...]]:
+def read(files: Sequence[Path], opener: Opener) -> tuple[dict[str, Entry], tuple[dict[str, Entry], ...]]:
     """The whole tensors, and each rank's share of them."""
     pieces: dict[str, list[_Piece]] = defaultdict(list)
     shares = []
     for rank, path in enumerate(files):
-        pool = Pool([path])
+        pool = Pool([path], opener=opener)
         header = native.read_header(path, pool.metadata[path].get(native.KEY, "{}"))
         share, ties = untied(native.read(pool))
         with blaming(path, "its shard metadata"):

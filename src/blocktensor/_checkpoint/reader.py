@@ -1,6 +1,9 @@
 """Opening a checkpoint in any convention. Only headers are read."""
 
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,7 @@ from .conventions import (
     torchao,
 )
 from .entries import Checkpoint, Entry, leaf_of, module_of, natural_order
-from .errors import bad_file, brief
+from .errors import CheckpointError, bad_file, brief
 from .files.fields import first_bytes
 from .files.locate import CONFIG, GPTQ_CONFIGS, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
 from .safetensors.settings import Settings, read_settings
@@ -44,8 +47,8 @@ _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clv
 _CONV1D_LAYERS = ("c_attn", "q_attn", "c_proj", "c_fc")
 
 
-def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
-    location = locate(source)
+def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    location = locate(source, revision)
     checkpoint = _open(location)
     described_by = [location.index_file] if location.index_file else []
     if checkpoint.gguf_metadata is None:
@@ -54,20 +57,30 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     return replace(checkpoint, inputs=tuple(file.absolute() for file in (*location.files, *described_by, *beside)))
 
 
+@contextmanager
+def open_headers(source: str | os.PathLike[str]) -> Iterator[Checkpoint]:
+    """As `open_checkpoint`, but the weights of a model on the hub stay there, and so do its side files."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            yield _open(locate(source, scratch=Path(scratch)))
+        except CheckpointError as error:
+            raise type(error)(str(error).replace(scratch + os.sep, "")) from error.__cause__
+
+
 def _open(location: Location) -> Checkpoint:
     path, files = location.path, tuple(location.files)
     if first_bytes(files[0], 4) == b"GGUF":
         from .gguf.reader import read_gguf  # importing gguf takes a while
 
-        return read_gguf(path, files)
+        return read_gguf(path, files, location.opener)
     config, settings = read_settings(location.folder)
     beside = side_files(location.folder) if config is not None else {}
     if is_rank_file(files[0]) and path.is_dir():
-        whole, each_rank = ranks.read(files)
+        whole, each_rank = ranks.read(files, location.opener)
         return Checkpoint(path, native.NAME, natural_order(whole), config, beside, files, ranks=each_rank)
     if is_rank_file(files[0]):
         config, beside = None, {}  # one rank's share is no model
-    pool = Pool(files, location.places)
+    pool = Pool(files, location.places, location.opener)
     settings = groups.completed(settings, pool)
     convention = _detect(pool, settings)
     entries = convention.read(pool, settings)
@@ -86,9 +99,9 @@ def _as_in_the_model(entries: dict[str, Entry], settings: Settings) -> dict[str,
     }
 
 
-def open_model(source: str | os.PathLike[str]) -> Checkpoint:
+def open_model(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     """As `open_checkpoint`, with the names and the row order of transformers."""
-    return translated(open_checkpoint(source))
+    return translated(open_checkpoint(source, revision))
 
 
 def translated(checkpoint: Checkpoint) -> Checkpoint:

@@ -93,7 +93,7 @@ def _windows_of_text(op: str, model: Any, path: str | os.PathLike[str]) -> list[
     return [window.to(model.device) for window in calibration_windows(op, tokens, model.config)]
 
 
-def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> Any:
+def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, revision: str | None = None) -> Any:
     """Load a transformers model from a checkpoint in any convention. Quantized weights stay quantized, and frozen.
 
     No code from the checkpoint runs.
@@ -101,13 +101,14 @@ def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None
     Args:
         path: A folder, a GGUF file, or the name of a model on the Hugging Face hub.
         dtype: The dtype of the activations and the dense weights. The default is the checkpoint's.
+        revision: A branch, tag or commit on the hub, as in `load`.
     """
     if dtype is not None:
         check_dtype("load_model", "dtype", dtype)
     from .hf.loading import model_from
 
     with raised_by("load_model"):
-        checkpoint = open_model(path)
+        checkpoint = open_model(path, revision)
         model = model_from(checkpoint, dtype)
     for note in dense_notes(checkpoint):
         warnings.warn(f"load_model: {note}", stacklevel=2)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import NotFoundError, bad_file, blaming, brief
+from ..errors import DOWNLOAD_AGAIN, NotFoundError, bad_file, blaming, brief
 
 # docs/checkpoints.md documents these limits.
 MAX_HEADER_BYTES = 16_000_000
@@ -49,9 +49,9 @@ def first_bytes(path: Path, count: int) -> bytes:
 
 def read_json(path: Path) -> dict[str, Any]:
     data = first_bytes(path, MAX_JSON_BYTES + 1)
-    with blaming(path):
-        if len(data) > MAX_JSON_BYTES:
-            raise ValueError(f"it is longer than the limit of {MAX_JSON_BYTES} bytes")
+    if len(data) > MAX_JSON_BYTES:
+        raise bad_file(path, f"it is longer than the limit of {MAX_JSON_BYTES} bytes")
+    with blaming(path, way_out=DOWNLOAD_AGAIN):
         return parse_json(data)
 
 

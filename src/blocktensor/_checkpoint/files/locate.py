@@ -3,13 +3,16 @@
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ..errors import CheckpointError, NotFoundError, bad_file, blaming, brief
 from .fields import MAX_TENSORS, field, read_json
-from .progress import Bar
+from .hub import RemoteFile, Repository, unavailable
+from .mapping import MappedFile, Opener
 
 CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
 GPTQ_CONFIGS = ("quantize_config.json", "quant_config.json")  # the second is from early AutoAWQ
@@ -17,6 +20,7 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _MAX_FILES = 10_000
+_CONNECTIONS = 8
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
 
 # The side files, which are copied with the weights. A model's own code is copied too, but never run.
@@ -32,18 +36,34 @@ class Location(NamedTuple):
     files: list[Path]
     places: dict[str, Path]  # the file of each tensor, if there is an index
     index_file: Path | None = None
+    opener: Opener = MappedFile
 
 
-def locate(source: str | os.PathLike[str]) -> Location:
+def locate(source: str | os.PathLike[str], revision: str | None = None, scratch: Path | None = None) -> Location:
+    """With a `scratch` folder, weights on the hub are not downloaded, but get stand-ins there."""
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"the path is a {type(source).__name__}; pass a file, a folder or a hub name")
+    if not isinstance(revision, str | None):
+        raise TypeError(f"the revision is a {type(revision).__name__}; pass a branch, a tag or a commit as a string")
     path = Path(source).expanduser()
     if not os.path.lexists(path) or source == "":
-        path = _download(os.fspath(source), may_be_hub_name=isinstance(source, str))
-    first = _weights_in(path) if path.is_dir() else path
+        return _from_hub(os.fspath(source), revision, isinstance(source, str), scratch)
+    if revision is not None:
+        raise bad_file(path, "it is on this disk, and only a model on the hub has revisions", "leave out the revision")
+    names = sorted(os.listdir(path)) if path.is_dir() else []
+    return _starting_at(path, path / _the_one(path, names) if path.is_dir() else path, names)
+
+
+def _starting_at(path: Path, first: Path, siblings: Sequence[str]) -> Location:
+    """`first` is an index or a file of weights, and `siblings` are the names in its folder."""
     if first.name.endswith(".index.json"):
         index = _read_index(first)
-        return Location(path, first.parent, sorted(set(index.values())), index, first)
+        files = sorted(set(index.values()))
+        # MLX opens model*.safetensors, so nobody notices if its folder still has the index of the original model.
+        others = _choose([name for name in siblings if fnmatchcase(name, "model*.safetensors")])
+        if len(others) != 1 or any(file.parent != first.parent or file.name in siblings for file in files):
+            return Location(path, first.parent, files, index, first)
+        first = first.with_name(others[0])
     return Location(path, first.parent, [first] if first == path and is_rank_file(path) else _series(first), {})
 
 
@@ -52,13 +72,12 @@ def is_rank_file(path: Path) -> bool:
 
 
 def side_files(folder: Path) -> dict[str, Path]:
-    return {
-        path.name: path
-        for path in sorted(folder.absolute().iterdir())
-        if any(fnmatchcase(path.name, pattern) for pattern in _SIDE_FILES)
-        and not path.name.startswith(".")
-        and path.is_file()
-    }
+    paths = sorted(folder.absolute().iterdir())
+    return {path.name: path for path in paths if _is_side_file(path.name) and path.is_file()}
+
+
+def _is_side_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _SIDE_FILES) and not name.startswith(".") and "/" not in name
 
 
 def numbered(stem: str, number: int, count: int, suffix: str = ".safetensors") -> str:
@@ -101,10 +120,6 @@ def refuse_pickle(path: Path) -> CheckpointError:
     return bad_file(path, "it is a pickle, and loading one can run code", "save the weights as safetensors")
 
 
-def _weights_in(folder: Path) -> Path:
-    return folder / _the_one(folder, sorted(os.listdir(folder)))
-
-
 def _read_index(path: Path) -> dict[str, Path]:
     with blaming(path):
         names = field(read_json(path), "weight_map", dict)
@@ -121,34 +136,81 @@ def _read_index(path: Path) -> dict[str, Path]:
     return {name: paths[file] for name, file in names.items()}
 
 
-def _download(name: str, may_be_hub_name: bool) -> Path:
-    """Download `owner/model` or `owner/model/file`, and return its path in the hub's cache."""
-    parts = name.split("/", 2)
+def _from_hub(name: str, revision: str | None, may_be_hub_name: bool, scratch: Path | None) -> Location:
+    """Locate `owner/model` or `owner/model/file`, either of which may end in `@revision`."""
+    plain, has_revision, own = (name, "", "") if name.endswith(WEIGHT_SUFFIXES) else name.partition("@")
+    parts = plain.split("/", 2)
     repo, file = "/".join(parts[:2]), "".join(parts[2:])
     is_repo = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo, re.ASCII) and not repo.endswith(WEIGHT_SUFFIXES)
-    if not (may_be_hub_name and is_repo and (not file or (file.endswith(WEIGHT_SUFFIXES) and ".." not in file))):
-        way_out = "pass a checkpoint's path, or a hub name such as 'owner/model'"
+    is_file = file.endswith(WEIGHT_SUFFIXES) and ".." not in file and not file.startswith("/")
+    if not (may_be_hub_name and is_repo and (not file or is_file)):
+        way_out = "pass a checkpoint's path, or a hub name such as 'owner/model' or 'owner/model/file.gguf@revision'"
         raise bad_file(name, "there is no such file or folder", way_out, NotFoundError)
-
-    from huggingface_hub import list_repo_files, snapshot_download
-
-    def fetch(*patterns: str) -> Path:
-        return Path(snapshot_download(repo, allow_patterns=list(patterns), tqdm_class=Bar))
-
+    if has_revision and revision not in (None, own):
+        raise bad_file(name, f"it names a revision, but {revision!r} is given too", "give one of them")
+    revision = own if has_revision else revision
+    if revision is not None and (not revision or ".." in revision or revision.startswith("/")):
+        raise bad_file(name, f"{revision!r} is no revision", "give a branch, a tag or a commit")
+    repository = Repository(repo, revision)
     try:
-        # Repositories often hold the weights several times over, so only the chosen files are fetched.
-        folder = fetch(CONFIG, MODELOPT_CONFIG, *GPTQ_CONFIGS, *_SIDE_FILES, *([] if file else [WEIGHTS, INDEX]))
-        is_usual = not file and any((folder / each).exists() for each in (WEIGHTS, INDEX))
-        first = _weights_in(folder) if is_usual else folder / (file or _the_one(name, list_repo_files(repo)))
-        if not first.exists():
-            fetch(str(first.relative_to(folder)))
-        files = set(_read_index(first).values()) if first.name.endswith(".json") else _series(first)
-        if missing := [str(path.relative_to(folder)) for path in files if not path.exists()]:
-            fetch(*missing)
+        return _fetched(name, repository, file, scratch)
     except CheckpointError:
         raise
     except Exception as error:  # the hub's client and its transports raise many exception types
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        cause = f"there is no such path, and the hub does not give it ({cause})"
-        raise bad_file(name, cause, "check the name, your token and the network", NotFoundError) from error
-    return folder if is_usual or (is_rank_file(first) and not file) else first
+        # Like transformers, make do with the cache. It may lack side files, such as a licence.
+        if location := _cached(name, repository, file):
+            return location
+        raise unavailable(name, error) from error
+
+
+def _cached(name: str, repository: Repository, file: str, needed: Sequence[str] = ()) -> Location | None:
+    """The checkpoint in the hub's cache, if that has all its weights and the `needed` files."""
+    if (folder := repository.cached()) is None:
+        return None
+    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+    if not (file in names if file else _choose(names)) or not {*needed} <= {*names}:
+        return None
+    location = _in_repository(folder, file or _the_one(name, names), bool(file), names)
+    return location if all(path.exists() for path in location.files) else None
+
+
+def _beside(first: str, names: Sequence[str]) -> dict[str, str]:
+    """The files in and below the folder of `first`: their names in the repository, by their names from that folder."""
+    prefix = first.removesuffix(PurePosixPath(first).name)
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+
+
+def _in_repository(folder: Path, first: str, is_named: bool, names: Sequence[str]) -> Location:
+    is_folder = not is_named and (first == WEIGHTS or first.endswith(".json") or is_rank_file(Path(first)))
+    path = folder / first
+    return _starting_at(path.parent if is_folder else path, path, list(_beside(first, names)))
+
+
+def _fetched(name: str, repository: Repository, file: str, scratch: Path | None) -> Location:
+    """Repositories often hold the weights several times over, so only the chosen files are fetched."""
+    pinned, names = repository.listing()
+    if file and file not in names:
+        raise bad_file(name, f"the repository has no {brief(file)}", "check the file's name", NotFoundError)
+    first = file or _the_one(name, names)
+    beside = {} if first.endswith(".gguf") else _beside(first, names)  # a GGUF file is complete in itself
+    described_by = [beside[each] for each in (CONFIG, MODELOPT_CONFIG, *GPTQ_CONFIGS) if each in beside]
+    described_by += [first] * first.endswith(".json")
+    if scratch is None:
+        folder = repository.download({first, *described_by, *(beside[each] for each in filter(_is_side_file, beside))})
+    elif cached := _cached(name, pinned, file, [first, *described_by]):
+        return cached
+    else:
+        folder = scratch / repository.name
+        for each in described_by:
+            pinned.copy(each, folder)
+    location = _in_repository(folder, first, bool(file), names)
+    weights = {path: path.relative_to(folder).as_posix() for path in location.files}
+    for each in sorted({*weights.values()} - {*names}):
+        raise bad_file(name, f"the repository lacks {brief(each)}", "try another revision", NotFoundError)
+    if scratch is not None:
+        with ThreadPoolExecutor(_CONNECTIONS) as threads:
+            remote = list(threads.map(partial(RemoteFile, pinned), weights.values(), weights))
+        return location._replace(opener=dict(zip(weights, remote, strict=True)).__getitem__)
+    if missing := [each for path, each in weights.items() if not path.exists()]:
+        pinned.download(missing)
+    return location

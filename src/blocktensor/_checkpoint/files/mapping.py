@@ -1,10 +1,13 @@
 """A file of tensors, mapped so that every read gives the file's own bytes, whatever was written to earlier reads."""
 
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -24,6 +27,23 @@ def is_mapped(tensor: Tensor) -> bool:
     return hasattr(tensor.untyped_storage(), "is_mapped")
 
 
+class TensorFile(Protocol):
+    """The bytes of a file, on a disk or on the hub."""
+
+    first_look: int  # how many bytes to ask for when the length of a header is unknown
+
+    def __len__(self) -> int: ...
+
+    def peek(self, start: int, nbytes: int) -> Bytes:
+        """A read-only range, cut off at the end of the file."""
+
+    def read(self, start: int, nbytes: int) -> Tensor:
+        """A range that the caller may write to."""
+
+
+Opener = Callable[[Path], TensorFile]
+
+
 class MappedFile:
     """Hands out ranges of a file as writable tensors that share no memory with each other.
 
@@ -35,6 +55,8 @@ class MappedFile:
     replaced.
     """
 
+    first_look = sys.maxsize
+
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path.absolute(), threading.Lock()
         self._lenders: list[tuple[weakref.ref[Bytes], set[int]]] = []  # each with the starts that it has lent
@@ -45,6 +67,12 @@ class MappedFile:
             cause = f"it cannot be mapped into memory ({str(error).rpartition(': ')[2]})"
             raise bad_file(path, cause, "copy it to a local disk, and check the limits on memory") from None
         self.data.flags.writeable = False
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def peek(self, start: int, nbytes: int) -> Bytes:
+        return self.data[start : start + nbytes]
 
     def read(self, start: int, nbytes: int) -> Tensor:
         """Flat bytes. Ranges with different starts must not overlap."""

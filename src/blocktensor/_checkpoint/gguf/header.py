@@ -14,9 +14,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from torch import Tensor
 
-from ..errors import bad_file, blaming, brief
+from ..errors import DOWNLOAD_AGAIN, bad_file, blaming, brief
 from ..files.fields import check_sizes, first_bytes
-from ..files.mapping import MappedFile
+from ..files.mapping import MappedFile, Opener, TensorFile
 
 # docs/checkpoints.md documents these limits.
 MAX_HEADER_BYTES = 100_000_000
@@ -85,7 +85,7 @@ class GgufTensor(NamedTuple):
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # outermost dim first, as in torch
     nbytes: int
-    file: MappedFile
+    file: TensorFile
     start: int
 
     def read(self) -> Tensor:
@@ -94,15 +94,23 @@ class GgufTensor(NamedTuple):
 
 
 class _Cursor:
-    def __init__(self, data: memoryview) -> None:
-        self.data, self.place, self.strings_left = data, 0, MAX_STRINGS
+    def __init__(self, file: TensorFile) -> None:
+        self.file, self.place, self.strings_left = file, 0, MAX_STRINGS
+        self.data = file.peek(0, min(file.first_look, MAX_HEADER_BYTES)).data
 
     def skip(self, count: int) -> memoryview:
         start, self.place = self.place, self.place + count
         if self.place > len(self.data):
-            limit = "the limit for a header" if len(self.data) == MAX_HEADER_BYTES else "the end of the file"
-            raise ValueError(f"it is truncated or damaged: its header declares data beyond {limit}")
+            self._reach(self.place)
         return self.data[start : self.place]
+
+    def _reach(self, end: int) -> None:
+        """Look further into the file. Only one on the hub starts with less than any header may take."""
+        if end > len(self.file):
+            raise ValueError("it is truncated or damaged: its header declares data beyond the end of the file")
+        if end > MAX_HEADER_BYTES:
+            raise ValueError("its header declares data beyond the limit for a header")
+        self.data = self.file.peek(0, min(2 * end, MAX_HEADER_BYTES)).data
 
     def number(self, code: str) -> int:
         return struct.unpack(f"<{code}", self.skip(struct.calcsize(code)))[0]
@@ -134,18 +142,18 @@ class _Cursor:
         data, place, last, length_at = self.data, self.place, len(self.data) - 8, _LENGTH.unpack_from
         for _ in range(count):
             if place > last:
-                place += 8
-                break
+                self._reach(place + 8)
+                data, last = self.data, len(self.data) - 8
             place += 8 + length_at(data, place)[0]
         self.skip(place - self.place)
 
 
-def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
+def read_header(path: Path, opener: Opener = MappedFile) -> tuple[Metadata, list[GgufTensor]]:
     if first_bytes(path, 4) != b"GGUF":
-        raise bad_file(path, "it is not a GGUF file")
-    file = MappedFile(path)
-    cursor, size = _Cursor(file.data[:MAX_HEADER_BYTES].data), len(file.data)
-    with blaming(path):
+        raise bad_file(path, "it is not a GGUF file", DOWNLOAD_AGAIN)
+    file = opener(path)
+    cursor, size = _Cursor(file), len(file)
+    with blaming(path, way_out=DOWNLOAD_AGAIN):
         cursor.skip(4)
         if (version := cursor.number("I")) not in (2, 3):
             cause = "it is big-endian" if version and version % 65536 == 0 else f"it is in version {version} of GGUF"
@@ -168,7 +176,7 @@ def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
     return metadata, [tensor._replace(start=first + tensor.start) for tensor in tensors]
 
 
-def _tensor(path: Path, file: MappedFile, cursor: _Cursor) -> GgufTensor:
+def _tensor(path: Path, file: TensorFile, cursor: _Cursor) -> GgufTensor:
     name, rank = cursor.text(), cursor.number("I")
     if rank > MAX_RANK:
         raise ValueError(f"{brief(name)} has {rank} dims, more than the limit of {MAX_RANK}")

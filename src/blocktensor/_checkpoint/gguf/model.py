@@ -90,7 +90,7 @@ def from_gguf(source: Checkpoint) -> Checkpoint:
     if (kind := model_type_of(architecture, bool(expert_count))) is None:
         raise bad_file(path, f"the architecture {brief(architecture)} cannot be read as a model", WAY_OUT)
     family, entries = FAMILIES[kind], dict(source.entries)
-    with blaming(path, way_out="download it again, or use the model's transformers checkpoint"):
+    with blaming(path, way_out="use the model's transformers checkpoint"):
         config: dict[str, Any] = {"architectures": [family.model_class], "model_type": kind, "dtype": "float32"}
         config |= settings.from_gguf(family, keys, len(entries))
         factors = {name: entries.pop(name) for name in rope.TENSORS if name in entries}

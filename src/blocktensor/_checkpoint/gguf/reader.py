@@ -15,6 +15,7 @@ from ..._tensor import BlockTensor
 from ..._tensor.layouts import layout_for
 from ..entries import Checkpoint, Entry
 from ..errors import bad_file, brief
+from ..files.mapping import Opener
 from ..safetensors.stored import assemble, from_bytes, without_top_exponent
 from .header import GgufTensor, read_header
 from .records import DENSE, RECORD_TYPES
@@ -23,8 +24,8 @@ NAME = "gguf"
 _Q = gguf.GGMLQuantizationType
 
 
-def read_gguf(path: Path, files: Sequence[Path]) -> Checkpoint:
-    headers = [read_header(file) for file in files]
+def read_gguf(path: Path, files: Sequence[Path], opener: Opener) -> Checkpoint:
+    headers = [read_header(file, opener) for file in files]
     metadata = headers[0][0]
     tensors: dict[str, GgufTensor] = {}
     if metadata.get("split.count", len(files)) not in (0, len(files)):

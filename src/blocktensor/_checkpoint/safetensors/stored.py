@@ -1,6 +1,7 @@
 """The tensors of safetensors files, before a convention gives them meaning."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -19,10 +20,10 @@ from ..._tensor.core import wrap
 from ..._tensor.layouts import layout_for
 from ..._tensor.parts import check_parts
 from ..entries import Entry
-from ..errors import DOWNLOAD_AGAIN, CheckpointError, bad_file, blaming, brief
+from ..errors import DOWNLOAD_AGAIN, UNFAMILIAR, CheckpointError, bad_file, blaming, brief
 from ..files.fields import MAX_HEADER_BYTES, MAX_TENSORS, check_sizes, first_bytes
 from ..files.locate import refuse_pickle
-from ..files.mapping import MappedFile
+from ..files.mapping import MappedFile, Opener, TensorFile
 
 DTYPES = {
     **{f"{kind[0].upper()}{n}": getattr(torch, f"{kind}{n}") for kind in ("int", "uint") for n in (8, 16, 32, 64)},
@@ -44,7 +45,7 @@ class Stored(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    file: MappedFile | None = None  # None for a name that only stands in error messages
+    file: TensorFile | None = None  # None for a name that only stands in error messages
     start: int = 0
 
     @property
@@ -58,9 +59,9 @@ class Stored(NamedTuple):
     def peek(self, dtype: str) -> NDArray[Any]:
         """A flat read-only array of this NumPy type, for the few small tensors that describe a weight."""
         assert self.file is not None
-        return self.file.data[self.start : self.start + self.nbytes].view(dtype)
+        return self.file.peek(self.start, self.nbytes).view(dtype)
 
-    def fault(self, cause: str, way_out: str = DOWNLOAD_AGAIN) -> CheckpointError:
+    def fault(self, cause: str, way_out: str = UNFAMILIAR) -> CheckpointError:
         return bad_file(self.path, f"{brief(self.name)} {cause}", way_out)
 
 
@@ -71,17 +72,24 @@ def _open(path: Path) -> Any:
         raise refuse_pickle(path)
     size, length = path.stat().st_size, int.from_bytes(start[:8], "little")
     if start[8:] != b"{":
-        raise bad_file(path, f"it is neither safetensors nor GGUF: it has {size} bytes and starts with {start!r}")
+        cause = f"it is neither safetensors nor GGUF: it has {size} bytes and starts with {start!r}"
+        raise bad_file(path, cause, "pass a file of one of those kinds, or download it again if it should be one")
     if length > size - 8:
-        raise bad_file(path, f"it is truncated: its header needs {length} bytes, and the file has {size}")
+        cause = f"it is truncated: its header needs {length} bytes, and the file has {size}"
+        raise bad_file(path, cause, DOWNLOAD_AGAIN)
     if length > MAX_HEADER_BYTES:
         raise bad_file(path, f"its header has {length} bytes, over the limit of {MAX_HEADER_BYTES}", "split the file")
     try:
         return safe_open(path, "numpy", backend="pread")
     except SafetensorError as error:
+        detail, way_out = str(error).partition(": ")[2], DOWNLOAD_AGAIN
         if "incomplete" in str(error).lower():
-            raise bad_file(path, f"it is truncated, or has bytes to spare: its tensors do not fill {size}") from None
-        raise bad_file(path, f"its header is damaged ({str(error).partition(': ')[2]})") from None
+            cause = f"it is truncated, or has bytes to spare: its tensors do not fill {size}"
+        elif unknown := re.search(r"unknown variant `(\w+)`", detail):
+            cause, way_out = f"it has a tensor of the unknown type {unknown[1]}", "upgrade the safetensors package"
+        else:
+            cause = f"its header is damaged ({detail})"
+        raise bad_file(path, cause, way_out) from None
 
 
 class Pool:
@@ -90,13 +98,15 @@ class Pool:
     A convention removes those that it recognizes, and the rest are dense.
     """
 
-    def __init__(self, files: Sequence[Path], index: Mapping[str, Path] | None = None) -> None:
+    def __init__(
+        self, files: Sequence[Path], index: Mapping[str, Path] | None = None, opener: Opener = MappedFile
+    ) -> None:
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
         budget = _MAX_HEADERS_BYTES
         for path in files:
-            handle, file = _open(path), MappedFile(path)
-            header_size = int.from_bytes(file.data[:8].tobytes(), "little")
+            handle, file = _open(path), opener(path)
+            header_size = int.from_bytes(file.peek(0, 8).tobytes(), "little")
             budget -= header_size
             names = handle.keys()
             if budget < 0 or len(self.tensors) + len(names) > MAX_TENSORS:
@@ -105,15 +115,17 @@ class Pool:
                 )
                 raise bad_file(path, cause, "split it")
             self.metadata[path] = handle.metadata() or {}
+            if self.metadata[path].get("format") == "mlx":
+                index = None  # MLX never reads it, and its converters may copy that of the original model
             described = _describe_all(path, handle, file, 8 + header_size)
             for name in names:
                 if name in self.tensors and name not in (index or {}):
-                    raise bad_file(path, f"{brief(name)} is in {self.tensors[name].path.name} too")
+                    raise bad_file(path, f"{brief(name)} is in {self.tensors[name].path.name} too", "remove one of them")
                 if not index or index.get(name, path) == path:
                     self.tensors[name] = described[name]
         for name, path in (index or {}).items():
             if name not in self.tensors:
-                raise bad_file(path, f"it lacks {brief(name)}, which the index places in it")
+                raise bad_file(path, f"it lacks {brief(name)}, which the index places in it", DOWNLOAD_AGAIN)
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -155,18 +167,18 @@ class Pool:
                 raise stored.fault(f"holds {dtype_name(stored.dtype)} codes, but its scale is missing")
 
 
-def _describe_all(path: Path, handle: Any, file: MappedFile, start: int) -> dict[str, Stored]:
+def _describe_all(path: Path, handle: Any, file: TensorFile, start: int) -> dict[str, Stored]:
     """The format allows no gaps, so each tensor starts where the one before it ends."""
     tensors = {}
     for name in handle.offset_keys():
         tensors[name] = _describe(path, handle, name, file, start)
         start += tensors[name].nbytes
-    if start != len(file.data):
+    if start != len(file):
         raise bad_file(path, "it changed while it was opened", "wait until it is written")
     return tensors
 
 
-def _describe(path: Path, handle: Any, name: str, file: MappedFile, start: int) -> Stored:
+def _describe(path: Path, handle: Any, name: str, file: TensorFile, start: int) -> Stored:
     view = handle.get_slice(name)
     try:
         return Stored(path, name, DTYPES[view.get_dtype()], _checked_sizes(*view.get_shape()), file, start)
