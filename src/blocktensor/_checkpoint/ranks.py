@@ -23,8 +23,8 @@ from .entries import Checkpoint, Entry, in_turn, untied
 from .errors import bad_file, blaming, brief
 from .files.fields import field, items
 from .files.locate import numbered
-from .safetensors import sink
 from .files.mapping import Opener
+from .safetensors import sink
 from .safetensors.stored import Pool, as_bytes
 from .target import Notes
 

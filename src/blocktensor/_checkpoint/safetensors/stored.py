@@ -120,7 +120,9 @@ class Pool:
             described = _describe_all(path, handle, file, 8 + header_size)
             for name in names:
                 if name in self.tensors and name not in (index or {}):
-                    raise bad_file(path, f"{brief(name)} is in {self.tensors[name].path.name} too", "remove one of them")
+                    raise bad_file(
+                        path, f"{brief(name)} is in {self.tensors[name].path.name} too", "remove one of them"
+                    )
                 if not index or index.get(name, path) == path:
                     self.tensors[name] = described[name]
         for name, path in (index or {}).items():
