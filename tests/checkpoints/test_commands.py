@@ -190,7 +190,7 @@ def test_a_folder_as_people_have_it(folder, tmp_path):
     ]
     assert texts[0] == texts[1]
     run("convert", snapshot, tmp_path / "out")
-    assert not {"README.md", "pytorch_model.bin"} & contents(tmp_path / "out").keys()
+    assert {"README.md", "pytorch_model.bin", "other.gguf"} & contents(tmp_path / "out").keys() == {"README.md"}
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").lm_head.weight.format.name == "nvfp4"
     (blobs / "a.gguf").touch()
     assert "would replace the input" in failure("convert", snapshot, blobs, "--overwrite")

@@ -38,6 +38,11 @@ def bad_file(
     return kind(f"{os.fspath(path)}: {cause[:_LONGEST]}; {way_out}")
 
 
+def unreadable(path: str | os.PathLike[str], error: OSError) -> CheckpointError:
+    kind = NotFoundError if isinstance(error, FileNotFoundError) else CheckpointError
+    return bad_file(path, f"it cannot be read ({error.strerror or error})", "check the file and its permissions", kind)
+
+
 @contextmanager
 def blaming(path: str | os.PathLike[str], subject: str = "", way_out: str = UNFAMILIAR) -> Iterator[None]:
     """Turn a ValueError or TypeError from checking a file's contents into an error that names the file."""

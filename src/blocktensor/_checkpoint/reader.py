@@ -25,8 +25,9 @@ from .conventions import (
 )
 from .entries import Checkpoint, Entry, leaf_of, module_of, natural_order
 from .errors import CheckpointError, bad_file, brief
+from .files.carried import is_for_transformers, side_files
 from .files.fields import first_bytes
-from .files.locate import CONFIG, GPTQ_CONFIGS, MODELOPT_CONFIG, Location, is_rank_file, locate, side_files
+from .files.locate import CONFIG, GPTQ_CONFIGS, MODELOPT_CONFIG, Location, is_rank_file, locate
 from .safetensors.settings import Settings, read_settings
 from .safetensors.stored import Pool
 
@@ -53,7 +54,7 @@ def open_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
     described_by = [location.index_file] if location.index_file else []
     if checkpoint.gguf_metadata is None:
         described_by += [location.folder / name for name in (CONFIG, MODELOPT_CONFIG, *GPTQ_CONFIGS)]
-    beside = [file for file in checkpoint.side_files.values() if isinstance(file, Path)]
+    beside = [f for name, f in checkpoint.side_files.items() if isinstance(f, Path) and is_for_transformers(name)]
     return replace(checkpoint, inputs=tuple(file.absolute() for file in (*location.files, *described_by, *beside)))
 
 

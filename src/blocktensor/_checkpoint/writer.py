@@ -23,6 +23,7 @@ from .entries import (
     untied,
 )
 from .errors import CheckpointError, bad_file, brief, refusal
+from .files.carried import left_behind
 from .files.fields import MAX_TENSORS, json_bytes
 from .files.locate import CONFIG, INDEX, WEIGHT_SUFFIXES, WEIGHTS, numbered
 from .files.output import check_output, staged
@@ -77,7 +78,8 @@ class Destination(NamedTuple):
 @contextmanager
 def output_for(source: Checkpoint, destination: Destination) -> Iterator[Path]:
     """Yields a draft path to write to, which replaces the destination if the block succeeds."""
-    inputs = [*source.inputs, *destination.other_inputs]
+    beside = [file for file in source.side_files.values() if isinstance(file, Path)]
+    inputs = [*source.inputs, *beside, *destination.other_inputs]
     path = check_output(destination.path, destination.is_file, destination.overwrite, inputs)
     with staged(path, destination.is_file, destination.overwrite, inputs) as draft:
         yield draft
@@ -250,6 +252,10 @@ def _write_safetensors(target: Target, entries: dict[str, Entry], draft: Path, d
         weight_map = {name: names[place] for name, place in places.items()}
         (folder / INDEX).write_bytes(json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map}))
     write_config(source, target.settings(entries), folder, target.needs_config)
+    if source.files and source.config is not None and source.convention != GGUF:
+        for name in left_behind(source.files[0].parent, source.files):
+            if (source.files[0].parent / name).resolve() != Path(destination.path).expanduser().resolve():
+                target.notes.add("not copied, as it holds other weights or too many files", name)
 
 
 def write_config(source: Checkpoint, settings: object, folder: Path, is_needed: bool = False) -> None:

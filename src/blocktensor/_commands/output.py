@@ -36,5 +36,5 @@ def written(destination: Destination, notes: Sequence[str] = ()) -> Written:
     """Describe the checkpoint that is now at `destination`."""
     assert destination.convention is not None
     path = Path(destination.path).expanduser()
-    files = [path] if destination.is_file else path.iterdir()
+    files = [path] if destination.is_file else path.rglob("*")
     return Written(path, sum(file.stat().st_size for file in files if file.is_file()), destination.convention, notes)

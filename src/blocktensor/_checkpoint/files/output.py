@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import ExistsError, bad_file
+from ..errors import ExistsError, bad_file, unreadable
 from .locate import WEIGHT_SUFFIXES
 from .workspace import FILLING, contents, remove_abandoned, renamed_unless_taken, workspace_for
 
@@ -86,8 +86,9 @@ def staged(path: Path, is_file: bool, overwrite: bool, inputs: Sequence[Path] = 
     with _explained(path), workspace_for(path) as workspace:
         draft = workspace.draft
         mode = draft.stat().st_mode & 0o666  # what the umask allows; safetensors makes private files
-        yield draft / path.name if is_file else draft
-        for file in draft.iterdir():
+        with _blaming_inputs(inputs):
+            yield draft / path.name if is_file else draft
+        for file in filter(Path.is_file, draft.rglob("*")):
             with file.open("rb+") as opened:
                 os.fsync(opened.fileno())  # a full disk may show only now
             file.chmod(mode)
@@ -101,11 +102,23 @@ def staged(path: Path, is_file: bool, overwrite: bool, inputs: Sequence[Path] = 
 
 
 @contextmanager
+def _blaming_inputs(inputs: Sequence[Path]) -> Iterator[None]:
+    """Inputs are read while the output is written, so an `OSError` need not be the output's fault."""
+    try:
+        yield
+    except OSError as error:
+        name = error.filename
+        if isinstance(name, str | Path) and Path(name).absolute() in map(Path.absolute, inputs):
+            raise unreadable(name, error) from error
+        raise
+
+
+@contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if isinstance(error, ValueError):
+        if isinstance(error, ValueError | BrokenPipeError):  # the pipe is that of the progress bar
             raise
         cause = f"cannot write {path} ({error.strerror or error}); check the free space and the permissions"
         raise (OSError(error.errno, cause) if error.errno else OSError(cause)) from error

@@ -13,6 +13,7 @@ import transformers
 from ..._checkpoint.conventions import native
 from ..._checkpoint.entries import Checkpoint, Entry
 from ..._checkpoint.errors import CheckpointError, bad_file, brief
+from ..._checkpoint.files.carried import is_for_transformers
 from ..._checkpoint.files.locate import CONFIG
 from ..._checkpoint.files.side_files import side_json, write_side_files
 from ..._checkpoint.safetensors.settings import model_dtype
@@ -181,5 +182,6 @@ def tokenizer_from(checkpoint: Checkpoint) -> Any:
         raise bad_file(checkpoint.path, "it has no tokenizer", "add the model's tokenizer files")
     config = _config(checkpoint)
     with tempfile.TemporaryDirectory() as folder, _explained(checkpoint, "transformers cannot load the tokenizer"):
-        write_side_files({k: v for k, v in checkpoint.side_files.items() if not k.endswith(".py")}, Path(folder))
+        files = {k: v for k, v in checkpoint.side_files.items() if is_for_transformers(k) and not k.endswith(".py")}
+        write_side_files(files, Path(folder))
         return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
