@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ..errors import CheckpointError, NotFoundError, bad_file, blaming, brief
+from .carried import carried
 from .fields import MAX_TENSORS, field, read_json
 from .hub import RemoteFile, Repository, unavailable
 from .mapping import MappedFile, Opener
@@ -22,12 +23,6 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _MAX_FILES = 10_000
 _CONNECTIONS = 8
 _NUMBERED = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.\w+)")
-
-# The side files, which are copied with the weights. A model's own code is copied too, but never run.
-_SIDE_FILES = (
-    *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("*.model", "*.tiktoken", "generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*"),
-)
 
 
 class Location(NamedTuple):
@@ -69,15 +64,6 @@ def _starting_at(path: Path, first: Path, siblings: Sequence[str]) -> Location:
 
 def is_rank_file(path: Path) -> bool:
     return (match := _NUMBERED.fullmatch(path.name)) is not None and match[1] == "rank"
-
-
-def side_files(folder: Path) -> dict[str, Path]:
-    paths = sorted(folder.absolute().iterdir())
-    return {path.name: path for path in paths if _is_side_file(path.name) and path.is_file()}
-
-
-def _is_side_file(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _SIDE_FILES) and not name.startswith(".") and "/" not in name
 
 
 def numbered(stem: str, number: int, count: int, suffix: str = ".safetensors") -> str:
@@ -196,7 +182,7 @@ def _fetched(name: str, repository: Repository, file: str, scratch: Path | None)
     described_by = [beside[each] for each in (CONFIG, MODELOPT_CONFIG, *GPTQ_CONFIGS) if each in beside]
     described_by += [first] * first.endswith(".json")
     if scratch is None:
-        folder = repository.download({first, *described_by, *(beside[each] for each in filter(_is_side_file, beside))})
+        folder = repository.download({first, *described_by, *(beside[each] for each in carried(beside))})
     elif cached := _cached(name, pinned, file, [first, *described_by]):
         return cached
     else:
