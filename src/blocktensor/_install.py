@@ -11,10 +11,12 @@ import torch
 import wrapt
 
 from . import _moved, _torch
+from ._checkpoint import structure
 from ._distributed import wrappers
 from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
 from ._models import lora
+from ._models.files.structure import describe_model
 from ._models.hooks import safetensors_torch
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
 from ._ops.compute import attention, linear, lookups, products, reductions
@@ -45,6 +47,7 @@ def install() -> None:
     pickling.add_methods()
     torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor, load_tensor])
     _moved.add_old_modules()
+    structure.describe_model = describe_model
 
     fsdp.add_methods()
     state_dict.wrap_broadcast()

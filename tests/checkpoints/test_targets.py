@@ -70,7 +70,7 @@ def test_ragged_groups_routers_and_what_is_joined_to_a_dense_weight_stay_dense(t
     tensors, ignored = bt.load(tmp_path / "out"), settings_of(tmp_path / "out")["ignore"]
     for name, tensor in tensors.items():
         if tensor.ndim == 2:
-            is_dense = any(part in name for part in ("down_proj", "embed", "lm_head", "mlp.gate.", "0.self_attn"))
+            is_dense = any(part in name for part in ("experts", "embed", "lm_head", "mlp.gate.", "0.self_attn"))
             is_dense &= "o_proj" not in name
             assert isinstance(tensor, bt.BlockTensor) != is_dense == (name.removesuffix(".weight") in ignored), name
 

@@ -24,8 +24,9 @@ from .files.progress import Bar
 from .files.side_files import SideFiles
 
 # The scales of activations and of the KV cache, by the last component of a tensor's name.
-INPUT_SCALES = ("input_scale", "input_global_scale", "input_zero_point")
-CACHE_SCALES = ("k_scale", "v_scale")
+INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale", "input_zero_point")
+CACHE_SCALES = ("k_scale", "v_scale", "q_scale")
+CACHE_ZERO_POINTS = ("k_zero_point", "v_zero_point", "q_zero_point")
 _NUMBER = re.compile(r"(?<=\.)\d+")
 
 
@@ -165,7 +166,8 @@ def leaf_of(name: str) -> str:
 
 
 def is_activation_scale(name: str) -> bool:
-    return leaf_of(name) in (*INPUT_SCALES, *CACHE_SCALES)
+    is_of_stacked_experts = name.endswith("_proj_activation_scale")
+    return is_of_stacked_experts or leaf_of(name) in (*INPUT_SCALES, *CACHE_SCALES, *CACHE_ZERO_POINTS)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def fitted_recipes(target: Target, entries: Mapping[str, Entry], recipes: Mappin
 
     Weights that the target stores dense are left out, with a note. Raises if it cannot hold a recipe's format.
     """
-    fitted, dense = {}, {}
+    fitted, dense, schemes = {}, {}, {}
     for name, recipe in recipes.items():
         fitted[name] = recipe._replace(dtype=entries[name].dtype, adapt=target.own_form)
         planned = _quantized(entries[name], fitted[name])
@@ -29,6 +29,7 @@ def fitted_recipes(target: Target, entries: Mapping[str, Entry], recipes: Mappin
             rule = recipe.rounding.scale_rule if recipe.rounding.scale_rule in (SEARCH, PUBLISHED) else None
             fitted[name] = fitted[name]._replace(rounding=Rounding(fallback[0], None, rule))
             planned = _quantized(entries[name], fitted[name])
+        schemes[name] = target.scheme(planned)
         if reason := target.dense_reason(name, planned, is_fresh=True):
             dense[name] = reason
         elif reason := target.objection(planned):
@@ -36,12 +37,15 @@ def fitted_recipes(target: Target, entries: Mapping[str, Entry], recipes: Mappin
         elif fallback:
             target.notes.add(f"{planned.kind} in place of {own}, as {fallback[1]}", name)
     for group in target.groups(entries):
-        members = [name for name in group if name in fitted and name not in dense]
-        if len(members) < len(group):
+        members = [name for name in group.names if name in fitted and name not in dense]
+        if len(members) < len(group.names):
             dense |= dict.fromkeys(members, "vLLM joins it to a weight that is not quantized with it")
-        else:
-            shared_amax = cache(partial(_largest, [entries[name] for name in group]))
-            fitted |= {name: fitted[name]._replace(shared_amax=shared_amax) for name in group}
+        elif len({schemes[name] for name in members}) > 1:
+            cause = f"vLLM joins {group.title}, but their formats or blocks would differ"
+            raise CheckpointError(f"{brief(members[0])} cannot go to {target.name}: {cause}; give them the same")
+        elif group.shares_outer_scale:
+            shared_amax = cache(partial(_largest, [entries[name] for name in members]))
+            fitted |= {name: fitted[name]._replace(shared_amax=shared_amax) for name in members}
     for name, reason in dense.items():
         target.notes.add(f"not quantized, as {reason}", name)
     return {name: recipe for name, recipe in fitted.items() if name not in dense}

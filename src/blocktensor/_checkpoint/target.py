@@ -1,9 +1,8 @@
 """`Target`, the interface between the writer and a writable convention, and helpers that those conventions share."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,15 +14,15 @@ from .._packed import Layout, Packed
 from .._packed.blocks import resample
 from .._packed.codec import decode_scale
 from .._tensor import BlockTensor
-from .._weights.fusion import FUSED_GROUPS
-from .entries import Checkpoint, Entry, leaf_of, module_of
+from .entries import Checkpoint, Entry
 
-# Matrices that servers do not run through their quantized linear layers.
-_NOT_LINEAR = re.compile(
-    r"(.*\.)?(\w*embed(ding)?s?|embed_\w+|token_embd|wte|wpe|shared|relative_attention_bias|lm_head|output"
-    r"|gate|router(\.\w+)?|shared_expert_gate)"
-)
-_FUSED = {member: group for group in FUSED_GROUPS for member in group}
+
+class Group(NamedTuple):
+    """Weights that a loader makes one layer of, so that they need one format."""
+
+    names: list[str]
+    title: str  # for messages
+    shares_outer_scale: bool
 
 
 class Notes:
@@ -67,17 +66,24 @@ class Target:
         """A similar format and the reason for it, if a weight that is about to be quantized does not fit its own."""
         return None
 
-    def groups(self, entries: Mapping[str, Entry]) -> list[list[str]]:
-        """Weights that must have one format and one outer scale."""
+    def groups(self, entries: Mapping[str, Entry]) -> list[Group]:
+        """A group comes before any that is a part of it."""
         return []
 
     def scheme(self, entry: Entry) -> object:
         """A key that is equal for entries which the convention treats as one format."""
         return entry.layout is None
 
+    def outer_scale(self, entry: Entry) -> float | None:
+        """The single outer scale that the convention would store."""
+        return None
+
     def own_form(self, layout: Layout) -> Layout:
         """The layout to quantize to, with scales that the convention's loaders need not round again."""
         return layout
+
+    def prepare(self, entries: Mapping[str, Entry]) -> None:
+        """Called once the formats are final, before `keeps` and `flatten`."""
 
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
         """Whether the convention stores this activation scale. `weight` is the weight of the same module."""
@@ -98,38 +104,6 @@ class Target:
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
         """The `quantization_config` of config.json."""
         return None
-
-
-class LinearOnly(Target):
-    """A convention for inference servers, which quantize only linear layers and fuse some of them."""
-
-    needs_config = True
-
-    def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
-        assert entry.layout is not None
-        is_conv1d = self.source.config is not None and entry.layout.dim == 0
-        if len(entry.shape) > 2 and not is_fresh:
-            return None  # `objection` refuses it: dequantized experts would be most of the model
-        if len(entry.shape) != 2 or leaf_of(name) != "weight" or is_conv1d or _NOT_LINEAR.fullmatch(module_of(name)):
-            return f"{self.name} quantizes no embeddings, heads, routers or other layers that are not linear"
-        return None
-
-    def groups(self, entries: Mapping[str, Entry]) -> list[list[str]]:
-        groups = defaultdict(list)
-        for name in entries:
-            if is_fused(name):
-                groups[module_of(module_of(name)), _FUSED[leaf_of(module_of(name))]].append(name)
-        return [names for names in groups.values() if len(names) > 1]
-
-
-def is_fused(name: str) -> bool:
-    return leaf_of(name) == "weight" and leaf_of(module_of(name)) in _FUSED
-
-
-def dense_modules(entries: Mapping[str, Entry]) -> list[str]:
-    """The modules that a config lists as not quantized. `lm_head` is always there, since a tied head has no tensor."""
-    matrices = [name for name, entry in entries.items() if entry.layout is None and len(entry.shape) > 1]
-    return list(dict.fromkeys([*map(module_of, matrices), "lm_head"]))
 
 
 def is_ragged(shape: Sequence[int], block_size: Sequence[int]) -> bool:

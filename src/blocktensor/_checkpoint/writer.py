@@ -30,7 +30,7 @@ from .files.output import check_output, staged
 from .files.side_files import write_side_files
 from .requantize import fitted_recipes, quantized_entries
 from .safetensors.sink import Sink
-from .target import Notes, Target
+from .target import Group, Notes, Target
 
 GGUF = "gguf"
 DEFAULT_SHARD_SIZE = 5_000_000_000
@@ -125,7 +125,8 @@ def write_checkpoint(
             target = _TARGETS[destination.convention or ""](source, notes)
         fitted = fitted_recipes(target, source.entries, recipes) if recipes else {}
         if recipes and not fitted:
-            raise CheckpointError(f"no weight can be quantized ({notes.lines()[0]}); choose another target or format")
+            causes = ", and ".join(notes.lines())
+            raise CheckpointError(f"no weight can be quantized ({causes}); choose another target or format")
         entries = natural_order(_fitted(target, quantize(source.entries, fitted), requantize))
         if len(entries) > MAX_TENSORS // 5:
             raise CheckpointError(f"there are {len(entries)} tensors; save at most {MAX_TENSORS // 5} together")
@@ -163,22 +164,18 @@ def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) 
             misfits[name] = reason
     groups = target.groups(entries)
     for group in groups:
-        if any(name in reasons for name in group):
+        names = group.names
+        if any(name in reasons for name in names):
             joined = "vLLM joins it to a weight that cannot stay quantized"
-            reasons = {name: joined for name in group if entries[name].layout and name not in misfits} | reasons
-        elif any(name in misfits for name in group) or (
-            group[0] not in fresh and len({target.scheme(entries[name]) for name in group}) > 1
-        ):
-            others = " and ".join(leaf_of(module_of(name)) for name in group)
-            misfits |= {
-                name: f"vLLM joins {others}, but they differ in format or outer scale"
-                for name in group
-                if name not in misfits
-            }
+            reasons |= {n: joined for n in names if entries[n].layout and n not in misfits and n not in reasons}
+        elif any(name in misfits for name in names) or (names[0] not in fresh and _differ(target, group, entries)):
+            what = "format or outer scale" if group.shares_outer_scale else "format"
+            cause = f"vLLM joins {group.title}, but they differ in {what}"
+            misfits |= {name: cause for name in names if name not in misfits}
     if requantize is None:
         # The members of a fused group are all quantized or all dense.
         excused = {name for name in misfits if entries[name].kind in _DENSE_IF_UNFIT and target.name != GGUF}
-        excused.update(*(group for group in groups if excused.intersection(group)))
+        excused.update(*(group.names for group in groups if excused.intersection(group.names)))
         for name, reason in misfits.items():
             if name not in excused:
                 raise refusal(name, target.name, reason)
@@ -200,11 +197,24 @@ def _fitted(target: Target, fresh: dict[str, Entry], requantize: Format | None) 
         if entries[name].layout is not None:
             entries[name] = twins.setdefault(entries[name], entries[name].dense())
             notes.add(f"dequantized to {dtype_name(entries[name].dtype)}, as {reason}", name)
-    for name in list(filter(is_activation_scale, entries)):
-        weight = f"{module_of(name)}.weight"
-        is_stale = leaf_of(name) in INPUT_SCALES and weight in fresh and fresh[weight].kind != source[weight].kind
-        if is_stale or not target.keeps(name, entries.get(weight)):
-            notes.add(f"left out, as {target.name} has no use for this activation scale here", name)
+    return _with_usable_scales(target, entries, {name for name in fresh if fresh[name].kind != source[name].kind})
+
+
+def _differ(target: Target, group: Group, entries: Mapping[str, Entry]) -> bool:
+    members = [entries[name] for name in group.names]
+    if len(set(map(target.scheme, members))) > 1:
+        return True
+    return group.shares_outer_scale and len(set(map(target.outer_scale, members))) > 1
+
+
+def _with_usable_scales(target: Target, entries: dict[str, Entry], reformatted: set[str]) -> dict[str, Entry]:
+    """Drop the activation scales that the target cannot store, and those made for a format that a weight has lost."""
+    weights = {name: f"{module_of(name)}.weight" for name in entries if is_activation_scale(name)}
+    unusable = {name for name, weight in weights.items() if leaf_of(name) in INPUT_SCALES and weight in reformatted}
+    target.prepare({name: entry for name, entry in entries.items() if name not in unusable})
+    for name, weight in weights.items():
+        if name in unusable or not target.keeps(name, entries.get(weight)):
+            target.notes.add(f"left out, as {target.name} has no use for this activation scale here", name)
             del entries[name]
     return entries
 

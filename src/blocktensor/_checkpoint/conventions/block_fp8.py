@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..._formats import E8M0, formats
 from ..._tensor import BlockTensor
-from ..entries import CACHE_SCALES, Entry, leaf_of
+from ..entries import CACHE_SCALES, Entry, leaf_of, module_of
 from ..errors import blaming
 from ..files.fields import items
 from ..safetensors.settings import Settings
 from ..safetensors.stored import E4M3, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
-from ..target import LinearOnly, dense_modules, describe, first_fitting, float_scales, is_ragged
+from ..target import describe, first_fitting, float_scales, is_ragged
+from .serving import Serving, fused_with, has_cache_zero_points
 
 NAME = "fp8"
 MARKS = ("_scale_inv",)
@@ -26,16 +27,32 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
         tile = items(settings.values, "weight_block_size", int, None if settings.values else _TILE, count=2)
     entries = {}
     for owner in list(pool.tensors.values()):
-        name = owner.name
-        if owner.dtype != E4M3:
+        if owner.dtype not in (E4M3, torch.int8):
             continue
-        scale_name = f"{name}_scale" if f"{name}_scale" in pool else f"{name}_scale_inv"
-        if tile is None:
+        name, scale_name = owner.name, _scale_name(pool, owner.name)
+        if owner.dtype == torch.int8:
+            if scale_name in pool:
+                entries[name] = _fp4(pool, owner, scale_name, settings.dtype)
+        elif tile is None:
             entries[name] = unblocked(pool, owner, scale_name, settings.dtype)
         else:
             entries[name] = tiled(pool, owner, scale_name, settings.dtype, tile)
     pool.refuse_leftovers([*MARKS, ".weight_scale"])
     return entries
+
+
+def _scale_name(pool: Pool, name: str) -> str:
+    """DeepSeek-V4 has `<module>.scale`. Beside a dense weight, a tensor of that name is a parameter of the model."""
+    names = [f"{name}_scale", f"{name}_scale_inv", *[name.removesuffix("weight") + "scale"] * name.endswith(".weight")]
+    return next(filter(pool.__contains__, names), names[1])
+
+
+def _fp4(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype) -> Entry:
+    """DeepSeek-V4's experts, which are MXFP4 with two codes in each int8."""
+    codes = pool.take_matrix(owner.name, owner, torch.int8)
+    layout = layout_of(owner, formats()["mxfp4"], (*codes.shape[:-1], 2 * codes.shape[-1]), (1, 32))
+    scale = pool.take(scale_name, owner, [E8M0, U8], scale_shape(layout))
+    return quantized(layout, dtype, codes.read, scale=scale.read)
 
 
 def tiled(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype, tile: tuple[int, ...]) -> Entry:
@@ -56,8 +73,9 @@ def unblocked(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype) ->
     return tiled(pool, owner, scale_name, dtype, (-1, -1) if is_single else (1, -1))
 
 
-class BlockFp8(LinearOnly):
+class BlockFp8(Serving):
     name = NAME
+    _keeps_cache_scales = False
 
     def objection(self, entry: Entry) -> str | None:
         layout = entry.layout
@@ -70,12 +88,20 @@ class BlockFp8(LinearOnly):
 
     def dense_reason(self, name: str, entry: Entry, is_fresh: bool) -> str | None:
         reason = super().dense_reason(name, entry, is_fresh)
-        if reason is None and is_fresh and is_ragged(entry.shape, _TILE):
+        if reason is not None or len(entry.shape) != 2:
+            return reason
+        if is_fresh and is_ragged(entry.shape, _TILE):
             return "transformers misreads partial tiles"
-        return reason
+        if entry.shape[0] % _TILE[0] and leaf_of(module_of(name)) in fused_with(name)[:-1]:
+            return "vLLM joins another weight to it in the middle of a tile"
+        return None
+
+    def prepare(self, entries: Mapping[str, Entry]) -> None:
+        are_single = all(entry.numel == 1 for name, entry in entries.items() if leaf_of(name) in CACHE_SCALES)
+        self._keeps_cache_scales = are_single and not has_cache_zero_points(entries)
 
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
-        return leaf_of(scale_name) in CACHE_SCALES  # block FP8 scales its inputs dynamically
+        return self._keeps_cache_scales and leaf_of(scale_name) in CACHE_SCALES  # inputs are scaled dynamically
 
     def flatten(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         if not isinstance(tensor, BlockTensor):
@@ -83,7 +109,7 @@ class BlockFp8(LinearOnly):
         return {name: tensor.codes.view(E4M3), f"{name}_scale_inv": float_scales(tensor, _TILE).float()}
 
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any]:
-        dense = dense_modules(entries)
+        dense = self.dense_modules(entries)
         return {
             "quant_method": NAME,
             "fmt": "e4m3",

@@ -1,5 +1,6 @@
 """Writing compressed-tensors that vLLM and transformers run as they are."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,28 +13,21 @@ from torch import Tensor
 from ..._formats import E8M0
 from ..._packed import Layout, bits
 from ..._tensor import BlockTensor
-from ..entries import CACHE_SCALES, Entry, leaf_of, module_of
+from ..entries import CACHE_SCALES, Checkpoint, Entry, leaf_of, module_of
 from ..errors import refusal
 from ..safetensors.settings import model_dtype
 from ..safetensors.stored import E4M3, FLOATS, as_bytes
-from ..target import (
-    LinearOnly,
-    dense_modules,
-    describe,
-    first_fitting,
-    float_scales,
-    is_fused,
-    is_ragged,
-    is_uniform,
-    on_grid,
-    outer_parts,
-)
+from ..target import Notes, describe, first_fitting, float_scales, is_ragged, is_uniform, on_grid, outer_parts
+from . import block_fp8
 from .compressed_tensors import NAME, Scheme
+from .serving import Serving, experts_of, fused_with, has_cache_zero_points
 
 _NVFP4, _MXFP4, _MXFP8 = "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"
 _FP8, _PACKED, _INT8 = "float-quantized", "pack-quantized", "int-quantized"
 _SCALE_DTYPES = {_NVFP4: "torch.float8_e4m3fn", _MXFP4: "torch.uint8", _MXFP8: "torch.uint8"}
 _STATIC = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
+_BY_TOKEN = {"strategy": "token"}
+_MULTIPLIERS = ("input_scale", "activation_scale")  # the second is from transformers' static FP8
 _TENSOR, _CHANNEL, _TILE = (-1, -1), (1, -1), (128, 128)
 
 
@@ -95,14 +89,42 @@ def _global_scale(tensor: BlockTensor) -> Tensor:
     return (divisor / multiplier).flatten()
 
 
-class CompressedTensors(LinearOnly):
+def _input_scales(form: _Form) -> tuple[str, ...]:
+    return (*_MULTIPLIERS, "input_global_scale") if form.format == _NVFP4 else _MULTIPLIERS
+
+
+def _has_input_scale(name: str, form: _Form, entries: Mapping[str, Entry]) -> bool:
+    """Whether the weight has a static input scale that vLLM can run it with."""
+    module, scheme = module_of(name), form.scheme
+    scales = [entries[key] for leaf in _input_scales(form) if (key := f"{module}.{leaf}") in entries]
+    if [scale.numel for scale in scales] != [1] or f"{module}.input_zero_point" in entries:
+        return False
+    if form.format == _NVFP4:
+        return True
+    if experts_of(name):
+        return form.format == _FP8 and scheme.block_size == _TENSOR
+    return scheme.bits == 8 and scheme.is_symmetric and scheme.block_size[1] == -1
+
+
+def _misread_in_experts(form: _Form) -> str | None:
+    """What transformers does wrong when it decodes experts of this form in order to stack them."""
+    if form.format == _NVFP4:
+        return "transformers ignores the outer scales of NVFP4 experts and gives wrong results"
+    if form.format == _MXFP8 or form.scheme.block_size == _TILE or not form.scheme.is_symmetric:
+        return "transformers cannot load experts in MXFP8, in FP8 tiles or with zero points"
+    return None
+
+
+class CompressedTensors(Serving):
     name = NAME
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, source: Checkpoint, notes: Notes) -> None:
+        super().__init__(source, notes)
         self._dtype = model_dtype(self.source.config)
-        self._forms: dict[str, _Form] = {}  # by module
-        self._with_input_scale: set[str] = set()
+        self._forms: dict[str, _Form] = {}  # by weight
+        self._static: set[str] = set()  # the weights that keep their input scale
+        self._is_dynamic = False  # whether the other FP8 weights have their inputs quantized at run time
+        self._cache_strategy: str | None = None
 
     def objection(self, entry: Entry) -> str | None:
         layout = entry.layout
@@ -126,14 +148,15 @@ class CompressedTensors(LinearOnly):
         if reason is None and len(entry.shape) == 2 and (form := _form(entry.layout)):
             rows, columns = form.scheme.block_size
             # vLLM accepts a partial last row of tiles, unless it fuses the weight with another.
-            if is_ragged(entry.shape, (rows if is_fused(name) else 1, columns)) or not entry.numel:
+            if is_ragged(entry.shape, (rows if fused_with(name) else 1, columns)) or not entry.numel:
                 return "vLLM takes no partial groups"
         return reason
 
     def scheme(self, entry: Entry) -> object:
-        if entry.layout is None:
-            return None
-        return _form(entry.layout), entry.layout.has_outer and float(_global_scale(entry.read())[0])
+        return entry.layout and len(entry.shape) == 2 and _form(entry.layout)
+
+    def outer_scale(self, entry: Entry) -> float | None:
+        return float(_global_scale(entry.read())[0]) if entry.layout and entry.layout.has_outer else None
 
     def own_form(self, layout: Layout) -> Layout:
         if layout.has_outer:
@@ -142,37 +165,63 @@ class CompressedTensors(LinearOnly):
         is_cast = layout.scale_dtype in FLOATS and self._dtype in FLOATS
         return layout._replace(scale_dtype=self._dtype) if is_cast and self._dtype else layout
 
+    def prepare(self, entries: Mapping[str, Entry]) -> None:
+        forms = {name: form for name, entry in entries.items() if entry.layout and (form := _form(entry.layout))}
+        self._static = {name for name, form in forms.items() if _has_input_scale(name, form, entries)}
+        for group in self.groups(entries):
+            if not self._static.issuperset(group.names):
+                self._static.difference_update(group.names)
+        self._is_dynamic = self.source.convention == block_fp8.NAME
+        for name, form in forms.items():
+            if name in self._static and form.format == _PACKED:
+                form = form._replace(format=_INT8)
+            elif name not in self._static and form.format == _FP8 and experts_of(name):
+                # vLLM has no weight-only FP8 for experts, and takes inputs by token only with a scale for each row.
+                self._is_dynamic = True
+                if form.scheme.block_size == _TENSOR:
+                    form = form._replace(scheme=form.scheme._replace(block_size=_CHANNEL))
+            self._forms[name] = form
+        shapes = [entry.shape for name, entry in entries.items() if leaf_of(name) in CACHE_SCALES]
+        if shapes and not has_cache_zero_points(entries):
+            if all(math.prod(shape) == 1 for shape in shapes):
+                self._cache_strategy = "tensor"
+            elif all(shape[1:] == (1, 1) for shape in shapes):
+                self._cache_strategy = "attn_head"
+        self._note_limits_of_transformers()
+
+    def _note_limits_of_transformers(self) -> None:
+        way_out = "so use vLLM or bt.load_model"
+        experts = {name: form for name, form in self._forms.items() if experts_of(name)}
+        for name, form in experts.items():
+            if fault := _misread_in_experts(form):
+                self.notes.add(f"{fault}, {way_out}", name)
+        if len(set(experts.values())) > 1:
+            self.notes.add(f"transformers needs one format for the experts of all layers, {way_out}")
+        if self.structure.needs_plain_weights and {_NVFP4, _MXFP4, _PACKED} & {f.format for f in self._forms.values()}:
+            self.notes.add("transformers loads this model only with CompressedTensorsConfig(dequantize=True)")
+
     def keeps(self, scale_name: str, weight: Entry | None) -> bool:
-        leaf = leaf_of(scale_name)
-        if leaf in CACHE_SCALES:
-            return True
-        form = _form(weight.layout) if weight and weight.layout else None
-        is_int8 = form is not None and form.scheme[:2] == ("int", 8) and form.scheme.is_symmetric
-        is_static = form is not None and (form.format == _FP8 or is_int8) and form.scheme.block_size[1] == -1
-        has_zero_point = f"{module_of(scale_name)}.input_zero_point" in self.source.entries
-        if form is None or has_zero_point or not (form.format == _NVFP4 or (is_static and leaf == "input_scale")):
-            return False
-        self._with_input_scale.add(module_of(scale_name))
-        self._forms[module_of(scale_name)] = form
-        return True
+        if leaf_of(scale_name) in CACHE_SCALES:
+            return self._cache_strategy is not None
+        name = f"{module_of(scale_name)}.weight"
+        return name in self._static and leaf_of(scale_name) in _input_scales(self._forms[name])
 
     def flatten(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         module, leaf = module_of(name), leaf_of(name)
         if isinstance(tensor, BlockTensor):
             return {name + suffix: part for suffix, part in self._parts(name, tensor).items()}
         if leaf in CACHE_SCALES:
-            return {re.sub(r"\.[kv]_proj(?=\.[kv]_scale$)", "", name): tensor.reshape(-1)}
-        if leaf == "input_scale" and self._forms[module].format == _NVFP4:
+            name = re.sub(r"\.[qkv]_proj(?=\.[qkv]_scale$)", "", name)
+            return {name: tensor.reshape(-1) if self._cache_strategy == "tensor" else tensor}
+        if leaf not in _MULTIPLIERS:
+            return {name: tensor}
+        if self._forms[f"{module}.weight"].format == _NVFP4:
             self.notes.add(f"{NAME} divides by an input scale, so it was inverted", name)
             return {f"{module}.input_global_scale": tensor.float().reciprocal().reshape(-1)}
-        return {name: tensor.reshape(-1) if leaf == "input_scale" else tensor}
+        return {f"{module}.input_scale": tensor.reshape(-1)}
 
     def _parts(self, name: str, tensor: BlockTensor) -> dict[str, Tensor]:
-        form = _form(tensor._layout)
-        assert form is not None
-        if form.format == _PACKED and module_of(name) in self._with_input_scale:
-            form = form._replace(format=_INT8)
-        self._forms[module_of(name)] = form
+        form = self._forms[name]
         codes, block_size = tensor.codes, form.scheme.block_size
         if form.format == _NVFP4:
             if not bool((outer_parts(tensor._packed)[0] == 1).all()):
@@ -205,32 +254,42 @@ class CompressedTensors(LinearOnly):
             parts["_zero_point"] = _words(bits.pack(zero_points.t(), element.bits)).t()
         return parts
 
+    def _inputs(self, form: _Form, is_static: bool) -> dict[str, Any] | None:
+        if is_static and form.format == _NVFP4:
+            return _arguments(form) | {"dynamic": "local"}
+        if is_static:
+            return _STATIC | {"type": form.scheme.type}
+        if form.format != _FP8 or not self._is_dynamic:
+            return None
+        is_tiled = form.scheme.block_size == _TILE
+        return _STATIC | {"dynamic": True} | ({"strategy": "group", "group_size": _TILE[1]} if is_tiled else _BY_TOKEN)
+
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
-        modules = defaultdict(list)
-        for module, form in self._forms.items():
-            modules[form, module in self._with_input_scale].append(module)
-        groups: dict[str, Any] = {}
-        for (form, has_input_scale), targets in modules.items():
-            inputs = _STATIC | {"type": form.scheme.type}
-            if form.format == _NVFP4:
-                inputs = _arguments(form) | {"dynamic": "local"}
-            groups[f"group_{len(groups)}"] = {
-                # vLLM matches a class name before the names of fused layers, so "Linear" would override another group's
-                # names.
-                "targets": ["Linear"] if len(modules) == 1 else targets,
+        weights = defaultdict(list)
+        # transformers decodes all experts by the first group.
+        for name in sorted(self._forms, key=lambda name: experts_of(name) is None):
+            weights[self._forms[name], name in self._static].append(name)
+        groups = {
+            f"group_{index}": {
+                # Some releases of vLLM match a class name before the names of fused layers, so "Linear" would override
+                # another group's names.
+                "targets": ["Linear"] if len(weights) == 1 else self.module_names(names),
                 "format": form.format,
                 "weights": _arguments(form),
-                "input_activations": inputs if has_input_scale else None,
+                "input_activations": self._inputs(form, is_static),
                 "output_activations": None,
             }
-        if not groups:
+            for index, ((form, is_static), names) in enumerate(weights.items())
+        }
+        if not groups and self._cache_strategy is None:
             return None
-        names = {form.format for form in self._forms.values()}
+        formats = {form.format for form in self._forms.values()} or {"dense"}
+        every_expert = [rf"re:{re.escape(stack)}\.\d+\." for stack in self.dense_stacks(entries)]
         return {
             "quant_method": NAME,
-            "format": names.pop() if len(names) == 1 else "mixed-precision",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": dense_modules(entries),
-            "kv_cache_scheme": _STATIC if any(leaf_of(name) in CACHE_SCALES for name in entries) else None,
+            "ignore": self.dense_modules(entries) + every_expert,
+            "kv_cache_scheme": self._cache_strategy and _STATIC | {"strategy": self._cache_strategy},
         }

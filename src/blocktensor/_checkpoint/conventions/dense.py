@@ -1,6 +1,6 @@
 """Plain safetensors."""
 
-from ..entries import Entry
+from ..entries import Entry, module_of
 from ..errors import bad_file, brief
 from ..safetensors.settings import Settings
 from ..safetensors.stored import Pool
@@ -20,7 +20,7 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
         for stored in pool.ending(*marks):
             raise bad_file(stored.path, f"{brief(stored.name)} is of {convention}, which is not supported", WAY_OUT)
     for stored in pool.ending(".weight"):
-        scales = (f"{stored.name}_scale", stored.name.removesuffix("weight") + "scales")
+        scales = (f"{module_of(stored.name)}.{leaf}" for leaf in ("weight_scale", "scales", "scale"))
         if stored.dtype.itemsize == 1 or not stored.dtype.is_floating_point:
             if any(name in pool for name in scales):
                 raise stored.fault("is quantized, but nothing says how", "put the model's config.json beside it")

@@ -1,0 +1,23 @@
+"""What a model's modules say about its tensors, which the names in a file cannot.
+
+Only transformers knows the modules, and this layer does not import it. `install` sets the function that asks it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from .entries import Checkpoint
+
+
+class Structure(NamedTuple):
+    """Each mapping is keyed by the names of the file's tensors. The default knows nothing."""
+
+    modules: Mapping[str, Sequence[str]] = {}  # the modules that a matrix is loaded into
+    replaceable: Sequence[str] = ()  # the linear layers and the experts, which a loader quantizes unless told not to
+    not_linear: frozenset[str] = frozenset()  # embeddings, and what is tied to one, routers, and the like
+    outlying: frozenset[str] = frozenset()  # linear layers outside the stack of layers, or in a vision or audio tower
+    base_prefix: str = ""  # what a model with a head puts before the names of the bare model
+    needs_plain_weights: bool = False  # the model fails to load unless its linear layers have a `weight`
+
+
+describe_model: Callable[[Checkpoint], Structure] = lambda checkpoint: Structure()  # noqa: E731
