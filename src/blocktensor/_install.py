@@ -17,7 +17,7 @@ from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
 from ._models import lora
 from ._models.files.structure import describe_model
-from ._models.hooks import safetensors_torch
+from ._models.hooks import offloading, safetensors_torch
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
 from ._ops.compute import attention, linear, lookups, products, reductions
 from ._ops.inplace import assignments, scatters
@@ -59,6 +59,8 @@ def install() -> None:
     # Importing transformers or peft takes seconds, so these wait until someone does.
     wrapt.register_post_import_hook(_register_with_transformers, "transformers.quantizers.auto")
     wrapt.register_post_import_hook(_wrap_pretrained_model, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_wrap_trainer, "transformers.trainer")
+    wrapt.register_post_import_hook(offloading.install, "accelerate.utils.modeling")
     wrapt.register_post_import_hook(safetensors_torch.install, "safetensors.torch")
     wrapt.register_post_import_hook(lora.merge_into_dense, "peft.tuners.lora.layer")
 
@@ -75,3 +77,10 @@ def _wrap_pretrained_model(module: ModuleType) -> None:
         from ._models.hf import methods
 
         methods.install(module)
+
+
+def _wrap_trainer(module: ModuleType) -> None:
+    with suppress(ImportError):
+        from ._models.hf import trainer
+
+        trainer.install(module)

@@ -181,6 +181,7 @@ class Checkpoint:
     gguf_metadata: Mapping[str, Any] | None = None  # set while names and row order are still GGUF's
     ranks: tuple[Mapping[str, Entry], ...] = ()  # each rank's own tensors, if it was written by `shard`
     inputs: tuple[Path, ...] = ()  # all the files that it is read from, which no output may replace
+    activations: object = None  # how its layers quantize their inputs, as our convention's config records that
 
     @property
     def is_quantized(self) -> bool:

@@ -78,7 +78,8 @@ def _open(location: Location) -> Checkpoint:
     beside = side_files(location.folder) if config is not None else {}
     if is_rank_file(files[0]) and path.is_dir():
         whole, each_rank = ranks.read(files, location.opener)
-        return Checkpoint(path, native.NAME, natural_order(whole), config, beside, files, ranks=each_rank)
+        joined = Checkpoint(path, native.NAME, natural_order(whole), config, beside, files, ranks=each_rank)
+        return replace(joined, activations=settings.activations)
     if is_rank_file(files[0]):
         config, beside = None, {}  # one rank's share is no model
     pool = Pool(files, location.places, location.opener)
@@ -87,7 +88,8 @@ def _open(location: Location) -> Checkpoint:
     entries = convention.read(pool, settings)
     if convention in (gptq, awq, bitsandbytes):
         entries = _as_in_the_model(entries, settings)
-    return Checkpoint(path, convention.NAME, natural_order(entries | pool.rest()), config, beside, files)
+    entries = natural_order(entries | pool.rest())
+    return Checkpoint(path, convention.NAME, entries, config, beside, files, activations=settings.activations)
 
 
 def _as_in_the_model(entries: dict[str, Entry], settings: Settings) -> dict[str, Entry]:

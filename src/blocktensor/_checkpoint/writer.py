@@ -123,6 +123,8 @@ def write_checkpoint(
             target: Target = Gguf(source, notes)
         else:
             target = _TARGETS[destination.convention or ""](source, notes)
+        if source.activations and target.name != native.NAME:
+            notes.add(f"the model's `activations` setting is left out, as {target.name} does not carry it")
         fitted = fitted_recipes(target, source.entries, recipes) if recipes else {}
         if recipes and not fitted:
             causes = ", and ".join(notes.lines())

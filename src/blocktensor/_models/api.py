@@ -14,10 +14,12 @@ from .._checkpoint.writer import dense_notes
 from .._formats import Format, get_format
 from .._tensor.core import check_dtype
 from .corpus.text import calibration_windows, read_text, tokenize
+from .hooks.offloading import offloaded
 from .quantize.activations import round_inputs
 from .quantize.choices import Choices
 from .quantize.in_memory import quantize_in_place
-from .quantize.summary import Summary
+from .quantize.left_dense import warn_if_all_dense
+from .quantize.summary import Summary, grouped
 from .weights import is_pretrained_model
 
 if TYPE_CHECKING:
@@ -32,11 +34,14 @@ def quantize_model(
     scale_rule: str | None = None,
     skip: str | Iterable[str] = (),
     overrides: Mapping[str, str | Format] | None = None,
+    include: str | Iterable[str] = (),
     activations: str | Format | None = None,
     calibration: Iterable[Any] | str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Summary:
     """Replace the weights of linear layers, embeddings, `Conv1D` and stacked experts by frozen quantized ones.
+
+    peft's adapters stay dense and trainable, and so does a head that `from_pretrained` has newly initialized.
 
     Args:
         model: The module to change in place. Tied weights stay tied.
@@ -49,22 +54,29 @@ def quantize_model(
             or consecutive components of it: "lm_head", "layers.0", "*_proj".
         overrides: A map from patterns to other formats, which are used with their defaults. The first match counts, and
             `skip` takes precedence.
+        include: Patterns for the convolutions and `MultiheadAttention` layers to quantize too. "*" names them all.
         activations: A format to which the inputs of quantized layers are quantized. "q8_0" selects integer matmuls.
         calibration: Sample inputs for GPTQ, which also weight the scale search. Each is a tensor, or a tuple or dict of
             the model's arguments. For a language model it may instead be the path of a text file.
         progress: Whether to show a progress bar. By default it is shown if stderr is a terminal.
 
     Returns:
-        A summary of each weight's size and error, which prints as a table.
+        A summary of each weight's size and error, and of what is left dense and why. It prints as a table.
     """
     op = "quantize_model"
     if not isinstance(model, nn.Module):
         raise TypeError(f"{op}: got a {type(model).__name__}; pass a torch.nn.Module, or use quantize for a tensor")
-    choices = Choices(op, format, block_size, scale_rule, skip, overrides)
+    if offloaded(model):
+        raise ValueError(
+            f"{op}: accelerate has offloaded some weights, so they cannot be replaced; quantize before offloading, or "
+            "pass a BlockTensorConfig to from_pretrained"
+        )
+    choices = Choices(op, format, block_size, scale_rule, skip, overrides, include)
     input_format = None if activations is None else get_format(op, activations)
     if isinstance(calibration, (str, os.PathLike)):
         calibration = _windows_of_text(op, model, calibration)
     summary = quantize_in_place(model, choices, calibration, progress, _new_parameters(model))
+    warn_if_all_dense(op, model, grouped(summary.left_dense))
     if input_format is not None:
         round_inputs(model, input_format)
     if is_pretrained_model(model):

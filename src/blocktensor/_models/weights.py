@@ -1,12 +1,18 @@
 """Which parameters of a model are matrices to quantize, and which of their dims a matmul contracts."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from .._tensor import BlockTensor
 from .adapters import adapter_parameters
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+FEWEST_CHANNELS = 16  # Blocks run along the input channels. With fewer of them, the scales would outweigh the codes.
+_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 @dataclass
@@ -18,6 +24,7 @@ class Weight:
     slots: list[tuple[nn.Module, str]] = field(default_factory=list)
     is_adapter: bool = False  # it stays dense, whatever the patterns say
     is_new: bool = False  # it has yet to be trained, so it stays dense unless an override names it
+    dims: tuple[int, ...] | None = None  # of a convolution, in the order [*kernel, out, in]
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -42,6 +49,15 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers()]
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether it is a `BlockTensor`, or a DTensor with such shards."""
+    return isinstance(tensor.to_local() if hasattr(tensor, "to_local") else tensor, BlockTensor)
+
+
+def holds_quantized(model: nn.Module) -> bool:
+    return any(map(is_quantized, tensors_of(model)))
+
+
 def parameter_bytes(model: nn.Module) -> int:
     """The size of the parameters in this process. Of a DTensor, only the local shard counts."""
     parameters = (parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
@@ -53,7 +69,8 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def find_weights(model: nn.Module) -> list[Weight]:
+def find_weights(model: nn.Module, include: Sequence[str] = ()) -> list[Weight]:
+    """The weights of convolutions and of `MultiheadAttention` count only if a pattern in `include` matches them."""
     places = [
         (f"{path}.{name}" if path else name, module, name, parameter)
         for path, module in model.named_modules(remove_duplicate=False)
@@ -68,11 +85,16 @@ def find_weights(model: nn.Module) -> list[Weight]:
     weights: dict[int, Weight] = {}
     adapters = adapter_parameters(model)
     for full_name, module, name, parameter in places:
-        if (
-            id(parameter) not in weights
-            and (transposed := _orientation(full_name, module, name, parameter)) is not None
-        ):
-            weights[id(parameter)] = Weight(transposed, is_adapter=id(parameter) in adapters)
+        if id(parameter) in weights or not _is_wide_float(parameter):
+            continue
+        is_adapter = id(parameter) in adapters
+        if (transposed := _orientation(full_name, module, name, parameter)) is not None:
+            weights[id(parameter)] = Weight(transposed, is_adapter=is_adapter)
+        elif any(matches(full_name, pattern) for pattern in include):
+            if isinstance(module, nn.MultiheadAttention) and name in _ATTENTION_WEIGHTS:
+                weights[id(parameter)] = Weight(False, is_adapter=is_adapter)
+            elif name == "weight" and (dims := _convolution_dims(module)):
+                weights[id(parameter)] = Weight(False, is_adapter=is_adapter, dims=dims)
     for full_name, module, name, parameter in places:
         if weight := weights.get(id(parameter)):
             weight.names.append(full_name)
@@ -80,10 +102,18 @@ def find_weights(model: nn.Module) -> list[Weight]:
     return list(weights.values())
 
 
+def _is_wide_float(parameter: nn.Parameter) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.is_floating_point() and parameter.element_size() > 1
+
+
+def _convolution_dims(module: nn.Module) -> tuple[int, ...] | None:
+    if not isinstance(module, CONVOLUTIONS) or module.in_channels // module.groups < FEWEST_CHANNELS:
+        return None
+    return (*range(2, module.weight.ndim), *((1, 0) if module.transposed else (0, 1)))
+
+
 def _orientation(full_name: str, module: nn.Module, name: str, parameter: nn.Parameter) -> bool | None:
     """Whether the parameter is stored [in, out], or None if it is not a weight to quantize."""
-    if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or parameter.element_size() == 1:
-        return None
     if name == "weight" and parameter.ndim == 2:
         # An embedding with max_norm rewrites its rows whenever it reads them.
         if isinstance(module, nn.Linear) or (isinstance(module, nn.Embedding) and module.max_norm is None):
@@ -93,12 +123,7 @@ def _orientation(full_name: str, module: nn.Module, name: str, parameter: nn.Par
     has_experts = hasattr(module, "num_experts") or re.search(
         "expert|moe", f"{full_name} {type(module).__name__}", re.I
     )
-    if (
-        parameter.ndim == 3
-        and has_experts
-        and "bias" not in name
-        and not isinstance(module, (nn.Conv1d, nn.ConvTranspose1d))
-    ):
+    if parameter.ndim == 3 and has_experts and "bias" not in name and not isinstance(module, CONVOLUTIONS):
         return experts_are_transposed(module)
     return None
 

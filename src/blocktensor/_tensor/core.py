@@ -102,6 +102,9 @@ class BlockTensor(Tensor):
     _dequantize_into: ClassVar[Callable[["BlockTensor", Tensor], None]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "BlockTensor":
+        if len(args) == 1 and isinstance(args[0], Tensor) and "requires_grad" in kwargs:
+            # accelerate moves a parameter with `type(parameter)(values, requires_grad=...)`.
+            return torch.nn.Parameter(args[0], kwargs["requires_grad"])  # type: ignore[return-value]
         raise TypeError("BlockTensor: there is no constructor; use blocktensor.quantize or blocktensor.from_parts")
 
     @classmethod

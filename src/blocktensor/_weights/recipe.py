@@ -31,11 +31,20 @@ class Recipe(NamedTuple):
     dtype: torch.dtype | None = None  # the result's logical dtype, if it is not that of the values
     adapt: Callable[[Layout], Layout] | None = None  # changes the types of the scales to those that a convention stores
     shared_amax: Callable[[], Tensor] | None = None  # of all the weights that must share one outer divisor
+    # For a convolution, the permutation to [*kernel, out, in], in which each place of the kernel is a matrix.
+    dims: tuple[int, ...] | None = None
 
     def with_rule(self, scale_rule: str) -> "Recipe":
         return self._replace(rounding=self.rounding._replace(scale_rule=scale_rule))
 
+    def nbytes(self, shape: Sequence[int]) -> int:
+        """The size of the result for a weight of this shape."""
+        return self.plan([shape[dim] for dim in self.dims or row_order(len(shape), self.is_transposed)])[0].nbytes
+
     def apply(self, weight: Tensor) -> Tensor:
+        if self.dims is not None:
+            matrices = self._replace(dims=None).apply(weight.permute(self.dims).contiguous())
+            return matrices.permute([self.dims.index(dim) for dim in range(weight.ndim)]).contiguous()
         rows = weight.mT if self.is_transposed else weight
         is_plain = type(rows) in (Tensor, nn.Parameter) and rows.layout == torch.strided
         result = self._by_kernels(rows.detach()) if is_plain and rows.dtype in LOGICAL_DTYPES else self._by_op(rows)
@@ -70,7 +79,7 @@ class Recipe(NamedTuple):
     def _by_op(self, rows: Tensor) -> Tensor:
         """Kernels read only plain tensors. `quantize` also reads a DTensor or a BlockTensor, and refuses the rest."""
         assert (self.dtype, self.adapt, self.shared_amax) == (None, None, None)
-        if rows.ndim == 3 and len(rows):
+        if rows.ndim >= 3 and len(rows):
             return torch.stack([self._by_op(expert) for expert in rows])
         return quantize(rows, self.rounding.format, block_size=self.rounding.block_size, scale_rule=self.rounding.rule)
 

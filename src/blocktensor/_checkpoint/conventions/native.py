@@ -1,6 +1,7 @@
 """Our own convention, which holds any tensor. docs/file-format.md specifies it: a change there needs a new version."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._formats import dtype_name, dtype_named, get_format
+from ..._formats import Format, dtype_name, dtype_named, get_format
 from ..._grid import Grid, counts, make_grid, whole_grid
 from ..._packed import PARTS, Layout
 from ..._packed.layout import GridRecord, format_from_record
@@ -61,11 +62,7 @@ class _Kind(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "_Kind":
-        given = field(fields, "format", dict)
-        format_record = [
-            items(given, key, int, None) if key.endswith("block_size") else field(given, key, str)
-            for key in _FORMAT_KEYS
-        ]
+        format_record = _format_record(field(fields, "format", dict))
         fmt = get_format(_OP, format_from_record(format_record))
         shape, dtype = check_sizes(items(fields, "shape", int)), dtype_named(field(fields, "dtype", str))
         check_dtype(_OP, "dtype", dtype)
@@ -87,6 +84,25 @@ class _Kind(NamedTuple):
         except ValueError:  # the other fields were checked as they were decoded
             cause = f"scale_dtype or packed_dim does not fit {fmt.name} of shape {list(shape)}"
             raise ValueError(f"{_OP}: {cause}") from None
+
+
+def _format_record(fields: dict[str, Any]) -> list[Any]:
+    return [
+        items(fields, key, int, None) if key.endswith("block_size") else field(fields, key, str) for key in _FORMAT_KEYS
+    ]
+
+
+def format_json(fmt: Format) -> dict[str, object]:
+    record = Layout.of(fmt, whole_grid([1])).record()[0]
+    return dict(zip(_FORMAT_KEYS, (list(each) if isinstance(each, tuple) else each for each in record), strict=False))
+
+
+def format_of(fields: dict[str, Any]) -> Format:
+    return get_format(_OP, format_from_record(_format_record(fields)))
+
+
+def is_part(name: str) -> bool:
+    return re.search(PART_PATTERN, name) is not None
 
 
 def _grid_json(prefix: str, grid: GridRecord) -> dict[str, list[int]]:
@@ -216,7 +232,9 @@ class Native(Target):
         return {KEY: json.dumps(header | {"ties": dict(sorted(ties.items()))} | self.extra, separators=(",", ":"))}
 
     def settings(self, entries: Mapping[str, Entry]) -> dict[str, Any] | None:
-        return {"quant_method": NAME} if any(entry.layout for entry in entries.values()) else None
+        if not any(entry.layout for entry in entries.values()):
+            return None
+        return {"quant_method": NAME} | ({"activations": self.source.activations} if self.source.activations else {})
 
 
 def flatten_all(op: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:

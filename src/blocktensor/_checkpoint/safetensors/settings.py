@@ -23,6 +23,10 @@ class Settings(NamedTuple):
     dtype: torch.dtype  # the model's
     model_type: object = None
 
+    @property
+    def activations(self) -> object:
+        return self.values.get("activations") if self.method == "blocktensor" else None
+
 
 def model_dtype(config: dict[str, Any] | None) -> torch.dtype | None:
     for section in (config or {}, (config or {}).get("text_config")):

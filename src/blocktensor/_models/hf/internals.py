@@ -1,21 +1,28 @@
 """Every private name of transformers that the package uses.
 
-tests/models/test_transformers.py and test_decoder.py pin what they do.
+tests/models/test_transformers.py, test_decoder.py and the sweeps in tests/fit pin what they do.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import (
     ConversionOps,
     WeightConverter,
     WeightRenaming,
+    build_glob_alternation,
     rename_source_key,
     revert_weight_conversion,
 )
 
 __all__ = ["ConversionOps", "WeightConverter"]
+
+# The methods of `PreTrainedModel` that resize an embedding or a head, and those of `Trainer` that read a checkpoint.
+RESIZERS = ("_get_resized_embeddings", "_get_resized_lm_head")
+TRAINER_READS = ("_load_from_checkpoint", "_load_best_model")
+DTYPE_CHOICE = "_get_dtype"  # the function in modeling_utils that resolves the `dtype` of `from_pretrained`
 
 
 def parameter_names(model: Any, names: Iterable[str]) -> dict[str, str]:
@@ -38,6 +45,14 @@ def in_file_form(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return revert_weight_conversion(model, state)
     finally:
         model._weight_conversions = []
+
+
+def loaded_dtype(model: Any, name: str) -> torch.dtype:
+    """The dtype that `from_pretrained` gives a parameter. Some models keep a few in float32, such as T5's `wo`."""
+    plan = model._get_dtype_plan(model.config.dtype)
+    if plan and build_glob_alternation(list(plan))[0].search(name):
+        return torch.float32
+    return model.get_parameter_or_buffer(name).dtype
 
 
 def saves_only_adapters(model: Any) -> bool:

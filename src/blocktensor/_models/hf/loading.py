@@ -18,10 +18,9 @@ from ..._checkpoint.files.locate import CONFIG
 from ..._checkpoint.files.side_files import side_json, write_side_files
 from ..._checkpoint.safetensors.settings import model_dtype
 from ..._tensor import BlockTensor
-from ..._tensor.core import LOGICAL_DTYPES
 from . import internals
 from .defaults import standard_defaults
-from .quantizer import activation_scales
+from .quantizer import activation_scales, weights_dtype
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -120,11 +119,11 @@ def rank_from(checkpoint: Checkpoint, mesh: "DeviceMesh", dtype: torch.dtype | N
 @standard_defaults()
 def _load(checkpoint: Checkpoint, whole: Any, entries: Mapping[str, Entry], dtype: torch.dtype | None) -> Any:
     _check_fit(checkpoint, whole)
-    floats = (entry.dtype for entry in entries.values() if entry.dtype in LOGICAL_DTYPES and len(entry.shape) > 1)
-    dtype = dtype or model_dtype(checkpoint.config) or next(floats, torch.float32)
+    dtype = dtype or model_dtype(checkpoint.config) or weights_dtype(entries)
     config, is_one_rank = _config(checkpoint), entries is not checkpoint.entries
     if is_one_rank or any(entry.layout for entry in entries.values()):
         config.quantization_config = {"quant_method": native.NAME, "is_one_rank": is_one_rank}
+        config.quantization_config |= {"activations": checkpoint.activations} if checkpoint.activations else {}
     scales = activation_scales(entries, whole)
     tied = whole.all_tied_weights_keys
     state = {

@@ -5,18 +5,23 @@ these wrap the class, and look at the model's tensors on each call.
 """
 
 import inspect
-from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
+from ..._checkpoint.conventions import native
+from ..._checkpoint.entries import natural_order
+from ..._checkpoint.errors import raised_by
+from ..._checkpoint.safetensors.stored import Pool
 from ..._tensor import BlockTensor
+from ..hooks.wrapping import Stock, wrap
 from ..weights import tensors_of
-from .quantizer import BlockTensorQuantizer, attach
+from . import internals
+from .quantizer import BlockTensorQuantizer, attach, weights_dtype
+from .resizing import resize
 
 
-def _save_pretrained(stock: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _save_pretrained(stock: Stock, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments.get("state_dict")
     if any(isinstance(each, BlockTensor) for each in (*tensors_of(model), *(given or {}).values())):
         attach(model)
@@ -30,14 +35,24 @@ def _save_pretrained(stock: Callable[..., Any], model: Any, args: tuple[Any, ...
         quantizer.state_to_save = None
 
 
-def _get_memory_footprint(stock: Callable[..., int], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+def _get_memory_footprint(stock: Stock, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     with_buffers = args[0] if args else kwargs.get("return_buffers", True)
     tensors = tensors_of(model) if with_buffers else model.parameters()
     saved = sum(each.numel() * each.element_size() - each.nbytes for each in tensors if isinstance(each, BlockTensor))
     return stock(*args, **kwargs) - saved
 
 
+def _choose_dtype(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """If the config names no dtype, transformers takes that of the first float tensor, which may be a scale."""
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    config, quantizer, files = given["config"], given.get("hf_quantizer"), given.get("checkpoint_files")
+    if isinstance(quantizer, BlockTensorQuantizer) and quantizer.pre_quantized and files and config.dtype is None:
+        with raised_by("from_pretrained"):
+            config.dtype = weights_dtype(natural_order(native.read(Pool([Path(file) for file in files]))))
+    return stock(*args, **kwargs)
+
+
 def install(module: ModuleType) -> None:
-    wrappers = {"save_pretrained": _save_pretrained, "get_memory_footprint": _get_memory_footprint}
-    for name, wrapper in wrappers.items():
-        wrapt.wrap_function_wrapper(module.PreTrainedModel, name, wrapper)
+    wrap(module.PreTrainedModel, {"save_pretrained": _save_pretrained, "get_memory_footprint": _get_memory_footprint})
+    wrap(module.PreTrainedModel, dict.fromkeys(internals.RESIZERS, resize))
+    wrap(module, {internals.DTYPE_CHOICE: _choose_dtype})

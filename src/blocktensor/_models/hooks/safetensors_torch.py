@@ -6,7 +6,7 @@ would come too late. The wrappers go around the helpers that they look up in the
 module that uses private names of safetensors, and tests/fit/test_saving.py pins them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,7 @@ from ..._checkpoint.errors import raised_by
 from ..._checkpoint.safetensors.stored import Pool
 from ..._tensor import BlockTensor
 from ..._tensor.act_order import ActOrderTensor
+from .wrapping import Stock, wrap
 
 # A key in the metadata of the files written here. From any other file, `load_file` returns the parts as they are.
 _MARK = "blocktensor.assemble"
@@ -31,7 +32,7 @@ class _Specs(dict[str, object]):
     metadata: dict[str, str]
 
 
-def _flatten(stock: Callable[..., Any], _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _flatten(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors, *rest = args
     if not isinstance(tensors, Mapping) or not any(isinstance(each, BlockTensor) for each in tensors.values()):
         return stock(*args, **kwargs)
@@ -41,13 +42,13 @@ def _flatten(stock: Callable[..., Any], _: None, args: tuple[Any, ...], kwargs: 
     return specs
 
 
-def _serialize(stock: Callable[..., Any], _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _serialize(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if args and isinstance(args[0], _Specs):
         kwargs = kwargs | {"metadata": (kwargs.get("metadata") or {}) | args[0].metadata}
     return stock(*args, **kwargs)
 
 
-class _AssemblingFile(wrapt.ObjectProxy):  # type: ignore[type-arg]
+class _AssemblingFile(wrapt.ObjectProxy):
     def __init__(self, handle: object, path: Path, device: str | int) -> None:
         super().__init__(handle)
         self._self_path, self._self_device = path, device
@@ -62,7 +63,7 @@ class _AssemblingFile(wrapt.ObjectProxy):  # type: ignore[type-arg]
             return {name: entry.read().to(self._self_device) for name, entry in entries.items()}
 
 
-def _open(stock: Callable[..., Any], _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _open(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handle = stock(*args, **kwargs)
     if args and _MARK in (handle.metadata() or {}):
         return _AssemblingFile(handle, Path(args[0]), kwargs.get("device") or "cpu")
@@ -75,12 +76,16 @@ def _storage(tensor: BlockTensor) -> torch.UntypedStorage:
     return codes.untyped_storage()[codes.storage_offset() :]
 
 
-_WRAPPERS = {"_flatten_as_ptr": _flatten, "serialize": _serialize, "serialize_file": _serialize, "safe_open": _open}
+_WRAPPERS: dict[str, Stock] = {
+    "_flatten_as_ptr": _flatten,
+    "serialize": _serialize,
+    "serialize_file": _serialize,
+    "safe_open": _open,
+}
 
 
 def install(module: ModuleType) -> None:
     # It is all or nothing. Once `storage()` works, an unwrapped `save_file` would read dense values from the codes.
     if all(hasattr(module, name) for name in _WRAPPERS):
-        for name, wrapper in _WRAPPERS.items():
-            wrapt.wrap_function_wrapper(module, name, wrapper)
+        wrap(module, _WRAPPERS)
         BlockTensor.storage = _storage  # type: ignore[method-assign,assignment]

@@ -12,7 +12,7 @@ from ... import _torch
 from ..._formats import Format
 from ..._ops.quantization import quantize
 from ..._tensor import BlockTensor
-from ..weights import find_weights
+from ..weights import find_weights, is_quantized
 
 # The matmul functions whose arguments are an input and then a weight.
 PRODUCTS = (F.linear, torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__, *_torch.GROUPED_PRODUCTS)
@@ -62,16 +62,23 @@ def rounder_of(module: nn.Module) -> InputRounder | None:
     return vars(module).get("_input_rounder")
 
 
+def quantized_layers(model: nn.Module) -> list[nn.Module]:
+    """The modules that multiply their input by a quantized weight."""
+    weights = (weight for weight in find_weights(model) if is_quantized(weight.parameter))
+    return [module for weight in weights for module, _ in weight.slots if not isinstance(module, nn.Embedding)]
+
+
 def round_inputs(model: nn.Module, fmt: Format) -> None:
-    for weight in find_weights(model):
-        local = weight.parameter.to_local() if hasattr(weight.parameter, "to_local") else weight.parameter
-        for module, _ in weight.slots if isinstance(local, BlockTensor) else ():
-            if (rounder := rounder_of(module)) is not None:
-                rounder.format = fmt
-            elif not isinstance(module, nn.Embedding):
-                rounder = vars(module)["_input_rounder"] = (
-                    _ExpertRounder if weight.parameter.ndim == 3 else InputRounder
-                )(fmt)
-                rounder.handle = module.register_forward_pre_hook(rounder)
-                if isinstance(rounder, _ExpertRounder):
-                    module.register_forward_hook(rounder.leave, always_call=True)
+    for module in quantized_layers(model):
+        round_inputs_of(module, fmt)
+
+
+def round_inputs_of(module: nn.Module, fmt: Format) -> None:
+    if (rounder := rounder_of(module)) is not None:
+        rounder.format = fmt
+        return
+    has_experts = any(parameter.ndim == 3 for parameter in module.parameters(recurse=False))
+    rounder = vars(module)["_input_rounder"] = (_ExpertRounder if has_experts else InputRounder)(fmt)
+    rounder.handle = module.register_forward_pre_hook(rounder)
+    if isinstance(rounder, _ExpertRounder):
+        module.register_forward_hook(rounder.leave, always_call=True)

@@ -34,6 +34,7 @@ class Choices:
         scale_rule: str | None = None,
         skip: str | Iterable[str] = (),
         overrides: Mapping[str, str | Format] | None = None,
+        include: str | Iterable[str] = (),
     ) -> None:
         fmt = format_or_mix(op, format)
         if isinstance(fmt, Format):
@@ -49,7 +50,8 @@ class Choices:
         self.patterns: dict[str, Rounding | None] = dict.fromkeys([skip] if isinstance(skip, str) else skip)
         for pattern, name in (overrides or {}).items():
             self.patterns.setdefault(pattern, Rounding(get_format(op, name)))
-        for pattern in self.patterns:
+        self.include = [include] if isinstance(include, str) else list(include)
+        for pattern in (*self.patterns, *self.include):
             if not isinstance(pattern, str):
                 raise TypeError(
                     f"{op}: the pattern {pattern!r} is no string; pass patterns such as 'lm_head' or '*_proj'"
@@ -57,19 +59,24 @@ class Choices:
 
     def choose(self, weights: Sequence[Weight]) -> list[tuple[Weight, Recipe]]:
         """The weights to quantize, in order, each with its recipe. Warns of patterns that match none of `weights`."""
-        for pattern in self.patterns:
+        for pattern in (*self.patterns, *self.include):
             if not any(weight.matches(pattern) for weight in weights):
                 warnings.warn(
                     f"{self.op}: the pattern {pattern!r} matches no weight; see model.named_parameters()", stacklevel=4
                 )
         roundings = zip(weights, map(self._rounding, weights, self._defaults(weights)), strict=True)
-        return [(weight, Recipe(each, weight.is_transposed)) for weight, each in roundings if each]
+        return [(weight, Recipe(each, weight.is_transposed, dims=weight.dims)) for weight, each in roundings if each]
+
+    def skips(self, weight: Weight) -> bool:
+        return any(rounding is None and weight.matches(pattern) for pattern, rounding in self.patterns.items())
 
     def _defaults(self, weights: Sequence[Weight]) -> list[Rounding | None]:
         """What each weight gets if no pattern names it."""
         if isinstance(self._format, Format):
             return [Rounding(self._format, self._block_size, self._scale_rule)] * len(weights)
-        matrices = [Matrix(weight.names, weight.parameter.shape if weight.slots else ()) for weight in weights]
+        matrices = [
+            Matrix(each.names, each.parameter.shape if each.slots and not each.dims else ()) for each in weights
+        ]
         names = formats_for(self._format, matrices)
         return [Rounding(get_format(self.op, name), None, self._scale_rule) if name else None for name in names]
 

@@ -61,7 +61,7 @@ def run_jobs(
 
 def _quantized(job: Job, hessians: Sequence[Hessian] | None) -> Tensor:
     values, recipe = job.read(), job.recipe
-    if not hessians:
+    if not hessians or recipe.dims:
         return recipe.apply(values)
     # GPTQ keeps only the layout and the outer scales of this first pass, so a scale search would be wasted on it.
     first_pass = recipe.with_rule(PUBLISHED).apply(values)

@@ -15,6 +15,7 @@ from ..weights import Weight, find_weights, parameter_bytes
 from .calibration import Samples
 from .choices import Choices
 from .driver import Job, Step, run_jobs
+from .left_dense import left_dense
 from .summary import Summary, WeightSummary
 
 
@@ -22,7 +23,7 @@ def quantize_in_place(
     model: nn.Module, choices: Choices, samples: Samples | None, progress: bool | None, new: Container[int] = ()
 ) -> Summary:
     """`new` has the ids of the parameters that have yet to be trained."""
-    weights, bytes_before = find_weights(model), parameter_bytes(model)
+    weights, bytes_before = find_weights(model, choices.include), parameter_bytes(model)
     for weight in weights:
         weight.is_new = id(weight.parameter) in new
     rows = {id(weight): _skipped_row(weight) for weight in weights}
@@ -43,7 +44,7 @@ def quantize_in_place(
         return tqdm(steps, "quantizing", count, unit="weight", leave=False, disable=is_hidden)
 
     run_jobs(choices.op, model, [job(*chosen) for chosen in choices.choose(weights)], samples, with_progress)
-    return Summary(tuple(rows.values()), bytes_before, parameter_bytes(model))
+    return Summary(tuple(rows.values()), bytes_before, parameter_bytes(model), left_dense(model, weights, choices))
 
 
 def _skipped_row(weight: Weight) -> WeightSummary:

@@ -4,6 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+SKIPPED = "`skip` names it"
+
+
+class LeftDense(NamedTuple):
+    name: str
+    reason: str
+
 
 class WeightSummary(NamedTuple):
     name: str
@@ -21,6 +28,7 @@ class Summary:
     weights: tuple[WeightSummary, ...]
     bytes_before: int
     bytes_after: int
+    left_dense: tuple[LeftDense, ...] = ()  # the parameters of two or more dims that are not quantized
 
     def __str__(self) -> str:
         rows = [("weight", "shape", "format", "before", "after", "error")]
@@ -29,9 +37,20 @@ class Summary:
             error = "" if weight.error is None else f"{weight.error:.2%}"
             rows.append((weight.name, "x".join(map(str, weight.shape)), weight.format or "skipped", *sizes, error))  # type: ignore[arg-type]
         rows.append(("all parameters", "", "", format_size(self.bytes_before), format_size(self.bytes_after), ""))
-        return table(rows, "<<<>>>")
+        notes = grouped([each for each in self.left_dense if each.reason != SKIPPED])
+        return "\n".join([table(rows, "<<<>>>"), *(f"left dense: {note}" for note in notes)])
 
     __repr__ = __str__
+
+
+def grouped(rows: Sequence[LeftDense]) -> list[str]:
+    """A phrase for each reason, which names the first parameter that it applies to."""
+    names: dict[str, list[str]] = {}
+    for name, reason in rows:
+        names.setdefault(reason, []).append(name)
+    return [
+        f"{first}{f' and {len(others)} more' if others else ''}: {reason}" for reason, (first, *others) in names.items()
+    ]
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> str:
