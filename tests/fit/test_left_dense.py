@@ -52,6 +52,7 @@ def test_what_is_trained_beside_adapters_stays_dense():
 @pytest.mark.parametrize(
     ("name", "new"), [("llama", {"score.weight"}), ("bert", {"classifier.weight", "bert.pooler.dense.weight"})]
 )
+@pytest.mark.slow
 def test_a_new_head_stays_dense_however_the_model_is_quantized(name, new, tmp_path):
     def load(folder, **options):
         torch.manual_seed(0)

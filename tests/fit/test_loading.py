@@ -7,8 +7,9 @@ import torch
 import transformers as tf
 
 import blocktensor as bt
+from blocktensor._tensor.act_order import Sorted
 
-from ..helpers import CUSTOM, assert_same_bits, assert_same_parts, assert_same_tensors, dense, run
+from ..helpers import CUSTOM, assert_same_bits, assert_same_parts, assert_same_tensors, dense, relative_error, run
 from . import zoo
 from .twins import assert_same_logits, with_twin
 
@@ -17,7 +18,7 @@ TABLE = [
     ("transformers", "`activations=` through `save_pretrained`", "works"),
     ("transformers", "`resize_token_embeddings` and `get_memory_footprint`", "works"),
 ]
-FAST = ("qwen2", "t5")
+FAST = ("t5",)
 NAMES = [pytest.param(name, marks=() if name in FAST else pytest.mark.slow) for name in zoo.MODELS]
 
 
@@ -37,9 +38,10 @@ def test_every_way_to_load(name, tmp_path):
     assert {key: each.dtype for key, each in expected.state_dict().items()} == dtypes
     assert expected.get_memory_footprint(return_buffers=False) == summary.bytes_after
     expected.save_pretrained(saved := tmp_path / "quantized")
-    config = bt.BlockTensorConfig("q4_0", **options)
+    on_load = {"dtype": torch.float16, "quantization_config": bt.BlockTensorConfig("q4_0", **options)}
     ways = {
-        "on load": kind.from_pretrained(source, dtype=torch.float16, quantization_config=config),
+        "on load": kind.from_pretrained(source, **on_load),
+        "on load, with a map": kind.from_pretrained(source, **on_load, device_map="auto", max_memory={"cpu": "1GB"}),
         "from_pretrained": kind.from_pretrained(saved, dtype=torch.float16),
         "load_model": bt.load_model(saved, dtype=torch.float16),
     }
@@ -51,6 +53,7 @@ def test_every_way_to_load(name, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, None])
+@pytest.mark.slow
 def test_the_default_dtype_is_the_files(dtype, tmp_path):
     """None stands for a config that names no dtype, where that of the scales must not be taken for the model's."""
     model = zoo.build("qwen2", dtype or torch.bfloat16)
@@ -61,6 +64,7 @@ def test_the_default_dtype_is_the_files(dtype, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:save. dequantized")
+@pytest.mark.slow
 def test_activations_that_differ_by_layer(tmp_path):
     model = zoo.build("mixtral")
     bt.quantize_model(model.model.layers[0], "q4_0", activations=CUSTOM[2])
@@ -73,6 +77,13 @@ def test_activations_that_differ_by_layer(tmp_path):
     assert torch.equal(*(each(**zoo.inputs(model)).last_hidden_state for each in (headless, model.model)))
     with pytest.warns(UserWarning, match="`activations` setting is left out"):
         bt.save(bt.load(tmp_path / "once"), tmp_path / "dense", "dense")
+
+
+def test_saving_leaves_the_callers_config_alone(tmp_path):
+    zoo.build("qwen2").save_pretrained(tmp_path)
+    config = bt.BlockTensorConfig("q4_0", activations="q8_0")
+    tf.AutoModel.from_pretrained(tmp_path, quantization_config=config).save_pretrained(tmp_path / "quantized")
+    assert config.to_dict()["activations"] == "q8_0"
 
 
 def test_the_stored_form_of_activations(tmp_path):
@@ -119,6 +130,16 @@ def test_resizing_keeps_the_old_rows(name, fmt, size, tmp_path):
     torch.testing.assert_close(zoo.logits(model)[..., :kept], zoo.logits(twin)[..., :kept], rtol=1e-3, atol=1e-3)
     model.save_pretrained(tmp_path)
     assert_same_logits(zoo.model_class(name).from_pretrained(tmp_path), model)
+
+
+def test_resizing_an_act_order_head():
+    model = zoo.build("llama")
+    old = Sorted(bt.quantize(model.lm_head.weight.detach(), "q4_0"), torch.randperm(128).int()).tensor()
+    model.lm_head.weight = torch.nn.Parameter(old, requires_grad=False)
+    model.resize_token_embeddings(260)
+    assert_same_bits(model.lm_head.weight[:256], old)
+    assert model.lm_head.weight.nbytes < 1.1 * old.nbytes
+    assert relative_error(dense(model.lm_head.weight[259]), dense(old).mean(0)) < 0.15
 
 
 def test_a_resized_head_still_quantizes_its_inputs():

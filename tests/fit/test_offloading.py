@@ -26,7 +26,7 @@ def from_files(model, folder):
 
 
 def into_skeleton(model, folder):
-    bt.save(model.state_dict(), folder / "saved", max_shard_size=40_000)
+    bt.save(model.state_dict(), folder / "saved", max_shard_size=200_000)
     with accelerate.init_empty_weights():
         skeleton = type(model)(model.config).eval()
     skeleton.tie_weights()
@@ -51,7 +51,7 @@ WAYS = {
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", ["qwen2", "mixtral"])
-@pytest.mark.covering
+@pytest.mark.slow
 def test_an_offloaded_model_runs_and_saves(name, way, tmp_path):
     zoo.build(name).save_pretrained(tmp_path)
     model, twin = with_twin(lambda: zoo.build(name))
@@ -67,6 +67,20 @@ def test_an_offloaded_model_runs_and_saves(name, way, tmp_path):
     assert on_disk < 0.25 * twin.get_memory_footprint()
     model.save_pretrained(tmp_path / "again")
     assert_same_tensors(bt.load_model(tmp_path / "again").state_dict(), state)
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+@pytest.mark.parametrize("way", ["cpu_offload", "device_map"])
+@pytest.mark.slow
+def test_a_head_that_differs_from_the_embedding_although_the_config_ties_them(way, tmp_path):
+    model = zoo.build("qwen2")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(256, 128))
+    bt.quantize_model(model, "q4_0")
+    state, expected = model.state_dict(), zoo.logits(model)
+    model = WAYS[way](model, tmp_path)
+    assert torch.equal(zoo.logits(model), expected)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_tensors(bt.load(tmp_path / "again"), state)
 
 
 def test_automatic_maps_count_packed_bytes(tmp_path):

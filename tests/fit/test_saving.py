@@ -1,5 +1,10 @@
 """Saving works wherever a model holds a quantized tensor."""
 
+import copy
+import subprocess
+import sys
+
+import accelerate
 import peft
 import pytest
 import torch
@@ -58,6 +63,7 @@ def test_load_file_gives_the_parts_of_other_files(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+@pytest.mark.slow
 def test_safetensors_models_with_tied_weights(name, tmp_path):
     (model, twin), other = with_twin(lambda: zoo.build(name)), zoo.build(name)
     save_model(model, path := tmp_path / "model.safetensors")
@@ -72,6 +78,7 @@ def test_safetensors_models_with_tied_weights(name, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("is_wrapped", [True, False])
+@pytest.mark.slow
 def test_adapters_on_the_embedding_and_the_head(is_wrapped, tmp_path):
     (model, _), (fresh, _) = (with_twin(lambda: zoo.build("llama")) for _ in range(2))
     config = peft.LoraConfig(target_modules=["embed_tokens", "lm_head", "q_proj"], init_lora_weights=False)
@@ -83,3 +90,27 @@ def test_adapters_on_the_embedding_and_the_head(is_wrapped, tmp_path):
         model.save_pretrained(tmp_path)
         fresh.load_adapter(str(tmp_path))
     assert_same_logits(fresh.eval(), model.eval())
+
+
+@pytest.mark.slow
+def test_accelerates_checkpoints(tmp_path):
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = accelerator.prepare(with_twin(lambda: zoo.build("qwen2"))[0])
+    state = copy.deepcopy(model.state_dict())
+    accelerator.save_state(str(tmp_path))
+    with torch.no_grad():
+        model.lm_head.weight.zero_()
+    accelerator.load_state(str(tmp_path))
+    assert_same_tensors(model.state_dict(), state)
+
+
+@pytest.mark.slow
+def test_a_function_that_was_imported_before_blocktensor(tmp_path):
+    script = """
+from safetensors.torch import load_file, save_file
+import sys, torch, blocktensor as bt
+weight = bt.quantize(torch.randn(4, 32), "q4_0")
+save_file({"w": weight}, sys.argv[1])
+assert torch.equal(load_file(sys.argv[1])["w"].codes, weight.codes)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "w.safetensors"], check=True)

@@ -1,12 +1,13 @@
 """The quantizer and config that `from_pretrained` and `save_pretrained` know as "blocktensor"."""
 
+import copy
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -112,7 +113,7 @@ class BlockTensorQuantizer(HfQuantizer):
     state_to_save: dict[str, Tensor] | None = None  # the `state_dict` argument of a `save_pretrained` in progress
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)
+        super().__init__(copy.copy(quantization_config), **kwargs)  # saving updates it, and the caller may reuse theirs
         self.activation_scales: dict[str, Tensor] = {}  # carried from the file that was loaded to those that are saved
         # These are set only while a model loads.
         self.stored: dict[str, Entry] = {}
@@ -228,7 +229,9 @@ class BlockTensorQuantizer(HfQuantizer):
 
 def _mark_offloaded(model: Any, quantized: Container[str]) -> None:
     """Replace the dense stand-ins of offloaded weights by quantized ones, which are frozen and have the right size."""
-    places, ties = offloading.offloaded(model), model.all_tied_weights_keys
+    places, state = offloading.offloaded(model), model.state_dict(keep_vars=True)
+    # A checkpoint may hold two different weights where its config declares a tie.
+    ties = {name: twin for name, twin in model.all_tied_weights_keys.items() if state.get(name) is state.get(twin)}
     offloading.share_files(model, ties)
     for weight in find_weights(model, include=["*"]) if places else ():
         name = next((name for name in weight.names if name in places and ties.get(name, name) in quantized), None)
@@ -240,13 +243,19 @@ def _mark_offloaded(model: Any, quantized: Container[str]) -> None:
 def _with_offloaded(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     places, ties = offloading.offloaded(model), model.all_tied_weights_keys
     state = state | {name: store[key] for name, (store, key) in places.items() if name in state and state[name].is_meta}
-    return state | {name: state[ties[name]] for name in places.keys() & state.keys() if ties.get(name) in state}
+    for name in places.keys() & state.keys() & ties.keys():  # each was read separately, which has undone the tie
+        twin = state.get(ties[name])
+        if twin is not None and type(twin) is type(state[name]) and torch.equal(twin.cpu(), state[name].cpu()):
+            state[name] = twin
+    return state
 
 
 def _with_dense_embeddings(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """An adapter's file may hold the embedding and the head, and `load_adapter` reads it without a quantizer."""
-    ends = {model.get_input_embeddings(), model.get_output_embeddings()}
-    prefixes = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
+    head = model.get_output_embeddings()
+    prefixes = tuple(
+        f"{name}." for name, each in model.named_modules() if each is head or isinstance(each, nn.Embedding)
+    )
     return {
         name: each.dequantize() if isinstance(each, BlockTensor) and name.startswith(prefixes) else each
         for name, each in state.items()
