@@ -9,15 +9,16 @@ from types import ModuleType
 
 import torch
 import wrapt
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from . import _moved, _torch
 from ._checkpoint import structure
 from ._distributed import wrappers
 from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
-from ._models import lora
 from ._models.files.structure import describe_model
 from ._models.hooks import offloading, safetensors_torch
+from ._models.tuning import optimizers, peft_hooks
 from ._ops import act_order, dispatch, functions, library, outputs, quantization
 from ._ops.compute import attention, linear, lookups, products, reductions
 from ._ops.inplace import assignments, scatters
@@ -48,6 +49,7 @@ def install() -> None:
     torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor, load_tensor])
     _moved.add_old_modules()
     structure.describe_model = describe_model
+    register_optimizer_step_pre_hook(optimizers.warn_of_quantized_parameters)
 
     fsdp.add_methods()
     state_dict.wrap_broadcast()
@@ -62,7 +64,7 @@ def install() -> None:
     wrapt.register_post_import_hook(_wrap_trainer, "transformers.trainer")
     wrapt.register_post_import_hook(offloading.install, "accelerate.utils.modeling")
     wrapt.register_post_import_hook(safetensors_torch.install, "safetensors.torch")
-    wrapt.register_post_import_hook(lora.merge_into_dense, "peft.tuners.lora.layer")
+    wrapt.register_post_import_hook(peft_hooks.install, "peft")
 
 
 def _register_with_transformers(module: object) -> None:

@@ -324,6 +324,12 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def remove_forward_hook(module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+    """For a hook whose handle was not kept, as in a copy of the module."""
+    for key in [key for key, each in module._forward_hooks.items() if each is hook]:
+        del module._forward_hooks[key]
+
+
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     """The hooks that run before or after the module's `forward`, including those registered for every module."""
     shared = torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks

@@ -1,15 +1,10 @@
-"""Merging LoRA adapters of peft.
-
-peft merges with `weight.data += delta`. Rounding that to a 4-bit format would lose most of a small adapter, so a
-quantized weight becomes dense first.
-"""
+"""Merging LoRA adapters of peft, and quantizing the result again if asked to."""
 
 import math
 import warnings
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
 
 from .._tensor import BlockTensor
@@ -20,19 +15,6 @@ from .._weights.rounding import Rounding
 
 def _slot(layer: Any) -> tuple[nn.Module, str]:
     return layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
-
-
-def _merge(merge: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    if isinstance(weight := getattr(*_slot(layer), None), BlockTensor):
-        setattr(*_slot(layer), nn.Parameter(weight.detach().dequantize(), requires_grad=False))
-    return merge(*args, **kwargs)
-
-
-def merge_into_dense(module: Any) -> None:
-    """Patch the `merge` of peft's layers, so that it dequantizes a quantized weight first."""
-    for name in ("Linear", "Embedding", "ParamWrapper"):
-        if hasattr(module, name):
-            wrapt.wrap_function_wrapper(module, f"{name}.merge", _merge)
 
 
 def merge_lora(model: Any, *, requantize: bool = False) -> nn.Module:
@@ -50,7 +32,9 @@ def merge_lora(model: Any, *, requantize: bool = False) -> nn.Module:
     merged = model.merge_and_unload()
     error = change = 0.0
     for slot, old in before.items():
-        exact = getattr(*slot).detach()
+        if (current := getattr(*slot)) is old:  # no active adapter was on this layer
+            continue
+        exact = current.detach()
         new = _rounded_like(old, exact)
         setattr(*slot, nn.Parameter(new, requires_grad=False))
         error, change = error + _squared_distance(new, exact), change + _squared_distance(old, exact)
