@@ -12,7 +12,7 @@ import pytest
 import torch
 
 
-def run(program, *arguments):
+def run(program, *arguments, stream="stdout"):
     """What a program prints. It is looked for in $LLAMA_CPP_BIN, and otherwise on the PATH."""
     path = shutil.which(program, path=os.environ.get("LLAMA_CPP_BIN"))
     if path is None:
@@ -20,7 +20,7 @@ def run(program, *arguments):
     command = [path, *map(str, arguments)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=300)
     assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
+    return getattr(result, stream)
 
 
 def last_logits(model, text):

@@ -9,7 +9,7 @@ from ._install import install as _install_all
 from ._interop.host import TensorSpec, from_buffer, from_vector, to_buffer, to_vector
 from ._interop.torchao import from_torchao, to_torchao
 from ._kernels import backend, backend_info
-from ._models.api import load_model, parallelize, quantize_model
+from ._models.api import load_model, load_tokenizer, parallelize, quantize_model
 from ._models.lora import merge_lora
 from ._ops.custom import define_op
 from ._ops.quantization import quantize
@@ -37,6 +37,7 @@ __all__ = [
     "from_vector",
     "load",
     "load_model",
+    "load_tokenizer",
     "merge_lora",
     "parallelize",
     "quantize",

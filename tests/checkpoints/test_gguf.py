@@ -27,13 +27,15 @@ ROPES = {
 }
 
 
-def write_gguf(path, tensors, architecture="test", like=None, **options):
-    """`like` is a reader whose keys are copied."""
+def write_gguf(path, tensors, architecture="test", like=None, floats=None, **options):
+    """`like` is a reader whose keys are copied, and `floats` are further keys."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     writer.add_array("some.strings", ["a", "é"])
     for key, field in like.fields.items() if like else ():
         if not key.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(key, field.contents(), *field.types)
+    for key, value in (floats or {}).items():
+        writer.add_float32(key, value)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()

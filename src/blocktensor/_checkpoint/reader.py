@@ -19,6 +19,7 @@ from .conventions import (
     gptq,
     groups,
     mlx,
+    mlx_models,
     modelopt,
     native,
     torchao,
@@ -107,13 +108,23 @@ def open_model(source: str | os.PathLike[str], revision: str | None = None) -> C
     return translated(open_checkpoint(source, revision))
 
 
+def open_tokenizer(source: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    """As `open_checkpoint`, with the tokenizer of a GGUF file as side files."""
+    checkpoint = open_checkpoint(source, revision)
+    if checkpoint.gguf_metadata is None:
+        return checkpoint
+    from .gguf import tokenizer
+
+    return replace(checkpoint, side_files=tokenizer.from_gguf(checkpoint.files[0], checkpoint.gguf_metadata))
+
+
 def translated(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.gguf_metadata is not None and any(key.endswith(".block_count") for key in checkpoint.gguf_metadata):
         from .gguf.model import from_gguf
 
         return from_gguf(checkpoint)
     if checkpoint.convention == mlx.NAME:
-        return replace(checkpoint, entries=natural_order(mlx.with_experts_apart(checkpoint.entries)))
+        return mlx_models.from_mlx(checkpoint)
     return checkpoint
 
 
@@ -126,4 +137,7 @@ def _detect(pool: Pool, settings: Settings) -> Any:
     if settings.method not in (None, native.NAME, torchao.NAME):
         name = _PROPER_NAMES.get(settings.method or "", brief(settings.method))
         raise bad_file(settings.path, f"the model is quantized with {name}, which is not supported", dense.WAY_OUT)
+    is_from_mlx = any(metadata.get("format") == "mlx" for metadata in pool.metadata.values())
+    if is_from_mlx and settings.model_type and not pool.ending(".scales"):
+        return mlx  # it is not quantized, but MLX has rearranged it all the same
     return next((each for each in (gpt_oss, block_fp8, modelopt, bitsandbytes) if pool.ending(*each.MARKS)), dense)

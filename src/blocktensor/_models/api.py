@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._checkpoint.errors import raised_by
-from .._checkpoint.reader import open_model
+from .._checkpoint.reader import open_model, open_tokenizer
 from .._checkpoint.writer import dense_notes
 from .._formats import Format, get_format
 from .._tensor.core import check_dtype
@@ -125,6 +125,19 @@ def load_model(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None
     for note in dense_notes(checkpoint):
         warnings.warn(f"load_model: {note}", stacklevel=2)
     return model
+
+
+def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None) -> Any:
+    """Load a checkpoint's tokenizer for transformers, with its chat templates. No code from the checkpoint runs.
+
+    Args:
+        path: As in `load_model`. A GGUF file may be of any architecture.
+        revision: A branch, tag or commit on the hub, as in `load`.
+    """
+    from .hf.loading import tokenizer_from
+
+    with raised_by("load_tokenizer"):
+        return tokenizer_from(open_tokenizer(path, revision))
 
 
 def parallelize(model: nn.Module, device_mesh: "DeviceMesh", *, plan: Mapping[str, str] | None = None) -> nn.Module:

@@ -1,15 +1,13 @@
 """MLX: codes in 32-bit words, with `scales` and, in the affine mode, `biases`."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import cache, partial
-from operator import itemgetter
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._formats import Format, formats
+from ..._grid import make_grid
 from ..._packed.codec import divide
 from ..entries import Entry, module_of
 from ..errors import blaming, brief
@@ -18,7 +16,6 @@ from ..safetensors.settings import Settings
 from ..safetensors.stored import F32, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
 
 NAME = "mlx"
-_MAX_EXPERTS = 4096
 _MODES = {"mxfp4": "mxfp4", "mxfp8": "mxfp8_e4m3", "nvfp4": "nvfp4"}
 _AFFINE = {bits: Format(f"mlx_affine{bits}", f"uint{bits}", (64,), torch.float16, "offset") for bits in range(2, 9)}
 
@@ -50,25 +47,13 @@ def read(pool: Pool, settings: Settings) -> dict[str, Entry]:
         if is_affine:
             parts["offset"] = pool.take(f"{module}.biases", owner, [scale.dtype], scale.shape).read
         elif layout.has_outer and f"{module}.global_scale" in pool:
-            parts["outer_scale"] = partial(_outer_scale, pool.take(f"{module}.global_scale", owner, [F32], ()))
+            experts = codes.shape[:-2] if pool.tensors[f"{module}.global_scale"].nbytes > F32.itemsize else ()
+            parts["outer_scale"] = partial(_outer_scale, pool.take(f"{module}.global_scale", owner, [F32], experts))
+            if experts:
+                layout = layout._replace(outer_grid=make_grid("load", layout.shape, (-1, -1)))
         entries[owner.name] = quantized(layout, settings.dtype, codes.read, **parts)
     pool.refuse_leftovers([".scales", ".biases", ".global_scale"])
     return entries
-
-
-def with_experts_apart(entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    """MLX stacks the experts under `switch_mlp`. transformers' files have a module for each."""
-    result = {}
-    for name, entry in entries.items():
-        if ".switch_mlp." not in name or len(entry.shape) != 3 or entry.shape[0] > _MAX_EXPERTS or not entry.numel:
-            result[name] = entry
-            continue
-        layout = entry.layout and entry.layout.regrid(lambda grid: grid[1:])._replace(dim=1)
-        stack = replace(entry, read=cache(entry.read))  # each expert would otherwise hold a whole stack of its own
-        for index in range(entry.shape[0]):
-            expert = stack.then(itemgetter(index), shape=entry.shape[1:], layout=layout)
-            result[name.replace(".switch_mlp.", f".experts.{index}.")] = expert
-    return result
 
 
 def _outer_scale(amax: Stored) -> Tensor:

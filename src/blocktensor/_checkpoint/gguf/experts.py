@@ -13,34 +13,15 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from ..._packed import Packed
 from ..._tensor import BlockTensor
 from ..._tensor.core import wrap
+from ..derived import alike, derived, permuted
 from ..entries import Entry
 from ..errors import brief
 from .families import Experts
 
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 _MAX_EXPERTS = 4096
-
-
-def _stand_in(entry: Entry) -> Tensor:
-    meta = torch.device("meta")
-    if entry.layout is None:
-        return torch.empty(entry.shape, dtype=entry.dtype, device=meta)
-    return wrap(Packed.empty(entry.layout, meta), entry.dtype)
-
-
-def _derived(function: Callable[..., Tensor], *entries: Entry) -> Entry:
-    """The entry for a structural op on others. Running the op on the meta device gives its shape and layout."""
-    result = Entry.of(function(*map(_stand_in, entries)))
-    # A type that is read as dense keeps its name, for the notes. Its size in the file is that of this share.
-    stored = next((each for each in entries if each.stored is not None), None)
-    return replace(
-        result,
-        read=lambda: function(*(each.read() for each in entries)),
-        stored=stored and stored.stored._replace(nbytes=stored.nbytes * result.numel // stored.numel),
-    )
 
 
 def reading_once(count: int) -> Callable[[Entry], Entry]:
@@ -52,12 +33,6 @@ def reading_once(count: int) -> Callable[[Entry], Entry]:
     return lambda entry: replace(entry, read=partial(read, entry))
 
 
-def _alike(entries: Sequence[Entry]) -> Sequence[Entry]:
-    """The entries as they are if one tensor can hold them all, and otherwise in dense float32."""
-    is_one_kind = len({(each.layout and each.layout.format, each.dtype) for each in entries}) == 1
-    return entries if is_one_kind else [each.dense(torch.float32) for each in entries]
-
-
 def _check_stack(name: str, entry: Entry, count: int, rank: int) -> None:
     if len(entry.shape) != rank or entry.shape[0] != count or count > _MAX_EXPERTS or not entry.numel:
         raise ValueError(f"{brief(name)} of shape {list(entry.shape)} is no stack of {count} experts")
@@ -67,19 +42,14 @@ def stacked(name: str, experts: Mapping[int, Entry], count: int) -> Entry:
     """One projection's stack, from each expert's matrix."""
     if len(experts) != count or max(experts) >= count or len({each.shape for each in experts.values()}) > 1:
         raise ValueError(f"{brief(name)} needs {count} experts of one shape, numbered from 0")
-    stack = _derived(lambda *each: torch.stack(each), *_alike([experts[index] for index in range(count)]))
+    stack = derived(lambda *each: torch.stack(each), *alike([experts[index] for index in range(count)]))
     _check_stack(name, stack, count, 3)
     return stack
 
 
 def upright(form: Experts, entry: Entry) -> Entry:
     """A model's stack as [experts, out, in], or the reverse."""
-    if not form.are_interleaved or len(entry.shape) != 3:
-        return entry
-    if entry.layout is not None:
-        return entry.permuted([0, 2, 1])
-    shape = (entry.shape[0], entry.shape[2], entry.shape[1])
-    return entry.then(lambda stack: stack.mT.contiguous(), shape=shape, stored=entry.stored)
+    return permuted(entry, [0, 2, 1]) if form.are_interleaved and len(entry.shape) == 3 else entry
 
 
 def split(form: Experts, name: str, entry: Entry, count: int) -> list[Entry]:
@@ -92,7 +62,7 @@ def split(form: Experts, name: str, entry: Entry, count: int) -> list[Entry]:
     if odd:
         raise ValueError(f"{brief(name)} has {entry.shape[1]} outputs, which do not split into gate and up")
     rows = (slice(0, None, 2), slice(1, None, 2)) if form.are_interleaved else (slice(half), slice(half, None))
-    return [_derived(partial(_rows, each), entry) for each in rows]
+    return [derived(partial(_rows, each), entry) for each in rows]
 
 
 def _rows(rows: slice, stack: Tensor) -> Tensor:
@@ -115,7 +85,7 @@ def fused(form: Experts, name: str, stacks: Sequence[Entry], count: int) -> Entr
     def join(*halves: Tensor) -> Tensor:
         return torch.stack(halves, 2).flatten(1, 2) if form.are_interleaved else torch.cat(halves, 1)
 
-    return upright(form, _derived(join, *_alike(stacks)))
+    return upright(form, derived(join, *alike(stacks)))
 
 
 def apart(form: Experts, entries: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -131,7 +101,7 @@ def apart(form: Experts, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         leaves = (gate, up) if match[2] == GATE_UP else (down,)
         stack, size = cached(entry), entry.shape[1] // len(leaves)
         for place, leaf in enumerate(leaves):
-            first = _derived(partial(_matrix, 0, place * size, size), stack)  # all experts have one layout
+            first = derived(partial(_matrix, 0, place * size, size), stack)  # all experts have one layout
             for index in range(entry.shape[0]):
                 expert = stack.then(partial(_matrix, index, place * size, size))
                 result[f"{match[1]}{block}.experts.{index}.{leaf}.weight"] = replace(first, read=expert.read)

@@ -1,7 +1,7 @@
 """The model families that GGUF files and transformers have in common. Each is a table of names and settings."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gguf import MODEL_TENSOR, Keys
 
@@ -37,7 +37,10 @@ class Family(NamedTuple):
     # Gemma scales queries by its head size, but its 27B models by hidden size / heads. llama.cpp goes by their depth.
     depth_of_27b: int | None = None
     norms_add_one: bool = False  # transformers multiplies by 1 + weight, and GGUF stores that sum
-    applies_outer_scales: bool = True  # if not, llama.cpp loads NVFP4's outer scales and then ignores some
+    # Whether llama.cpp applies all of NVFP4's outer scales, does so only in recent builds, or loads and ignores some.
+    outer_scales: Literal["applied", "recent", "ignored"] = "applied"
+    may_have_bias: tuple[MODEL_TENSOR, ...] = ()  # those for which both programs have one
+    has_square_attention: bool = False  # llama.cpp takes the heads to fill the hidden size exactly
 
     interleaves_rope: bool = False  # llama.cpp rotates adjacent rows of q and k, and transformers a head's two halves
     has_rope_factors: bool = False  # a divisor for each frequency, as in Llama 3.1
@@ -46,6 +49,7 @@ class Family(NamedTuple):
     truncates_yarn: bool = True  # whether the published models round the ends of YaRN's ramp, as llama.cpp always does
 
 
+_QKV = (_T.ATTN_Q, _T.ATTN_K, _T.ATTN_V)
 _OUTPUT = {"input_layernorm": _T.ATTN_NORM, "self_attn.o_proj": _T.ATTN_OUT}
 _ATTENTION = _OUTPUT | {"self_attn.q_proj": _T.ATTN_Q, "self_attn.k_proj": _T.ATTN_K, "self_attn.v_proj": _T.ATTN_V}
 _HEAD_NORMS = {"self_attn.q_norm": _T.ATTN_Q_NORM, "self_attn.k_norm": _T.ATTN_K_NORM}
@@ -76,6 +80,7 @@ _LLAMA = Family(
     "LlamaForCausalLM",
     _ATTENTION | _MLP_NORM | _MLP,
     biases={"attention_bias": _T.ATTN_Q, "mlp_bias": _T.FFN_UP},
+    may_have_bias=(*_QKV, _T.ATTN_OUT, *_MLP.values()),
     interleaves_rope=True,
     has_rope_factors=True,
 )
@@ -92,8 +97,18 @@ FAMILIES = {
         sizes=_EXPERT_COUNTS,
         defaults={"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8},
         biases={},
+        may_have_bias=(),
     ),
-    "qwen2": Family("Qwen2", "qwen2", "Qwen2ForCausalLM", _LLAMA.modules, fixed=_QWEN, applies_outer_scales=False),
+    "qwen2": Family(
+        "Qwen2",
+        "qwen2",
+        "Qwen2ForCausalLM",
+        _LLAMA.modules,
+        fixed=_QWEN,
+        outer_scales="recent",
+        may_have_bias=_QKV,
+        has_square_attention=True,
+    ),
     "qwen3": Family(
         "Qwen3",
         "qwen3",
@@ -129,7 +144,7 @@ FAMILIES = {
         window_period=2,
         depth_of_27b=46,
         norms_add_one=True,
-        applies_outer_scales=False,
+        outer_scales="ignored",
     ),
     "gemma3_text": Family(
         "Gemma 3",
@@ -142,7 +157,7 @@ FAMILIES = {
         window_period=6,
         depth_of_27b=62,
         norms_add_one=True,
-        applies_outer_scales=False,
+        outer_scales="ignored",
         has_local_rope=True,
     ),
     "phi3": Family(
@@ -154,7 +169,8 @@ FAMILIES = {
         | {"self_attn.qkv_proj": _T.ATTN_QKV, "mlp.gate_up_proj": _T.FFN_UP, "mlp.down_proj": _T.FFN_DOWN},
         defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
         window_period=0,
-        applies_outer_scales=False,
+        outer_scales="ignored",
+        has_square_attention=True,
         has_longrope=True,
     ),
     "gpt_oss": Family(
@@ -184,7 +200,8 @@ FAMILIES = {
         },
         fixed={"swiglu_alpha": 1.702, "swiglu_limit": 7.0, "attention_bias": True, "tie_word_embeddings": False},
         window_period=2,
-        applies_outer_scales=False,
+        outer_scales="ignored",
+        may_have_bias=(*_QKV, _T.ATTN_OUT, _T.FFN_GATE_INP, _T.FFN_GATE_EXP, _T.FFN_UP_EXP, _T.FFN_DOWN_EXP),
         truncates_yarn=False,
     ),
 }

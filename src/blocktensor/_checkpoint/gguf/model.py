@@ -6,19 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 import gguf
+import torch
 
+from ..._grid import pieces
 from ..entries import Checkpoint, Entry, natural_order
 from ..errors import bad_file, blaming, brief
 from ..files.fields import field
 from ..files.locate import CONFIG
 from ..target import Notes
-from . import experts, rope, settings, tokenizer
+from . import experts, loadable, rope, settings, tokenizer
 from .families import FAMILIES, MULTIMODAL, WAY_OUT, model_type_of
 from .header import Metadata
 from .tensors import EMBEDDING, HEAD, Translator, gguf_name
 
 # The prefix of a multimodal model's language model, in its files and in memory.
 _LANGUAGE_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_BASE_MODULES = ("embed_tokens.", "layers.", "norm.")
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
@@ -36,25 +39,52 @@ class ToGguf:
             if self._is_multimodal:
                 tie = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
                 config = field(config, "text_config", dict) | tie | {"model_type": MULTIMODAL[kind]}
-            config = settings.completed(family, config)
+            self._config = config = settings.completed(family, config)
             self._keys, self._rope = settings.to_gguf(family, config), rope.to_gguf(family, config)
-            self._is_tied, entries = bool(config.get("tie_word_embeddings")), self._language_model(source.entries)
+            loadable.check_config(family, config)
+            self._is_base = any(_LANGUAGE_MODEL.sub("", name).startswith(_BASE_MODULES) for name in source.entries)
+            entries = self._language_model(source.entries)
+            self._is_tied = self._lacks_own_head(entries)
+            self._has_head_only, entries = EMBEDDING not in entries, self._with_embedding(entries)
             layers = min(config["num_hidden_layers"], len(entries) + 1)
             self._translator = Translator(family, layers, config["head_dim"], config["num_experts"])
             self._translator.check(entries, self._is_tied)
         self._keys["vocab_size"] = size = entries[EMBEDDING].shape[0]
-        self._vocabulary = tokenizer.to_gguf(source, size)
+        self._vocabulary = tokenizer.to_gguf(source, size, notes)
+
+    def _lacks_own_head(self, entries: Mapping[str, Entry]) -> bool:
+        """Whether the embedding serves as the head. Whatever the config says, transformers ties only equal weights."""
+        is_tied, needed = bool(self._config.get("tie_word_embeddings")), self.family.fixed.get("tie_word_embeddings")
+        if not is_tied and self._is_base and HEAD not in entries and needed is not False:
+            self._notes.add("the model has no head, so llama.cpp gives its embeddings but no meaningful text")
+            return True
+        if is_tied and HEAD in entries and EMBEDDING in entries and not _are_equal(entries[HEAD], entries[EMBEDDING]):
+            if needed:
+                raise ValueError(f"its {HEAD} differs from its embedding, but llama.cpp always ties them")
+            return False
+        return is_tied
+
+    def _with_embedding(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """A tied weight under the embedding's name alone. A file may have it under either name, or both."""
+        if not self._is_tied or HEAD not in entries:
+            return entries
+        return {EMBEDDING: entries[HEAD]} | {name: entry for name, entry in entries.items() if name != HEAD}
 
     def leaves_out(self, name: str) -> bool:
         """Whether this tensor belongs to the vision part of a multimodal model."""
         return self._is_multimodal and _VISION.match(name) is not None
 
+    def is_embedding(self, name: str) -> bool:
+        return "embed_tokens" in name or (self._is_tied and name.endswith(HEAD) and self._has_head_only)
+
     def _language_model(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
-        return {
-            _LANGUAGE_MODEL.sub("", name) if self._is_multimodal else name: entry
-            for name, entry in entries.items()
-            if not (self.leaves_out(name) or name.endswith(".inv_freq"))
-        }
+        """The tensors under the names of a causal language model. A base model saves them without `model.`."""
+        result = {}
+        for name, entry in entries.items():
+            if not (self.leaves_out(name) or name.endswith(".inv_freq")):
+                name = _LANGUAGE_MODEL.sub("", name) if self._is_multimodal else name
+                result[f"model.{name}" if name.startswith(_BASE_MODULES) else name] = entry
+        return result
 
     def upright(self, entry: Entry) -> Entry:
         """A weight with its dims in GGUF's order, which ends with the one that a matmul contracts."""
@@ -71,10 +101,19 @@ class ToGguf:
     def translate(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         for name in filter(self.leaves_out, entries):
             self._notes.add("left out, as the file holds only the language model", name)
-        own = {name: each for name, each in self._language_model(entries).items() if name != HEAD or not self._is_tied}
-        with blaming(self._source.path):
-            tensors = self._translator.to_gguf(own, self._notes)
+        with blaming(self._source.path, way_out="choose another convention"):
+            tensors = self._translator.to_gguf(self._with_embedding(self._language_model(entries)), self._notes)
+            tensors = loadable.checked(self.family, self._config, tensors, self._notes)
         return {name: Entry.of(factors) for name, factors in self._rope.tensors.items()} | tensors
+
+
+def _are_equal(first: Entry, second: Entry) -> bool:
+    if first is second or first.shape != second.shape or not first.shape or not first.numel:
+        return first is second
+    pairs = zip(
+        *(each.read().split(pieces.size(first.numel // first.shape[0])) for each in (first, second)), strict=True
+    )
+    return all(torch.equal(one.float(), other.float()) for one, other in pairs)
 
 
 def from_gguf(source: Checkpoint) -> Checkpoint:

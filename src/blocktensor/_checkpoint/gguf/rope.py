@@ -24,7 +24,7 @@ _BASE, _TYPE, _FACTOR, _ORIGINAL = (
     f"rope.{key}" for key in ("freq_base", "scaling.type", "scaling.factor", "scaling.original_context_length")
 )
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-_YARN = {"beta_fast": 32, "beta_slow": 1, "attention_factor": None, "mscale": None}
+_YARN = {"beta_fast": 32, "beta_slow": 1, "mscale": None}
 _ORIGINAL_NAME = "original_max_position_embeddings"
 _LARGEST_HEAD = 1 << 16
 
@@ -61,6 +61,19 @@ def _kind(scaling: Mapping[str, Any]) -> str:
     return field(scaling, "rope_type", str, field(scaling, "type", str, "default"))
 
 
+def _yarn_attention(factor: float) -> float:
+    """What YaRN multiplies queries and keys by. In llama.cpp the key `attn_factor` comes on top of that."""
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
+def _attention_keys(family: Family, factor: float) -> Settings:
+    if math.isclose(factor, 1, rel_tol=1e-6):
+        return {}
+    if family.has_local_rope:
+        raise ValueError("llama.cpp applies its rope's attention factor in every layer, and transformers does not")
+    return {_ATTENTION: factor}
+
+
 def to_gguf(family: Family, config: Mapping[str, Any]) -> Rope:
     scaling = field(config, "rope_scaling", dict, None) or field(config, "rope_parameters", dict, {})
     keys: Settings = {}
@@ -87,11 +100,14 @@ def to_gguf(family: Family, config: Mapping[str, Any]) -> Rope:
     if kind == "yarn" and is_usual and truncates in (True, family.truncates_yarn):
         context = positive(scaling, _ORIGINAL_NAME, config["max_position_embeddings"])
         keys |= {_TYPE: kind, _FACTOR: _number(scaling, "factor"), _ORIGINAL: context}
+        usual = _yarn_attention(_number(scaling, "factor"))
+        keys |= _attention_keys(family, _number(scaling, "attention_factor", usual) / usual)
         return Rope(keys if truncates == family.truncates_yarn else keys | {_TRUNCATE: truncates})
     if kind == "llama3" and family.has_rope_factors and dims <= _LARGEST_HEAD:
         return Rope(keys, {_FACTORS: _llama3_factors(base, dims, scaling)})
-    is_plain = scaling.get("attention_factor") == 1 and scaling.get("short_factor") == scaling.get("long_factor")
+    is_plain = scaling.get("attention_factor") and scaling.get("short_factor") == scaling.get("long_factor")
     if kind == "longrope" and family.has_rope_factors and is_plain:
+        keys |= _attention_keys(family, _number(scaling, "attention_factor"))
         return Rope(keys, {_FACTORS: _factors_to_gguf(scaling, "long_factor", dims)})
     raise ValueError(f"its rope of type {brief(kind)} cannot be written as GGUF")
 
@@ -125,6 +141,8 @@ def from_gguf(family: Family, keys: Mapping[str, Any], tensors: Mapping[str, Ent
         config["partial_rotary_factor"] = share if int(head_size * share) == dims else math.nextafter(share, 1)
     if family.has_local_rope:
         config["rope_local_base_freq"] = _number(keys, _LOCAL_BASE, 10000)
+    elif family.window_period and _number(keys, _LOCAL_BASE, config["rope_theta"]) != config["rope_theta"]:
+        raise ValueError(f"its layers with a sliding window have a rope of their own, unlike {family.title}'s")
     if family.has_longrope:
         config[_ORIGINAL_NAME] = positive(keys, _ORIGINAL, keys["context_length"])
     scaling = _scaling_from_gguf(family, keys, tensors, config["rope_theta"], dims)
@@ -146,17 +164,28 @@ def _scaling_from_gguf(
             raise ValueError("its rope scaling of type 'longrope' is not supported")
         scaling = {key: _factors_from_gguf(tensors, name, dims).tolist() for key, name in _LONGROPE.items()}
         return {"rope_type": "longrope", "attention_factor": _number(keys, _ATTENTION, 1), **scaling}
+    attention = _number(keys, _ATTENTION, 1)
+    has_attention = bool(_attention_keys(family, attention))
+    divisors = None
     if tensors:
         factors = _factors_from_gguf(tensors, _FACTORS, dims)
         llama3 = {"rope_type": "llama3", "factor": round(float(factors.max()), 4), **_LLAMA3}
-        if torch.allclose(_llama3_factors(base, dims, llama3), factors, rtol=1e-5):
+        if not has_attention and torch.allclose(_llama3_factors(base, dims, llama3), factors, rtol=1e-5):
             return llama3
-        plain = {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
-        return {**plain, **dict.fromkeys(_LONGROPE, factors.tolist()), _ORIGINAL_NAME: keys["context_length"]}
+        divisors = factors.tolist()
+    elif has_attention and not (is_scaled and kind == "yarn"):
+        if dims > _LARGEST_HEAD:
+            raise ValueError(f"its heads have {dims} dims, more than the limit of {_LARGEST_HEAD}")
+        divisors = [float(factor) if is_scaled else 1.0] * (dims // 2)
+    if divisors:  # of transformers' types, only LongRoPE takes any divisors and any attention factor
+        plain = {"rope_type": "longrope", "factor": 1.0, "attention_factor": attention}
+        return {**plain, **dict.fromkeys(_LONGROPE, divisors), _ORIGINAL_NAME: keys["context_length"]}
     if not is_scaled:
         return None
     result = {"rope_type": kind, "factor": float(factor)}
     if kind == "yarn":
+        if has_attention:
+            result["attention_factor"] = attention * _yarn_attention(factor)
         result[_ORIGINAL_NAME] = positive(keys, _ORIGINAL, keys["context_length"])
         if not field(keys, _TRUNCATE, bool, family.truncates_yarn):
             result["truncate"] = False

@@ -22,6 +22,7 @@ from ..target import Target, describe, first_fitting, float_scales, is_uniform, 
 from . import model
 from .file_type import file_type
 from .header import MAX_ITEMS, MAX_RANK, Metadata
+from .loadable import nvfp4_note
 from .reader import NAME, outer_name
 from .records import DENSE, RECORD_TYPES, RecordType
 
@@ -107,7 +108,7 @@ class Gguf(Target):
             return f"rows of {kind.type.name} must be a multiple of {kind.elements} long"
         if self._model and len(entry.shape) < 2:
             return "llama.cpp takes vectors in float32"
-        if self._model and _has_tensor_scale(entry.layout) and "embed_tokens" in name:
+        if self._model and _has_tensor_scale(entry.layout) and self._model.is_embedding(name):
             return "llama.cpp applies no outer scale to an embedding"
         return None
 
@@ -132,10 +133,8 @@ class Gguf(Target):
         if self._model:
             entries = self._model.translate(self._with_multipliers(entries))
             self._model.add_metadata(writer)
-            family = self._model.family
-            if not family.applies_outer_scales and any(_has_tensor_scale(each.layout) for each in entries.values()):
-                cause = f"it ignores some of NVFP4's outer scales in {family.title}"
-                self.notes.add(f"llama.cpp may run this file wrongly, as {cause}; for it, choose another format")
+            if any(_has_tensor_scale(each.layout) for each in entries.values()):
+                self.notes.add(nvfp4_note(self._model.family, entries))
             writer.add_file_type(file_type(entries, {name: self._type(entry) for name, entry in entries.items()}))
             writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         elif isinstance(self.source.gguf_metadata, Metadata):

@@ -11,15 +11,13 @@ from gguf import TokenType
 from ..entries import Checkpoint
 from ..errors import bad_file, blaming, brief
 from ..files.fields import field, items, json_bytes
-from ..files.side_files import SideFiles, side_json, side_text
+from ..files.side_files import SideFiles, side_json
+from ..target import Notes
+from . import stops, templates
+from .added import added_tokens
 
 _KEY = "tokenizer.ggml."
-_TEMPLATE = "tokenizer.chat_template"
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# llama.cpp stops at these too.
-_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<eos>")
-# gpt-oss ends its turn with one of these. Its <|end|> only closes one message of the turn, where Phi-3's ends the turn.
-_HARMONY_ENDS, _END = ("<|return|>", "<|call|>"), "<|end|>"
 # Phi-3's special tokens, apart from these, swallow the white space after them. GGUF has no key for that, so llama.cpp
 # goes by the model's name.
 _NAME, _PHI3, _PHI3_PLAIN = "general.name", "Phi-3", ("<unk>", "<s>", "<|endoftext|>")
@@ -69,19 +67,24 @@ def _essence(steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"use_regex": True} | plain(step) | {"trim_offsets": None} for step in steps]
 
 
-def to_gguf(source: Checkpoint, size: int) -> dict[str, Any]:
+def to_gguf(source: Checkpoint, size: int, notes: Notes) -> dict[str, Any]:
     """The GGUF tokenizer keys for a model whose embedding has `size` rows."""
     files = source.side_files
     path = file if isinstance(file := files.get("tokenizer.json"), Path) else source.path
     if file is None:
-        raise bad_file(path, "there is no tokenizer.json", "add the model's tokenizer, since GGUF holds it")
-    tokenizer, config = side_json(files, "tokenizer.json"), side_json(files, "tokenizer_config.json")
+        way_out = "add the model's tokenizer (tokenizer= in Python), since GGUF holds it"
+        raise bad_file(path, "there is no tokenizer.json", way_out)
+    tokenizer = side_json(files, "tokenizer.json")
+    config = side_json(files, "special_tokens_map.json") | side_json(files, "tokenizer_config.json")
     with blaming(path, way_out="choose another convention"):
         model = field(tokenizer, "model", dict)
         keys = _kind(tokenizer, model)
         is_pieces = keys["model"] == "llama"
+        tokenizer["added_tokens"] = added = added_tokens(tokenizer, config, files, size)
         tokens, types = _tokens(tokenizer, model, size, is_pieces)
         ids = {token: index for index, token in enumerate(tokens)}
+        for token in (token for index, token in enumerate(tokens) if ids[token] != index):
+            raise ValueError(f"the token {brief(token)} has two ids, which llama.cpp does not allow")
         pairs = [_pair(merge) for merge in field(model, "merges", list)]
         keys |= {"tokens": tokens, "token_type": types}
         if is_pieces:
@@ -90,18 +93,13 @@ def to_gguf(source: Checkpoint, size: int) -> dict[str, Any]:
             keys["scores"] = [-float(ranks.get(token, len(pairs))) for token in tokens]
         else:  # llama.cpp needs a merge, so a vocabulary without any gets one that never applies
             keys["merges"] = [" ".join(pair) for pair in pairs] or [f"{_SPACE} {_SPACE}"]
-        keys |= _special_keys(tokenizer, side_json(files, "special_tokens_map.json") | config, source, ids)
-        template = side_text(files, "chat_template.jinja") or config.get("chat_template")
-        if isinstance(template, list):
-            named = items(config, "chat_template", dict)
-            template = next((each.get("template") for each in named if each.get("name") == "default"), None)
-        strips = any(
-            each.get("rstrip") for each in items(tokenizer, "added_tokens", dict, ()) if each["content"] == _END
-        )
-    others = {_TEMPLATE: template} if isinstance(template, str) and template else {}
+        keys |= _special_keys(tokenizer, config, source, ids, notes)
+        keys = {_KEY + key: value for key, value in keys.items()}
+        keys |= stops.to_gguf(source, keys, tokens, notes) | templates.to_gguf(files)
+    strips = any(each.get("rstrip") for each in added if each["content"] == "<|end|>")
     if strips and ids.keys() >= {*_PHI3_PLAIN, "</s>"}:  # llama.cpp needs these tokens in a model of that name
-        others[_NAME] = _PHI3
-    return {_KEY + key: value for key, value in keys.items()} | others
+        keys[_NAME] = _PHI3
+    return keys
 
 
 def _pair(merge: Any) -> Sequence[str]:
@@ -162,7 +160,7 @@ def _tokens(
 
 
 def _special_keys(
-    tokenizer: dict[str, Any], config: dict[str, Any], source: Checkpoint, ids: Mapping[str, int]
+    tokenizer: dict[str, Any], config: dict[str, Any], source: Checkpoint, ids: Mapping[str, int], notes: Notes
 ) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name, key in _SPECIAL.items():
@@ -171,13 +169,17 @@ def _special_keys(
         index = ids.get(token) if isinstance(token, str) else given[0] if given and isinstance(given, list) else given
         if type(index) is int and 0 <= index < len(ids):
             keys[f"{key}_token_id"] = index
-    templates = [step for step in _steps(tokenizer, "post_processor", "processors") if "single" in step]
-    pieces = items(templates[0], "single", dict) if templates else ()
+    steps = [step for step in _steps(tokenizer, "post_processor", "processors") if "single" in step]
+    pieces = items(steps[0], "single", dict) if steps else ()
     for name, piece in (("bos", pieces[:1]), ("eos", pieces[-1:])):
         token = field(field(piece[0], "SpecialToken", dict, {}), "id", str, None) if piece else None
-        keys[f"add_{name}_token"] = token in ids
-        if token in ids:
-            keys[f"{name}_token_id"] = ids[token or ""]
+        flag, key = f"add_{name}_token", f"{name}_token_id"
+        # The config has the last word in llama.cpp's converter and in transformers 4, and none in transformers 5.
+        keys[flag] = field(config, flag, bool, token in ids) and (token in ids or key in keys)
+        if keys[flag] != (token in ids):
+            notes.add(f"{flag} is {keys[flag]}, as in tokenizer_config.json, although tokenizer.json differs")
+        elif token in ids:
+            keys[key] = ids[token or ""]
     return keys
 
 
@@ -207,16 +209,11 @@ def _special_token(metadata: Mapping[str, Any], tokens: Sequence[str], key: str)
 
 def _config(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:
     config = {f"{name}_token": _special_token(metadata, tokens, key) for name, key in _SPECIAL.items()}
-    config |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": field(metadata, _TEMPLATE, str, None)}
-    return {key: value for key, value in config.items() if value is not None or key != "chat_template"}
+    return config | {"tokenizer_class": "PreTrainedTokenizerFast"} | templates.from_gguf(metadata)
 
 
 def _generation(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:
-    ends = {*_ENDS, *(_special_token(metadata, tokens, key) for key in ("eos", "eot", "eom"))}
-    ends.update(_HARMONY_ENDS if all(each in tokens for each in _HARMONY_ENDS) else [_END])
-    return special_ids(metadata) | {
-        "eos_token_id": [index for index, token in enumerate(tokens) if token in ends] or None
-    }
+    return special_ids(metadata) | {"eos_token_id": stops.from_gguf(metadata, tokens) or None}
 
 
 def _tokenizer(path: Path, metadata: Mapping[str, Any], tokens: Sequence[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A transformers model and its tokenizer from a checkpoint. No code from the checkpoint runs."""
 
+import json
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
@@ -60,7 +61,13 @@ def _config(checkpoint: Checkpoint) -> Any:
             if type(section.get(key)) is int and section[key] > len(checkpoint.entries):
                 raise bad_file(checkpoint.path, f"{key} is {section[key]}, more than it has tensors", _COMPLETE)
     with _explained(checkpoint, f"transformers refuses its {CONFIG}"):
+        values = json.loads(json.dumps(values), object_hook=_untagged)
         return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+
+
+def _untagged(record: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers writes one, such as the limit of Mamba 2's time step, as an object."""
+    return float(record["__float__"]) if record.keys() == {"__float__"} else record
 
 
 def _model_class(checkpoint: Checkpoint, config: Any) -> Any:
@@ -179,7 +186,7 @@ def new_parameters(model: Any) -> set[int]:
 def tokenizer_from(checkpoint: Checkpoint) -> Any:
     if not any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in checkpoint.side_files):
         raise bad_file(checkpoint.path, "it has no tokenizer", "add the model's tokenizer files")
-    config = _config(checkpoint)
+    config = _config(checkpoint) if is_known(checkpoint) else transformers.PreTrainedConfig()
     with tempfile.TemporaryDirectory() as folder, _explained(checkpoint, "transformers cannot load the tokenizer"):
         files = {k: v for k, v in checkpoint.side_files.items() if is_for_transformers(k) and not k.endswith(".py")}
         write_side_files(files, Path(folder))
