@@ -3,6 +3,7 @@
 from .._checkpoint.reader import open_model
 from .._checkpoint.writer import named_for
 from .._models.files.quantize import quantize_files
+from .._models.files.whole import check_whole
 from .arguments import QuantizeOptions
 from .output import Output, Written, written
 
@@ -10,5 +11,6 @@ from .output import Output, Written, written
 def quantize(model: str, output: Output, format: str, options: QuantizeOptions) -> Written:
     choices = options.choices(format)
     destination, text = output.destination(model, options.calibration), options.calibration_text()
-    source = named_for(open_model(model), destination)
+    check_whole(source := open_model(model))
+    source = named_for(source, destination)
     return written(destination, quantize_files(source, destination, choices, text))
