@@ -16,7 +16,7 @@ from .twins import assert_same_logits, with_twin
 TABLE = [
     ("transformers", "`from_pretrained`, `load_model`, quantizing on load and `quantize_model` agree", "works"),
     ("transformers", "`activations=` through `save_pretrained`", "works"),
-    ("transformers", "`resize_token_embeddings` and `get_memory_footprint`", "works"),
+    ("transformers", "`resize_token_embeddings`, `get_memory_footprint`, `half` and `dequantize`", "works"),
 ]
 FAST = ("t5",)
 NAMES = [pytest.param(name, marks=() if name in FAST else pytest.mark.slow) for name in zoo.MODELS]
@@ -77,6 +77,21 @@ def test_activations_that_differ_by_layer(tmp_path):
     assert torch.equal(*(each(**zoo.inputs(model)).last_hidden_state for each in (headless, model.model)))
     with pytest.warns(UserWarning, match="`activations` setting is left out"):
         bt.save(bt.load(tmp_path / "once"), tmp_path / "dense", "dense")
+
+
+@pytest.mark.parametrize("name", ["qwen2", "mixtral"])
+@pytest.mark.slow
+def test_casting_and_dequantizing_a_loaded_model(name, tmp_path):
+    model, twin = with_twin(lambda: zoo.build(name), activations="mxfp4")
+    model.save_pretrained(tmp_path)
+    load = tf.AutoModelForCausalLM.from_pretrained
+    assert_same_tensors(load(tmp_path).half().state_dict(), model.half().state_dict())
+    assert load(tmp_path, dtype=torch.bfloat16).float().lm_head.weight.dtype == torch.float32
+    plain = load(tmp_path).dequantize()
+    assert traits(plain) == traits(twin)
+    assert_same_logits(plain, twin)
+    plain.save_pretrained(tmp_path / "dense")
+    assert_same_tensors(load(tmp_path / "dense").state_dict(), twin.state_dict())
 
 
 def test_saving_leaves_the_callers_config_alone(tmp_path):

@@ -95,6 +95,13 @@ def test_automatic_maps_count_packed_bytes(tmp_path):
         assert_same_tensors(tf.AutoModelForCausalLM.from_pretrained(folder, **options).state_dict(), model.state_dict())
 
 
+def test_offloading_a_plain_module_to_disk(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32, dtype=torch.bfloat16))
+    bt.quantize_model(model, "nvfp4")
+    expected = model(x := torch.randn(3, 32, dtype=torch.bfloat16))
+    assert torch.equal(accelerate.disk_offload(model, tmp_path, "cpu")(x), expected)
+
+
 def test_an_offloaded_model_is_refused():
     model = accelerate.cpu_offload(torch.nn.Sequential(torch.nn.Linear(32, 32)), "cpu")
     with pytest.raises(ValueError, match="quantize_model: accelerate has offloaded"):

@@ -5,9 +5,12 @@ these wrap the class, and look at the model's tensors on each call.
 """
 
 import inspect
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from ..._checkpoint.conventions import native
 from ..._checkpoint.entries import natural_order
@@ -42,6 +45,12 @@ def _get_memory_footprint(stock: Stock, model: Any, args: tuple[Any, ...], kwarg
     return stock(*args, **kwargs) - saved
 
 
+def _cast(dtype: torch.dtype, stock: Stock, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """transformers refuses `half` and `float` for a model that was loaded quantized, but ours take any dtype."""
+    is_ours = isinstance(getattr(model, "hf_quantizer", None), BlockTensorQuantizer)
+    return model.to(dtype) if is_ours else stock(*args, **kwargs)
+
+
 def _choose_dtype(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """If the config names no dtype, transformers takes that of the first float tensor, which may be a scale."""
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -55,4 +64,5 @@ def _choose_dtype(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str
 def install(module: ModuleType) -> None:
     wrap(module.PreTrainedModel, {"save_pretrained": _save_pretrained, "get_memory_footprint": _get_memory_footprint})
     wrap(module.PreTrainedModel, dict.fromkeys(internals.RESIZERS, resize))
+    wrap(module.PreTrainedModel, {"half": partial(_cast, torch.float16), "float": partial(_cast, torch.float32)})
     wrap(module, {internals.DTYPE_CHOICE: _choose_dtype})

@@ -22,6 +22,7 @@ from ..._tensor import BlockTensor
 from ..._tensor.core import LOGICAL_DTYPES
 from ..._weights.recipe import Recipe
 from ..hooks import offloading
+from ..quantize.activations import stop_rounding
 from ..quantize.choices import Choices
 from ..quantize.left_dense import warn_if_all_dense
 from ..weights import Weight, find_weights
@@ -209,6 +210,16 @@ class BlockTensorQuantizer(HfQuantizer):
         kept = {name: twin for name, twin in ties.items() if declared.get(name) != twin}
         state = {name: entries[twin].read() for name, twin in ({name: name for name in entries} | kept).items()}
         return native.flatten_all("save_pretrained", internals.in_file_form(model, state) | self.activation_scales)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        if offloading.offloaded(model):
+            raise ValueError("dequantize: accelerate has offloaded some weights; load the model without offloading")
+        stop_rounding(model)
+        for weight in find_weights(model, include=["*"]):
+            if isinstance(old := weight.parameter, BlockTensor):
+                weight.assign(old.detach().dequantize(None if dtype == model.config.dtype else dtype))
+                weight.parameter.requires_grad_()
+        return model
 
     def is_serializable(self) -> bool:
         return True

@@ -50,6 +50,8 @@ class _RoundingProducts(TorchFunctionMode):
 class _ExpertRounder(InputRounder):
     """Stacked experts call matmul functions directly, so this hook intercepts those calls while the module runs."""
 
+    leave_handle: RemovableHandle | None = None
+
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         _RoundingProducts(self).__enter__()
         return args
@@ -81,4 +83,11 @@ def round_inputs_of(module: nn.Module, fmt: Format) -> None:
     rounder = vars(module)["_input_rounder"] = (_ExpertRounder if has_experts else InputRounder)(fmt)
     rounder.handle = module.register_forward_pre_hook(rounder)
     if isinstance(rounder, _ExpertRounder):
-        module.register_forward_hook(rounder.leave, always_call=True)
+        rounder.leave_handle = module.register_forward_hook(rounder.leave, always_call=True)
+
+
+def stop_rounding(model: nn.Module) -> None:
+    for module in model.modules():
+        if (rounder := vars(module).pop("_input_rounder", None)) is not None:
+            for handle in filter(None, [rounder.handle, getattr(rounder, "leave_handle", None)]):
+                handle.remove()
