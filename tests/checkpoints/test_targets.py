@@ -155,7 +155,8 @@ def test_block_fp8_keeps_partial_tiles_and_widens_scales(tmp_path):
     q = bt.quantize(varied(576, 200), "fp8_block")
     tensors = {"a.weight": q, "b.weight": rebuilt(q, scale=q.scale.to(torch.float8_e8m0fnu))}
     tensors["c.weight"] = bt.quantize(varied(300, 128), "fp8", block_size=(-1, -1))
-    bt.save(tensors, tmp_path, "fp8")
+    with pytest.warns(UserWarning, match="transformers may misread these partial tiles"):
+        bt.save(tensors, tmp_path, "fp8")
     for name, values in foreign.read_block_fp8(tmp_path).items():
         assert_same_bits(values, tensors[name])
 

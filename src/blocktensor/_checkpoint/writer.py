@@ -11,6 +11,8 @@ from .._formats import Format, dtype_name
 from .._weights.recipe import Recipe
 from .._weights.rounding import Rounding
 from .conventions import block_fp8, compressed_tensors_target, dense, native
+from .conventions.expert_stacks import with_stacks_cut
+from .conventions.serving import Serving
 from .entries import (
     INPUT_SCALES,
     Checkpoint,
@@ -122,7 +124,9 @@ def write_checkpoint(
 
             target: Target = Gguf(source, notes)
         else:
-            target = _TARGETS[destination.convention or ""](source, notes)
+            if issubclass(kind := _TARGETS[destination.convention or ""], Serving):
+                source, recipes = with_stacks_cut(source, recipes or {})
+            target = kind(source, notes)
         if source.activations and target.name != native.NAME:
             notes.add(f"the model's `activations` setting is left out, as {target.name} does not carry it")
         fitted = fitted_recipes(target, source.entries, recipes) if recipes else {}

@@ -90,6 +90,8 @@ class BlockFp8(Serving):
         reason = super().dense_reason(name, entry, is_fresh)
         if reason is not None or len(entry.shape) != 2:
             return reason
+        if name in self.structure.in_float32 and self.may_choose(is_fresh):
+            return "transformers runs this layer only in float32"
         if is_fresh and is_ragged(entry.shape, _TILE):
             return "transformers misreads partial tiles"
         if entry.shape[0] % _TILE[0] and leaf_of(module_of(name)) in fused_with(name)[:-1]:
@@ -97,6 +99,11 @@ class BlockFp8(Serving):
         return None
 
     def prepare(self, entries: Mapping[str, Entry]) -> None:
+        for name, entry in entries.items():
+            if entry.layout and name in self.structure.of_subclasses:
+                self.notes.add("on a GPU, transformers needs FineGrainedFP8Config(dequantize=True) for this", name)
+            if entry.layout and is_ragged(entry.shape, _TILE):
+                self.notes.add("transformers may misread these partial tiles", name)
         are_single = all(entry.numel == 1 for name, entry in entries.items() if leaf_of(name) in CACHE_SCALES)
         self._keeps_cache_scales = are_single and not has_cache_zero_points(entries)
 

@@ -58,9 +58,13 @@ class Serving(Target):
         is_linear = len(entry.shape) == 2 and leaf_of(name) == "weight" and not _NOT_LINEAR.fullmatch(module_of(name))
         if not is_linear or name in self.structure.not_linear:
             return f"{self.name} quantizes no embeddings, heads, routers or other layers that are not linear"
-        if name in self.structure.outlying and (is_fresh or self.source.convention not in _MADE_FOR_SERVERS):
+        if name in self.structure.outlying and self.may_choose(is_fresh):
             return "vLLM runs many heads, projectors and vision or audio towers only unquantized"
         return None
+
+    def may_choose(self, is_fresh: bool) -> bool:
+        """Whether caution may keep a weight dense. Whoever quantized a checkpoint for a server has already chosen."""
+        return is_fresh or self.source.convention not in _MADE_FOR_SERVERS
 
     def groups(self, entries: Mapping[str, Entry]) -> list[Group]:
         experts, fused = defaultdict(list), defaultdict(list)

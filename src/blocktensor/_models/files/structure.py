@@ -43,11 +43,21 @@ def describe_model(checkpoint: Checkpoint) -> Structure:
         elif module.startswith(towers) or not _IN_A_STACK.search(module):
             outlying.add(name)
     kept = {module for name in parameters.keys() - not_linear - outlying for module in modules[name]}
+    stacks = {
+        f"{module_of(name)}.0.{'down' if name.endswith('down_proj') else 'gate'}_proj.weight": name
+        for name, parameter in parameters.items()
+        if module_of(parameter) in experts and matrices[name].shape == state[parameter].shape
+    }
+    restacked = internals.parameter_names(model, stacks)
+    subclasses = {name for name, module in linear.items() if not internals.has_fp8_form(module)}
     return Structure(
         modules,
         [*linear, *experts],
         frozenset(not_linear),
         frozenset(outlying),
+        frozenset(name for matrix, name in stacks.items() if restacked.get(matrix) == parameters[name]),
+        frozenset(name for name, each in modules.items() if internals.is_kept_in_float32(model, each[0])),
+        frozenset(name for name, each in modules.items() if each[0] in subclasses),
         model.base_model_prefix,
         _needs_plain_weights(model, [linear[name] for name in kept & linear.keys()]),
     )

@@ -65,6 +65,18 @@ def was_loaded(parameter: nn.Parameter) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
 
 
+def is_kept_in_float32(model: Any, module: str) -> bool:
+    """Whether transformers' quantizers skip the module of this name, whatever a config says."""
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    return not should_convert_module(module, list(model._keep_in_fp32_modules or ()))
+
+
+def has_fp8_form(layer: nn.Linear) -> bool:
+    """Whether transformers replaces the layer when it loads block FP8 on a GPU."""
+    return type(layer) is nn.Linear or "GroupedLinear" in type(layer).__name__
+
+
 def attention_implementation(config: Any) -> str | None:
     """The name of the function that the model's attention layers call, such as "sdpa"."""
     return config._attn_implementation
