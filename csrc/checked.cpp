@@ -171,6 +171,17 @@ CheckedOperand Plan::bind(const std::vector<std::uintptr_t>& addresses) const {
     return bound;
 }
 
+States states_of(const char* name, const CheckedOperand* quantized, const std::optional<Tensor>& dense, Index* shape) {
+    require(quantized ? !dense && quantized->rank == 4 : dense && dense->ndim() == 4, name,
+            "must be one dense or quantized array of four dims");
+    std::copy_n(quantized ? quantized->shape : dense->shape_ptr(), 4, shape);
+    require(*std::min_element(shape, shape + 4) > 0, name, "are empty");
+    States states;
+    states.quantized = quantized;
+    if (dense) states.dense = dense_array(name, *dense, shape, 4);
+    return states;
+}
+
 void check_rule(const Operand& out, Rule rule, int constant, bool is_searched) {
     const Number scale = out.scale.type;
     const Element::Kind kind = out.element.kind;

@@ -63,6 +63,9 @@ class Plan {
     std::vector<std::uintptr_t> offsets_;  // of each array from the start of its buffer
 };
 
+// The keys or the values of attention. `shape` receives their four sizes.
+States states_of(const char* name, const CheckedOperand* quantized, const std::optional<Tensor>& dense, Index* shape);
+
 // That `rule` can encode into `out`.
 void check_rule(const Operand& out, Rule rule, int constant, bool is_searched);
 

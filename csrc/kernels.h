@@ -87,6 +87,33 @@ struct Product {
     float alpha, beta;
 };
 
+// The keys or the values of attention, as [batch, groups, tokens, size].
+struct States {
+    const Operand* quantized = nullptr;  // takes the place of `dense`
+    Array dense;
+    Index first = 0;  // tokens that come before those attended to
+};
+
+// out[b, h, i] = the sum over j of softmax(scores)[j] * values[b, g, j], where g = h / (heads / groups). The score of
+// key j is the dot product of query[b, h, i] and keys[b, g, j], changed by the fields from `scale` on, in their order.
+// A query that sees no key gets zeros. No size is 0.
+struct Attention {
+    Index batch, heads, groups;
+    Index length, total;  // the queries and the keys of a head
+    Index key_size, value_size;
+    Array query, out;
+    States keys, values;
+    Array log_sum;  // float32 [batch, heads, length], or absent: receives the logsumexp of each query's scores
+
+    float scale;
+    float softcap = 0;       // unless it is 0, a score becomes softcap * tanh(score / softcap)
+    Array mask;              // [batch, heads, length, total], or absent: a zero byte hides a key, and floats are added
+    bool is_causal = false;  // whether to hide the keys j > i + diagonal
+    Index diagonal = 0;
+    Index window = 0;              // unless it is 0, also hides the keys j <= i + diagonal - window
+    const float* sinks = nullptr;  // for each head, one more score, whose value is zero
+};
+
 // One trial of a scale search.
 struct Move {
     float scale;     // a factor for a float or an integer scale
@@ -134,6 +161,7 @@ struct Kernels {
     // Row i of `out` is row index[i] of the operand, or row i without an index.
     void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);
     void (*matmul)(const Pool&, const Product&);
+    void (*attention)(const Pool&, const Attention&);
 };
 
 namespace portable {

@@ -23,9 +23,12 @@ enum class Path {
     quantize_tiles,
     quantize_one_block,  // a tensor that is a single block
     scale_search,
+    attention_rows,      // attention with lanes along the channels
+    attention_panels,    // attention with lanes along the rows
+    attention_buffered,  // flag: quantized keys or values went through the Decoder
 };
 
-constexpr int kPaths = int(Path::scale_search) + 1;
+constexpr int kPaths = int(Path::attention_buffered) + 1;
 
 // Shared by all threads, and accessed only with atomic operations.
 extern Index path_counts[kPaths];

@@ -1,12 +1,13 @@
 // The kernels for NEON. The set's own header must come first: see Note [One namespace per instruction set].
 #include "neon.h"
 
+#include "../loops/attention.h"
 #include "../loops/dequantize.h"
 #include "../loops/matmul.h"
 #include "../loops/quantize.h"
 
 namespace bt::BT_ISA {
 
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention};
 
 }  // namespace bt::BT_ISA

@@ -2,12 +2,13 @@
 // instruction set].
 #include "portable.h"
 
+#include "../loops/attention.h"
 #include "../loops/dequantize.h"
 #include "../loops/matmul.h"
 #include "../loops/quantize.h"
 
 namespace bt::BT_ISA {
 
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention};
 
 }  // namespace bt::BT_ISA

@@ -71,6 +71,13 @@ struct Swapped {
     static constexpr int of(int i) { return i ^ Distance; }
 };
 
+// Gives each lane the largest of all lanes.
+template <int Distance = kLanes / 2>
+BT_INLINE Floats max_in_each_lane(Floats v) {
+    if constexpr (Distance == 0) return v;
+    else return max_in_each_lane<Distance / 2>(max(v, pick<Swapped<Distance>>(v, v)));
+}
+
 // The first four lanes are the sums of all lanes of a, b, c and d.
 BT_INLINE Floats sums_of_four(Floats a, Floats b, Floats c, Floats d) {
     const Floats all[] = {a, b, c, d};

@@ -107,6 +107,23 @@ class Kernels:
         beta: float,
         threads: int,
     ) -> None: ...
+    def attention(
+        self,
+        query: _Buffer,
+        quantized_keys: Operand | None,
+        keys: _Buffer | None,
+        quantized_values: Operand | None,
+        values: _Buffer | None,
+        out: _Buffer,
+        log_sum: _Buffer | None,
+        scale: float,
+        softcap: float,
+        mask: _Buffer | None,
+        diagonal: int | None,
+        window: int,
+        sinks: _Buffer | None,
+        threads: int,
+    ) -> None: ...
     def linear(
         self,
         weight: Plan,

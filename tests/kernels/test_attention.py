@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import blocktensor as bt
-from blocktensor import _kernels
+from blocktensor import _kernels, _native
 from blocktensor._kernels import Scoring
 
 
@@ -84,6 +84,84 @@ def test_every_kind_of_score(backend, length, total):
     query, keys, values = operands(length, total)
     for scoring in scorings(query, total):
         check(query, keys, values, scoring)
+
+
+def test_every_format(backend, fmt):
+    for length in (1, 4):
+        query, keys, values = operands(length, 70, fmt, fmt, batch=1)
+        check(query, keys, values, Scoring(0.2, diagonal=70 - length))
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.float16, "q8_0", "q4_0", "q5_1"], ids=str)
+@pytest.mark.parametrize(("size", "value_size"), [(1, 3), (80, 48), (96, 32), (128, 128), (1056, 32)])
+@pytest.mark.parametrize(("heads", "length"), [(1, 1), (5, 1), (4, 2), (17, 1), (1, 140)])
+def test_any_head_size_and_group(backend, kind, size, value_size, heads, length):
+    query, keys, values = operands(length, 141, kind, kind, size, value_size, heads, groups=1, batch=1)
+    check(query, keys, values, Scoring(size**-0.5, diagonal=141 - length))
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_long_caches_are_shared_between_threads(backend, length):
+    query, keys, values = operands(length, 1500, batch=1)
+    for scoring in scorings(query, 1500):
+        check(query, keys, values, scoring)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_any_grid_and_strides(backend, length):
+    query, keys, values = operands(length, 70, torch.float32, torch.float32, size=96)
+    for change in (
+        lambda states: bt.quantize(states, "mxfp4")[..., 3:67],
+        lambda states: bt.quantize(states, "q8_0", block_size=(2, 2, 1, 32))[..., 32:],
+        lambda states: bt.quantize(states, "q4_0", block_size=(8, 32))[..., :64],
+        lambda states: bt.quantize(states[..., :64].transpose(1, 2), "q8_0").transpose(1, 2),
+        lambda states: bt.quantize(states[..., :64].mT, "q4_0").mT,
+        lambda states: states[..., :64].mT.contiguous().mT,
+        lambda states: states[:1, :, :, :64].double().expand(2, -1, -1, -1),
+    ):
+        check(query[..., :64].mT.contiguous().mT, change(keys), change(values), Scoring(0.2))
+
+
+@pytest.mark.parametrize("length", [1, 20])
+def test_values_that_are_not_finite(backend, length):
+    query, keys, values = operands(length, 90, torch.float32, "q8_0")
+    clean, _ = fused(query, keys[:, :, :80], values[:, :, :80], Scoring(0.2))
+    keys[:, :, 80:] = math.nan
+    mask = (torch.arange(90) < 80).expand(2, 6, length, 90)
+    torch.testing.assert_close(fused(query, keys, values, Scoring(0.2, mask=mask))[0], clean)
+    assert fused(query, keys, values, Scoring(0.2))[0].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_short_queries_and_masks(backend, dtype):
+    query, keys, values = operands(9, 130)
+    mask = torch.full((9, 130), torch.finfo(dtype).min, dtype=dtype).triu(100).expand(2, 6, 9, 130)
+    check(query.to(dtype), keys, values, Scoring(0.2, mask=mask), torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("kind", [torch.float16, "q8_0", "q4_0", "q5_0"], ids=str)
+def test_which_loop_runs(instruction_set, kind):
+    for length, path in ((2, "attention_rows"), (3, "attention_panels")):
+        query, keys, values = operands(length, 70, kind, kind)
+        _native._take_path_counts()
+        fused(query, keys, values, Scoring(0.2))
+        assert set(_native._take_path_counts()) == {path, *["attention_buffered"] * (kind == "q5_0")}
+
+
+def test_the_extension_checks_attention(instruction_set):
+    query, keys, values = operands(2, 10)
+    flags = torch.ones(2, 6, 2, 9, dtype=torch.bool)
+    for arguments, message in (
+        ((query[:, :5], keys, values, Scoring(1)), "query does not fit"),
+        ((query[..., :32], keys, values, Scoring(1)), "query has shape"),
+        ((query, keys, values[:, :, 1:], Scoring(1)), "values do not fit"),
+        ((query, keys, values, Scoring(1, mask=flags)), "mask has shape"),
+        ((query, keys, values, Scoring(1, window=3)), "needs a diagonal"),
+        ((query, keys, values, Scoring(1, sinks=torch.ones(5))), "sinks has shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            fused(*arguments)
 
 
 @pytest.mark.parametrize("rank", [2, 3, 4])

@@ -23,6 +23,8 @@ FUNCTIONS = [
     "test_memory_may_move_between_calls",
     "test_work_shared_between_threads",
     "test_row_gather",
+    "test_the_extension_checks_attention",
+    "test_any_grid_and_strides",
     "test_joins_that_shift_codes_and_repeat_scales",
     "test_accuracy_of_long_sums_and_large_batches",
     "test_quantize_gives_what_the_long_path_does",

@@ -108,6 +108,15 @@ def _staging(out: Tensor) -> Tensor:
     )
 
 
+def _are_rows(states: Tensor | Packed) -> bool:
+    """Whether the extension can read these keys or values a token at a time, without a copy."""
+    return states.layout.dim == 3 if isinstance(states, Packed) else _is_writable(states)
+
+
+def _states(states: Tensor | Packed) -> tuple[_native.Operand | None, Any]:
+    return (_operand(states), None) if isinstance(states, Packed) else (None, to_dlpack(states))
+
+
 # With matrix units, torch multiplies bfloat16 many times faster than vector code can, once there are enough rows.
 TILE_ROWS = 64 if _torch.cpu_has("amx_bf16") else math.inf
 _PANEL = 1 << 21
@@ -283,7 +292,33 @@ class Backend:
             )
             flat[:, start : start + count] = torch.addmm(addend, x, panel.t(), alpha=alpha, beta=beta)
 
-    attention = staticmethod(reference.attention)
+    def attention(
+        self,
+        query: Tensor,
+        keys: Tensor | Packed,
+        values: Tensor | Packed,
+        out: Tensor,
+        scoring: reference.Scoring,
+        log_sum: Tensor | None,
+    ) -> None:
+        mask, sinks = scoring.mask, scoring.sinks
+        takes_mask = mask is None or mask.dtype == torch.bool or _is_writable(mask)
+        if not (takes_mask and _is_writable(out) and _are_rows(keys) and _are_rows(values)):
+            return reference.attention(query, keys, values, out, scoring, log_sum)
+        self._kernels.attention(
+            _readable(query),
+            *_states(keys),
+            *_states(values),
+            to_dlpack(out),
+            None if log_sum is None else to_dlpack(log_sum),
+            scoring.scale,
+            scoring.softcap or 0.0,
+            None if mask is None else to_dlpack(mask),
+            scoring.diagonal,
+            scoring.window or 0,
+            None if sinks is None else _readable(sinks),
+            torch.get_num_threads(),
+        )
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         if packed.layout.dim == 0:
