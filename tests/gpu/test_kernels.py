@@ -79,18 +79,38 @@ def test_dequantize(record, on_triton):
     assert_same_bits(on_triton(F.embedding, index, q), q.dequantize()[index])
 
 
+def check_product(on_triton, q, batch, dtype):
+    x, q, bias = torch.randn(batch, q.shape[1]).to(dtype), q.to(dtype), torch.randn(len(q)).to(dtype)
+    exact = F.linear(x.double(), q.dequantize(torch.float32).double(), bias.double())
+    bound = 2e-6 if dtype == torch.float32 else 1.5 * relative_error(F.linear(x, q.dequantize(), bias), exact)
+    assert relative_error(on_triton(F.linear, x, q, bias), exact) <= bound
+
+
 @every_format
 @pytest.mark.covering(record=SOME_FORMATS)
 def test_products(record, on_triton):
     whole = bt.quantize(varied(24, 150), record)
     for number, (batch, q) in enumerate(
-        (batch, q) for batch in (1, 20) for q in (whole, whole[1:, 6:], whole[:, 37:].t())
+        (batch, q) for batch in (1, 12) for q in (whole, whole[1:, 6:], whole[:, 37:].t())
     ):
-        dtype = DTYPES[(number + number // 3 + ALL_FORMATS.index(record)) % 3]
-        x, q, bias = torch.randn(batch, q.shape[1]).to(dtype), q.to(dtype), torch.randn(len(q)).to(dtype)
-        exact = F.linear(x.double(), q.dequantize(torch.float32).double(), bias.double())
-        bound = 2e-6 if dtype == torch.float32 else 1.5 * relative_error(F.linear(x, q.dequantize(), bias), exact)
-        assert relative_error(on_triton(F.linear, x, q, bias), exact) <= bound
+        check_product(on_triton, q, batch, DTYPES[(number + number // 3 + ALL_FORMATS.index(record)) % 3])
+
+
+@every_format
+@pytest.mark.covering(record=["nvfp4", "q2_k"])
+def test_products_of_whole_runs(record, on_triton):
+    q, turn = bt.quantize(varied(7, 160), record), ALL_FORMATS.index(record)
+    check_product(on_triton, q, 1, DTYPES[turn % 3])
+    check_product(on_triton, q, 11, (torch.bfloat16, torch.float16)[turn % 2])
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_many_rows_go_through_dense_panels(is_transposed, on_triton, monkeypatch):
+    monkeypatch.setattr("blocktensor._kernels.triton.multiply._PANEL", 1)
+    q = bt.quantize(varied(5, 288), "q4_0").t() if is_transposed else bt.quantize(varied(260, 32), "q4_0")
+    check_product(on_triton, q, 300, torch.float32)
+    x = torch.randn(300, q.shape[1])
+    torch.testing.assert_close(on_triton(F.linear, x, q), F.linear(x, q.dequantize()), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("batch", [2, 6])
@@ -114,6 +134,16 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     assert result.returncode == 0, result.stderr[-3000:]
     assert {tuple(line.split()[1:3]) for line in result.stdout.splitlines()} == {
         (kernel, f"sm_{capability}")
-        for kernel in ("extremes", "encode", "dequantize", "matmul")
+        for kernel in (
+            "extremes",
+            "encode",
+            "dequantize",
+            "dequantize_runs",
+            "matmul",
+            "gemv",
+            "gemm",
+            "attend",
+            "merge",
+        )
         for capability in (80, 90)
     }

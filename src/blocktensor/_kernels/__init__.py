@@ -15,7 +15,7 @@ from . import reference
 from .plans import view_of
 from .reference import BitRun, Scoring
 from .reference.rules import outer_divisor, outer_factors, outer_reach
-from .select import backend, backend_for, backend_info, cpu_backend
+from .select import backend, backend_for, backend_info, cpu_backend, gpu_backend
 
 __all__ = [
     "BitRun",
@@ -30,6 +30,7 @@ __all__ = [
     "encode",
     "fill_with_zeros",
     "gather",
+    "gpu_backend",
     "matmul",
     "move_bits",
     "move_records",

@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
 
 class Plan:
-    __slots__ = ("geometry", "is_whole", "layout", "names", "native", "windows")
+    __slots__ = ("geometry", "is_whole", "launches", "layout", "names", "native", "windows")
 
     def __init__(self, base: Packed, view: Packed) -> None:
         self.layout, self.names, self.is_whole = view.layout, tuple(view.parts), view is base
@@ -46,6 +46,7 @@ class Plan:
                 for new, old in pairs
             ]
         self.native: NativePlan | None = None  # the cpu backend fills this in on first use
+        self.launches: dict[Hashable, Callable[[list[int]], None]] = {}  # and the triton backend these
 
 
 def _remember(key: Hashable, plan: Plan) -> Plan:

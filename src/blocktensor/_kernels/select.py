@@ -138,10 +138,15 @@ def cpu_backend() -> Any:
     return _chosen.get() or _default()
 
 
+def gpu_backend() -> Any:
+    """The triton backend, or None if CUDA tensors get the reference."""
+    return None if _chosen.get() is reference else _triton()
+
+
 def backend_for(tensor: Tensor) -> Backend:
     if tensor.is_cpu:
         return cpu_backend()
-    return (_triton() or reference) if tensor.is_cuda and _chosen.get() is not reference else reference
+    return (gpu_backend() or reference) if tensor.is_cuda else reference
 
 
 def backend_info(device: torch.device | str = "cpu") -> BackendInfo:
@@ -182,7 +187,7 @@ def backend(name: str) -> Iterator[None]:
             f"backend: 'cpu' is not installed ({_extension_error()}); install GCC or Clang and reinstall blocktensor"
         )
     if name == "triton":
-        chosen = _triton() if _triton().products.IS_INTERPRETED else _default()
+        chosen = _triton() if _triton().decode.IS_INTERPRETED else _default()
     else:
         chosen = reference if name == "reference" else _cpu()
     with use(chosen):

@@ -3,13 +3,16 @@
 import triton
 import triton.language as tl
 
+# The interpreter truncates to bfloat16 and has no arithmetic in it.
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def load_float(pointers, mask, TYPE: tl.constexpr):
     """Any stored number as float32. 8-bit floats come as bytes, since GPUs below sm_89 have no such types."""
     stored = tl.load(pointers, mask=mask, other=0)
     if TYPE == "bfloat16":
-        return (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        return (stored.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
     elif TYPE == "float8_e8m0fnu":
         byte = stored.to(tl.int32)
         return (tl.maximum(byte << 23, 1 << 22) | tl.where(byte == 255, 1 << 22, 0)).to(tl.float32, bitcast=True)
@@ -29,18 +32,28 @@ def load_float(pointers, mask, TYPE: tl.constexpr):
 
 
 @triton.jit
-def bfloat16_bits(values):
-    """Rounded to nearest even, in the high half."""
-    bits = values.to(tl.int32, bitcast=True)
-    return tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000) & -0x10000
+def rounded(values, TYPE: tl.constexpr):
+    """float32 values in one of the three dense types, rounded to nearest even."""
+    if TYPE == "bfloat16" and IS_INTERPRETED:
+        bits = values.to(tl.int32, bitcast=True)
+        bits = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(tl.bfloat16 if TYPE == "bfloat16" else tl.float16 if TYPE == "float16" else tl.float32)
+
+
+@triton.jit
+def dot(a, b, sums):
+    """On tensor cores for 16-bit operands, and in full precision for float32."""
+    if a.dtype == tl.float32 or IS_INTERPRETED:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
+    else:
+        return tl.dot(a, b, sums)
 
 
 @triton.jit
 def store_float(pointers, values, mask, TYPE: tl.constexpr):
-    if TYPE == "bfloat16":
-        tl.store(pointers, (bfloat16_bits(values) >> 16).to(tl.int16), mask=mask)
-    else:
-        tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
+    tl.store(pointers, rounded(values, TYPE), mask=mask)
 
 
 @triton.jit
@@ -55,7 +68,7 @@ def small_float(codes, BITS: tl.constexpr, EXPONENT_BITS: tl.constexpr, BIAS: tl
 
 @triton.jit
 def _codes(data, rows, has_row, first, COLUMNS: tl.constexpr, BITS: tl.constexpr, IS_ALIGNED: tl.constexpr):
-    pointer, stride, start, columns = data
+    pointer, stride, start, columns = data[:4]
     row_starts, length = pointer + rows[:, None] * stride, ((start + columns) * BITS + 7) // 8
     if IS_ALIGNED and (BITS == 8 or BITS == 4):
         places = (start + first) * BITS // 8 + tl.arange(0, COLUMNS * BITS // 8)[None, :]
@@ -76,12 +89,35 @@ def _codes(data, rows, has_row, first, COLUMNS: tl.constexpr, BITS: tl.constexpr
 
 @triton.jit
 def load_part(part, rows, columns, mask, TYPE: tl.constexpr):
-    """A per-block part at these elements."""
-    pointer, row_stride, row_block, row_phase, stride, block, phase = part
-    places = ((rows + row_phase) // row_block * row_stride)[:, None] + ((columns + phase) // block).to(tl.int64)[
-        None, :
-    ] * stride
-    return load_float(pointer + places, mask, TYPE)
+    """A per-block part at these elements. Rows and columns broadcast."""
+    pointer, row_stride, row_block, row_phase, stride, block, phase = part[:7]
+    down = ((rows + row_phase).to(tl.uint64) // tl.cast(row_block, tl.uint64)).to(tl.int64) * row_stride
+    across = ((columns + phase).to(tl.uint32) // tl.cast(block, tl.uint32)).to(tl.int64) * stride
+    return load_float(pointer + down + across, mask, TYPE)
+
+
+@triton.jit
+def load_scale(operand, rows, columns, mask, KIND: tl.constexpr):
+    """The scale at these elements, with the outer one applied."""
+    SCALE_TYPE: tl.constexpr = KIND.scale_type  # Triton 3.6 can pass on a string field only as a named constant.
+    scale = load_part(operand[1], rows, columns, mask, SCALE_TYPE)
+    if KIND.has_outer:
+        scale *= load_part(operand[3], rows, columns, mask, "float")
+    if KIND.has_divisor:
+        scale = tl.div_rn(scale, load_part(operand[4], rows, columns, mask, "float"))
+    return scale
+
+
+@triton.jit
+def load_offset(operand, rows, columns, mask, KIND: tl.constexpr):
+    SCALE_TYPE: tl.constexpr = KIND.scale_type
+    if SCALE_TYPE == "nibbles":
+        offset = load_part(operand[1], rows, columns, mask, "high nibble")
+    else:
+        offset = load_part(operand[2], rows, columns, mask, SCALE_TYPE)
+    if KIND.has_outer_offset:
+        offset *= load_part(operand[5], rows, columns, mask, "float")
+    return offset
 
 
 @triton.jit
@@ -90,19 +126,13 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
 
     Each run of `KIND.cell` columns from `first` lies in one block, so parts are loaded once for each run.
     """
-    data, scale_part, extra_part, outer_part, divisor_part, outer_offset_part, table = operand
+    data, extra_part, table = operand[0], operand[2], operand[6]
     CELL: tl.constexpr = KIND.cell
-    SCALE_TYPE: tl.constexpr = KIND.scale_type  # Triton 3.6 can pass on a string field only as a named constant.
     codes = tl.reshape(_codes(data, rows, has_row, first, COLUMNS, KIND.bits, CELL > 1), (ROWS, COLUMNS // CELL, CELL))
     cells = first + tl.arange(0, COLUMNS // CELL) * CELL
     has_cell = has_row[:, None] & ((cells + CELL > 0) & (cells < data[3]))[None, :]
-    cells = tl.maximum(cells, 0)
-    scale = load_part(scale_part, rows, cells, has_cell, SCALE_TYPE)
-    if KIND.has_outer:
-        scale *= load_part(outer_part, rows, cells, has_cell, "float")
-    if KIND.has_divisor:
-        scale = tl.div_rn(scale, load_part(divisor_part, rows, cells, has_cell, "float"))
-    scale = scale[:, :, None]
+    rows, cells = rows[:, None], tl.maximum(cells, 0)[None, :]
+    scale = load_scale(operand, rows, cells, has_cell, KIND)[:, :, None]
     if KIND.element == "int":
         values = ((codes ^ KIND.flip) - KIND.bias).to(tl.float32) * KIND.unit
     elif KIND.element == "table":
@@ -115,13 +145,7 @@ def decode_tile(operand, rows, has_row, first, ROWS: tl.constexpr, COLUMNS: tl.c
         values -= load_part(extra_part, rows, cells, has_cell, "int")[:, :, None]
     values *= scale
     if KIND.extra == "offset":
-        if SCALE_TYPE == "nibbles":
-            offset = load_part(scale_part, rows, cells, has_cell, "high nibble")
-        else:
-            offset = load_part(extra_part, rows, cells, has_cell, SCALE_TYPE)
-        if KIND.has_outer_offset:
-            offset *= load_part(outer_offset_part, rows, cells, has_cell, "float")
-        values += offset[:, :, None]
+        values += load_offset(operand, rows, cells, has_cell, KIND)[:, :, None]
     columns = first + tl.arange(0, COLUMNS)
     return tl.where(
         has_row[:, None] & ((columns >= 0) & (columns < data[3]))[None, :], tl.reshape(values, (ROWS, COLUMNS)), 0.0

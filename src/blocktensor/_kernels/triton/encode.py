@@ -134,8 +134,8 @@ def encode(
         has_code = ((column >= 0) & (column < columns))[None, :] & (shift < 16)
         mask = has_row & has_code
         x = load_float(values[0] + rows[:, None] * values[1] + column[None, :] * values[2], mask, TYPE)
-        factor = load_part(factors, rows, column, mask, "float32")
-        extra = factor if extras is None else load_part(extras, rows, column, mask, "float32")
+        factor = load_part(factors, rows[:, None], column[None, :], mask, "float32")
+        extra = factor if extras is None else load_part(extras, rows[:, None], column[None, :], mask, "float32")
         byte |= tl.where(has_code, _codes(x, factor, extra, table, KIND, RULE) << (shift & 15) >> 8, 0)
         covered |= tl.where(has_code, ((1 << BITS) - 1) << (shift & 15) >> 8, 0) & 0xFF
     pointers = pointer + rows[:, None] * stride + places[None, :]

@@ -1,4 +1,4 @@
-"""The short way from a call of `F.linear` or `matmul` to the C++ kernel, for the usual case in inference.
+"""The short way from a call of `F.linear` or `matmul` to the kernel, for the usual case in inference.
 
 A small matmul takes less time than dispatching it. Each shortcut returns NotImplemented for anything unusual, which
 then takes the long way and gets its checks and its error messages there.
@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._grid.strided import Geometry
-from ..._kernels import cpu_backend
-from ..._kernels.plans import plan_by_name
+from ..._kernels import cpu_backend, gpu_backend
+from ..._kernels.plans import plan_by_name, plan_for, view_of
+from ..._packed import Packed
 from ..._tensor import BlockTensor
 from ..._tensor.operands import parse
 from ..._torch import is_plain_cpu, may_skip_dispatch
@@ -44,11 +45,43 @@ def _is_plain_bias(bias: Any, size: int, dtype: torch.dtype) -> bool:
     )
 
 
+def _is_plain_beside(tensor: Any, codes: Tensor, dtype: torch.dtype) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and tensor.dtype is dtype
+        and tensor.device == codes.device
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+    )
+
+
+def _fits_gpu(input: Any, codes: Tensor, dtype: torch.dtype, size: tuple[int, ...], bias: Any) -> bool:
+    return (
+        gpu_backend() is not None
+        and _is_plain_beside(input, codes, dtype)
+        and len(size) == 2
+        and input.shape[-1:] == size[1:]
+        and (bias is None or (_is_plain_beside(bias, codes, dtype) and bias.shape == size[:1] and bias.is_contiguous()))
+    )
+
+
+def _multiply_on_gpu(input: Any, base: Packed, view: Geometry, dtype: torch.dtype, bias: Any) -> Tensor | None:
+    if not _fits_gpu(input, base.codes, dtype, view.size, bias):
+        return None
+    tensors = (base.codes, *base.parts.values())
+    return gpu_backend().linear(input, plan_for(base, view), tensors, lambda: view_of(base, view), bias)
+
+
 def _multiply(input: Any, weight: BlockTensor, view: Geometry, bias: Any) -> Any:
     """`F.linear` with this view of the weight's data."""
-    base, dtype, backend = weight._holder.packed, weight.dtype, cpu_backend()
-    is_eager = type(base.codes) is Tensor and backend.instruction_set and may_skip_dispatch(input, weight, bias)
-    if not (is_eager and _fits(input, dtype, view.size, bias)):
+    base, dtype = weight._holder.packed, weight.dtype
+    if not (type(base.codes) is Tensor and may_skip_dispatch(input, weight, bias)):
+        return NotImplemented
+    if base.codes.is_cuda:
+        out = _multiply_on_gpu(input, base, view, dtype, bias)
+        return NotImplemented if out is None else out
+    backend = cpu_backend()
+    if not (backend.instruction_set and _fits(input, dtype, view.size, bias)):
         return NotImplemented
     x, plan = input._packed if type(input) is BlockTensor else input, backend.linear_plan(base, view)
     out = backend.linear(x, input.shape, dtype, plan, (base.codes, *base.parts.values()), bias)
@@ -59,10 +92,17 @@ def linear_in_graph(
     input: Tensor, codes: Tensor, parts: list[Tensor], description: str, bias: Tensor | None
 ) -> Tensor | None:
     """The same for the graph op, by the same plans. None stands for the long way."""
-    weight, backend = parse(description), cpu_backend()
+    weight, tensors = parse(description), (codes, *parts)
+    if codes.is_cuda:
+        if not _fits_gpu(input, codes, weight.dtype, weight.view.size, bias):
+            return None
+        plan = plan_by_name(description, tensors, lambda: plan_for(weight.packed(codes, parts), weight.view))
+        return gpu_backend().linear(
+            input, plan, tensors, lambda: view_of(weight.packed(codes, parts), weight.view), bias
+        )
+    backend = cpu_backend()
     if not (backend.instruction_set and _fits(input, weight.dtype, weight.view.size, bias)):
         return None
-    tensors = (codes, *parts)
     plan = plan_by_name(description, tensors, lambda: backend.linear_plan(weight.packed(codes, parts), weight.view))
     x = input._packed if type(input) is BlockTensor else input
     return backend.linear(x, input.shape, weight.dtype, plan, tensors, bias)
