@@ -104,6 +104,20 @@ def test_products_of_whole_runs(record, on_triton):
     check_product(on_triton, q, 11, (torch.bfloat16, torch.float16)[turn % 2])
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "batch"),
+    [
+        ("nvfp4", torch.bfloat16, 1),
+        ("mxfp4", torch.float16, 2),
+        ("q4_k", torch.bfloat16, 3),
+        ("int4", torch.float16, 1),
+    ],
+)
+@pytest.mark.slow
+def test_a_few_rows_times_four_bits(name, dtype, batch, on_triton):
+    check_product(on_triton, bt.quantize(varied(13, 288), name), batch, dtype)
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_many_rows_go_through_dense_panels(is_transposed, on_triton, monkeypatch):
     monkeypatch.setattr("blocktensor._kernels.triton.multiply._PANEL", 1)
@@ -132,18 +146,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
         command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
+    kernels = "extremes encode dequantize dequantize_runs matmul gemv nibble_gemv gemm attend merge"
     assert {tuple(line.split()[1:3]) for line in result.stdout.splitlines()} == {
-        (kernel, f"sm_{capability}")
-        for kernel in (
-            "extremes",
-            "encode",
-            "dequantize",
-            "dequantize_runs",
-            "matmul",
-            "gemv",
-            "gemm",
-            "attend",
-            "merge",
-        )
-        for capability in (80, 90)
+        (kernel, f"sm_{capability}") for kernel in kernels.split() for capability in (80, 90)
     }

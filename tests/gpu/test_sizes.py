@@ -42,6 +42,15 @@ def test_a_layer(name, shape):
         assert_is_linear(x @ q, x, q.t())
 
 
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "q4_0", "q4_k", "int4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_few_rows_times_four_bits(name, dtype):
+    q = bt.quantize(randn(203, 4384, dtype=dtype), name)
+    for batch in (1, 3, 8):
+        x = randn(batch, 4384, dtype=dtype)
+        assert_is_linear(F.linear(x, q), x, q)
+
+
 def test_more_than_2_to_the_31_bytes():
     rows = bt.quantize(randn(1024, 8192), "q8_0")
     q, x = torch.cat([rows] * 260), randn(3, 8192)

@@ -20,18 +20,8 @@ def _dequantize_rows(packed: Packed, index: Tensor | None, out: Tensor) -> None:
         return
     (kind, lead), rows, columns = kind_of(packed.layout), 16, 128
     programs = triton.cdiv(len(out), rows) * triton.cdiv(lead + out.shape[1], columns)
-    arguments = (
-        operand_of(packed),
-        lead,
-        index,
-        dense_matrix(out),
-        len(out),
-        kind,
-        dtype_name(out.dtype),
-        rows,
-        columns,
-    )
-    launching.launch(decode.dequantize, programs, out.device, *arguments)
+    arguments = (operand_of(packed), lead, index, dense_matrix(out), len(out), kind, dtype_name(out.dtype))
+    launching.launch(decode.dequantize, programs, out.device, *arguments, rows, columns)
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:

@@ -37,11 +37,7 @@ def _tile(
         pointer, batch_stride, group_stride, token_stride, stride, size = states[0]
         starts = pointer + batch * batch_stride + group * group_stride + tokens * token_stride
         tile = tl.load(starts[:, None] + columns[None, :].to(tl.int64) * stride, (columns < size)[None, :], 0.0)
-        return (
-            tile
-            if tile.dtype == rounded(tl.zeros((1,), tl.float32), TYPE).dtype
-            else rounded(tile.to(tl.float32), TYPE)
-        )
+        return rounded(tile.to(tl.float32), TYPE)
     else:
         data = states[0]
         matrix = (
@@ -119,11 +115,8 @@ def attend(
 
     first = tl.maximum(split * span, tl.maximum(top // per_group + diagonal - window + 1, 0))
     last = tl.minimum(tl.minimum(split * span + span, total), (top + M - 1) // per_group + diagonal + 1)
-    largest, weight, mixed = (
-        tl.full((M,), _LOWEST, tl.float32),
-        tl.zeros((M,), tl.float32),
-        tl.zeros((M, E), tl.float32),
-    )
+    largest, weight = tl.full((M,), _LOWEST, tl.float32), tl.zeros((M,), tl.float32)
+    mixed = tl.zeros((M, E), tl.float32)
     if sinks is not None:
         sink = tl.where(split == 0, tl.load(sinks + heads), float("-inf"))
         largest = tl.maximum(largest, sink)

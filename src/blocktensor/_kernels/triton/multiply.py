@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._formats import dtype_name
 from ..._packed import Packed
 from .. import reference
-from . import launching, products
+from . import decode, launching, nibbles, products
 from .expand import dequantize
 from .operands import LONGEST, RUN, Kind, Types, dense_matrix, is_aligned, kind_of, operand_of, run_kind, suits
 
@@ -34,6 +34,9 @@ class Launch(NamedTuple):
 
 def run_tiling(kind: Kind, m: int, n: int, k: int, dtype: torch.dtype) -> Tiling | None:
     """The kernel for a weight of whole runs, or None if dequantizing first is faster."""
+    is_nibbles = kind.bits == 4 and kind.element in ("int", "float") and (kind.has_ptx or decode.IS_INTERPRETED)
+    if is_nibbles and m <= 8 and dtype != torch.float32:
+        return Tiling(nibbles.nibble_gemv, 8, 16, (triton.next_power_of_2(triton.cdiv(m, 2)), 1, 4, 2, 1), 4)
     if m <= (_SMALL_BATCH if dtype == torch.float32 else 1):
         runs = min(max(triton.next_power_of_2(k // RUN), 32), 128)
         return Tiling(products.gemv, 1, 4, (4, runs, 1), runs // 32)

@@ -41,7 +41,7 @@ class Kind(NamedTuple):
     has_divisor: bool
     has_outer_offset: bool
     cell: int  # the length of a cell: a run of columns that always lies in one block
-    has_ptx: bool = False  # whether inline assembly for NVIDIA may be used
+    has_ptx: bool = False  # whether inline assembly for sm_80 may be used
 
 
 class Types(NamedTuple):
@@ -80,11 +80,8 @@ def _dim(stride: int, axis: Axis) -> tuple[Any, ...]:
     """A GPU has no instruction that divides integers, so the usual block sizes are compiled in."""
     if axis.blocks == 1:
         return tl.constexpr(0), 1, tl.constexpr(0)
-    return (
-        stride,
-        tl.constexpr(axis.block) if axis.block.bit_count() == 1 else axis.block,
-        axis.phase or tl.constexpr(0),
-    )
+    block = tl.constexpr(axis.block) if axis.block.bit_count() == 1 else axis.block
+    return stride, block, axis.phase or tl.constexpr(0)
 
 
 def block_part(part: Tensor, grid: Grid) -> tuple[Any, ...]:
@@ -143,6 +140,13 @@ def is_aligned(tensor: Tensor, row_bytes: int = 16) -> bool:
     return last == 1 and tensor.data_ptr() % 16 == 0 and all(n * tensor.itemsize % row_bytes == 0 for n in outer)
 
 
+@cache
+def _has_ptx(device: torch.device) -> bool:
+    if torch.version.hip is not None or triton.knobs.runtime.interpret:
+        return False
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def run_kind(packed: Packed) -> Kind | None:
     """The constants for the kernels that read whole runs, or None if the rows do not consist of such runs."""
     layout = packed.layout
@@ -150,4 +154,4 @@ def run_kind(packed: Packed) -> Kind | None:
     if lead or layout.start or columns % RUN or kind.cell == 1 or not is_aligned(packed.codes, 4):
         return None
     unit = 2.0 ** (15 - kind.bias) if kind.element in ("float", "magnitude") else kind.unit
-    return kind._replace(unit=unit, has_ptx=torch.version.hip is None and not triton.knobs.runtime.interpret)
+    return kind._replace(unit=unit, has_ptx=_has_ptx(packed.device))

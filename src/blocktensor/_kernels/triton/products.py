@@ -60,11 +60,11 @@ def matmul(
         else:
             sums = dot(rounded(activations, DOT_TYPE), rounded(weights, DOT_TYPE), sums)
     results = tl.sum(sums, 0)[None, :] if M == 1 else sums
-    _finish(results, batch, outputs, has_batch[:, None] & has_output[None, :], out, bias, alpha, beta, TYPES)
+    finish(results, batch, outputs, has_batch[:, None] & has_output[None, :], out, bias, alpha, beta, TYPES)
 
 
 @triton.jit
-def _finish(sums, batch, outputs, mask, out, bias, alpha, beta, TYPES: tl.constexpr):
+def finish(sums, batch, outputs, mask, out, bias, alpha, beta, TYPES: tl.constexpr):
     OUT_TYPE: tl.constexpr = TYPES.out
     BIAS_TYPE: tl.constexpr = TYPES.bias
     results = sums * alpha
@@ -121,7 +121,7 @@ def gemv(
             if KIND.extra == "offset":
                 more = tl.fma(cell[2], total, more)
         sums = tl.where(wanted < count, more, sums)
-    _finish(tl.sum(sums, 0)[None, :], batch, outputs, (outputs < n)[None, :], out, bias, alpha, beta, TYPES)
+    finish(tl.sum(sums, 0)[None, :], batch, outputs, (outputs < n)[None, :], out, bias, alpha, beta, TYPES)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -182,4 +182,4 @@ def gemm(
         results = tl.trans(sums)
     else:
         results = sums
-    _finish(results, batch, outputs, (batch < m)[:, None] & (outputs < n)[None, :], out, bias, alpha, beta, TYPES)
+    finish(results, batch, outputs, (batch < m)[:, None] & (outputs < n)[None, :], out, bias, alpha, beta, TYPES)

@@ -2,8 +2,8 @@
 
 `decode_tile` takes any grid and any start, and pays for that with a load and several masks for each code. A GPU has
 time for only about six instructions per 4-bit weight if it is to keep up with its memory. So here each thread owns a
-run, which is `bits` whole words of 32 bits, and the code is unrolled over the run's 32 places. A tensor has one entry for
-each run, and the words and the parts of a run are tuples of such tensors, so nothing moves between threads.
+run, which is `bits` whole words of 32 bits, and the code is unrolled over the run's 32 places. A tensor has one
+entry for each run, and the words and the parts of a run are tuples of such tensors, so nothing moves between threads.
 """
 
 import triton
@@ -15,16 +15,22 @@ RUN = tl.constexpr(32)
 
 
 @triton.jit
-def load_words(starts, runs, COUNT: tl.constexpr):
+def _load(pointers, mask):
+    return tl.load(pointers) if mask is None else tl.load(pointers, mask, 0)
+
+
+@triton.jit
+def load_words(starts, runs, COUNT: tl.constexpr, mask=None):
     """The COUNT words of each of these runs in the rows that begin at `starts`, by the widest loads that fit."""
     pointers = starts.to(tl.pointer_type(tl.uint32)) + runs * COUNT
     WIDTH: tl.constexpr = 4 if COUNT % 4 == 0 else 2 if COUNT % 2 == 0 else 1
     words = ()
     for first in tl.static_range(0, COUNT, WIDTH):
         if WIDTH == 1:
-            words += (tl.load(pointers + first),)
+            words += (_load(pointers + first, mask),)
         else:
-            vector = tl.load(tl.expand_dims(pointers, -1) + tl.arange(first, first + WIDTH))
+            places = tl.expand_dims(pointers, -1) + tl.arange(first, first + WIDTH)
+            vector = _load(places, None if mask is None else tl.expand_dims(mask, -1))
             if WIDTH == 2:
                 a, b = tl.split(vector)
                 words += (a, b)
@@ -57,7 +63,7 @@ def dense_value(words, PLACE: tl.constexpr, TYPE: tl.constexpr):
 
 
 @triton.jit
-def _shifted(words, BIT: tl.constexpr, COUNT: tl.constexpr, TO: tl.constexpr):
+def shifted(words, BIT: tl.constexpr, COUNT: tl.constexpr, TO: tl.constexpr):
     """A word that has the COUNT bits from BIT of the run at bit TO, among others."""
     word = words[BIT // 32]
     if BIT % 32 + COUNT > 32:
@@ -75,25 +81,23 @@ def _integer(words, zero_point, nothing, PLACE: tl.constexpr, KIND: tl.constexpr
     """
     BIT: tl.constexpr = PLACE * KIND.bits
     AT: tl.constexpr = BIT % 32 if BIT % 32 + KIND.bits <= 23 else BIT % 16
-    field = _shifted(words, BIT, KIND.bits, AT) & ((1 << KIND.bits) - 1 << AT)
+    field = shifted(words, BIT, KIND.bits, AT) & ((1 << KIND.bits) - 1 << AT)
     # One instruction can mask and merge if only one of its operands is a constant, and `nothing` hides the other.
     floats = (field ^ (nothing + (150 - AT << 23 | KIND.flip << AT))).to(tl.float32, bitcast=True)
     return floats - (zero_point + ((1 << 23 - AT) + KIND.bias))
 
 
 @triton.jit
-def _small_float(words, PLACE: tl.constexpr, KIND: tl.constexpr):
-    """As `small_float`, but without correcting the bias, and for two codes at once if they lie 16 bits apart."""
+def float_pair(words, BIT: tl.constexpr, KIND: tl.constexpr, MANTISSA_BITS: tl.constexpr):
+    """The small floats at BIT and 16 bits further, as two 16-bit floats, without correcting their bias."""
     BITS: tl.constexpr = KIND.bits
-    IS_HIGH: tl.constexpr = 16 % BITS == 0 and PLACE * BITS % 32 >= 16
-    BIT: tl.constexpr = PLACE * BITS - 16 * IS_HIGH
-    AT: tl.constexpr = 11 - BITS + KIND.exponent_bits
+    AT: tl.constexpr = MANTISSA_BITS + 1 - BITS + KIND.exponent_bits
     ONES: tl.constexpr = (1 << BITS - 1) - 1
-    magnitudes = _shifted(words, BIT, BITS - 1, AT) & (ONES << AT) * 0x10001
-    halves = magnitudes | _shifted(words, BIT + BITS - 1, 1, 15) & 0x80008000
-    if KIND.has_nan:  # adding 1 to a magnitude of all ones carries into the top bit of the exponent
-        halves |= magnitudes + (0x10001 << AT) & 0x40004000
-    return _half(halves, IS_HIGH, KIND.has_ptx)
+    magnitudes = shifted(words, BIT, BITS - 1, AT) & (ONES << AT) * 0x10001
+    pair = magnitudes | shifted(words, BIT + BITS - 1, 1, 15) & 0x80008000
+    if KIND.has_nan:  # adding 1 to a magnitude of all ones carries into the top bit of a float16's exponent
+        pair |= magnitudes + (0x10001 << AT) & 0x40004000
+    return pair
 
 
 @triton.jit
@@ -102,15 +106,16 @@ def element(words, cell, table, nothing, PLACE: tl.constexpr, KIND: tl.constexpr
     if KIND.element == "int":
         return _integer(words, cell[1], nothing, PLACE, KIND)
     elif KIND.element == "table":
-        index = _shifted(words, PLACE * KIND.bits, KIND.bits, 0)
+        index = shifted(words, PLACE * KIND.bits, KIND.bits, 0)
         if KIND.has_ptx and KIND.bits <= 5:
             return tl.inline_asm_elementwise(
-                "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [table, index], tl.float32, True, 1
+                "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [table, index], tl.float32, False, 1
             )
         else:
             return tl.load(table + (index & (1 << KIND.bits) - 1))
     else:
-        return _small_float(words, PLACE, KIND)
+        IS_HIGH: tl.constexpr = 16 % KIND.bits == 0 and PLACE * KIND.bits % 32 >= 16
+        return _half(float_pair(words, PLACE * KIND.bits - 16 * IS_HIGH, KIND, 10), IS_HIGH, KIND.has_ptx)
 
 
 @triton.jit
@@ -138,18 +143,18 @@ def value(words, cell, table, nothing, PLACE: tl.constexpr, KIND: tl.constexpr):
     """The value at one place of the runs, with the reference's bits."""
     values = element(words, cell, table, nothing, PLACE, KIND) * KIND.unit
     if KIND.element == "magnitude":  # as in `decode_tile`
-        values = tl.where(
-            (cell[0].to(tl.int32, bitcast=True) == 0x7F000000) & (tl.abs(values) > 2), float("nan"), values
-        )
+        is_top = cell[0].to(tl.int32, bitcast=True) == 0x7F000000
+        values = tl.where(is_top & (tl.abs(values) > 2), float("nan"), values)
     return values * cell[0] + cell[2] if KIND.extra == "offset" else values * cell[0]
 
 
 @triton.jit
-def _in_order(values, FIRST: tl.constexpr, STEP: tl.constexpr):
-    if STEP == RUN:
+def in_order(values, FIRST: tl.constexpr, STEP: tl.constexpr):
+    """A tuple of tensors as one, in which the entries that a thread holds stand side by side."""
+    if len(values) == STEP:
         return values[FIRST]
     else:
-        return tl.interleave(_in_order(values, FIRST, 2 * STEP), _in_order(values, FIRST + STEP, 2 * STEP))
+        return tl.interleave(in_order(values, FIRST, 2 * STEP), in_order(values, FIRST + STEP, 2 * STEP))
 
 
 @triton.jit
@@ -167,7 +172,7 @@ def decode_runs(operand, rows, runs, KIND: tl.constexpr, TYPE: tl.constexpr):
         cell = load_cell(operand, rows, runs * RUN + first, KIND)
         for place in tl.static_range(first, first + CELL):
             values += (value(words, cell, table, nothing, place, KIND),)
-    return rounded(_in_order(values, 0, 1), TYPE)
+    return rounded(in_order(values, 0, 1), TYPE)
 
 
 @triton.jit

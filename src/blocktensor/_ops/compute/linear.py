@@ -4,6 +4,7 @@ A small matmul takes less time than dispatching it. Each shortcut returns NotImp
 then takes the long way and gets its checks and its error messages there.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -96,10 +97,9 @@ def linear_in_graph(
     if codes.is_cuda:
         if not _fits_gpu(input, codes, weight.dtype, weight.view.size, bias):
             return None
-        plan = plan_by_name(description, tensors, lambda: plan_for(weight.packed(codes, parts), weight.view))
-        return gpu_backend().linear(
-            input, plan, tensors, lambda: view_of(weight.packed(codes, parts), weight.view), bias
-        )
+        base = partial(weight.packed, codes, parts)
+        plan = plan_by_name(description, tensors, lambda: plan_for(base(), weight.view))
+        return gpu_backend().linear(input, plan, tensors, lambda: view_of(base(), weight.view), bias)
     backend = cpu_backend()
     if not (backend.instruction_set and _fits(input, weight.dtype, weight.view.size, bias)):
         return None
