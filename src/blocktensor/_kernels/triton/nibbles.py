@@ -104,7 +104,7 @@ def _beside(words):
 
 @triton.jit
 def _add_runs(sums, operand, rows, runs, inputs, nothing, KIND: tl.constexpr, TYPE: tl.constexpr):
-    """Adds a run of each of two rows. `inputs` has the run's 16 words, and `sums` four sums, for each pair of the batch."""
+    """Adds a run of each of two rows. For each pair of the batch, `inputs` has 16 words and `sums` four sums."""
     pointer, stride, _, _ = operand[0]
     upper, lower = load_words(pointer + rows[0] * stride, runs, 4), load_words(pointer + rows[1] * stride, runs, 4)
     zero, ones = nothing.to(tl.float32) * 0, nothing + (0x3C003C00 if TYPE == "float16" else 0x3F803F80)
