@@ -14,7 +14,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/module.cpp csrc/checked.cpp csrc/element.cpp csrc/moves.cpp csrc/runtime.cpp csrc/sets.cpp csrc/isa/portable.cpp)
+  csrc/module.cpp csrc/cache.cpp csrc/checked.cpp csrc/element.cpp csrc/moves.cpp csrc/runtime.cpp csrc/sets.cpp
+  csrc/isa/portable.cpp)
 # Codes must equal the reference's bit for bit, so the compiler may not fuse a product with a sum.
 # Vector lanes past the end of a row hold junk that is never stored, so integers may wrap.
 set(BT_FLAGS -Wall -Wextra -ffp-contract=off -fwrapv)

@@ -1,6 +1,7 @@
 #include "checked.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 
 namespace nb = nanobind;
@@ -35,6 +36,33 @@ void read_grid(const GridSpec& spec, Axis* grid, Index* blocks) {
         *blocks = size ? (size + phase - 1) / block + 1 : 0;
         *grid++ = {size, block, phase, *blocks++};
     }
+}
+
+void require_contiguous(const Array& array, const Index* shape, int rank) {
+    Index stride = size_of(array.type);
+    for (int dim = rank - 1; dim >= 0 && array.data; stride *= shape[dim--])
+        require(shape[dim] == 1 || array.stride[dim] == stride, "a cache", "must be contiguous");
+}
+
+CacheSide cache_side(const States& states, const Index* shape) {
+    CacheSide side{};
+    if (!states.quantized) {
+        require_contiguous(side.dense = states.dense, shape, 4);
+        return side;
+    }
+    const Operand& op = side.operand = *states.quantized;
+    side.is_quantized = true;
+    for (int dim = 0; dim < 4; ++dim) {
+        require(
+            (dim == 3 || op.grid[dim].blocks == shape[dim]) && !op.grid[dim].phase && op.outer_grid[dim].blocks == 1,
+            "a cache", "needs blocks inside one token, and at most one outer block");
+    }
+    require(!op.start, "a cache", "must start at a byte");
+    Index sizes[] = {shape[0], shape[1], shape[2], op.grid[3].blocks};
+    for (const Array* part : {&op.scale, &op.zero_point, &op.offset}) require_contiguous(*part, sizes, 4);
+    sizes[3] = (op.columns * op.element.bits + 7) / 8;
+    require_contiguous(op.codes, sizes, 4);
+    return side;
 }
 
 }  // namespace
@@ -180,6 +208,73 @@ States states_of(const char* name, const CheckedOperand* quantized, const std::o
     states.quantized = quantized;
     if (dense) states.dense = dense_array(name, *dense, shape, 4);
     return states;
+}
+
+Attention attention_of(const Tensor& query, const Index* key_shape, Index value_size, const Tensor& out,
+                       const Scoring& scoring) {
+    const auto& [scale, softcap, mask, diagonal, window, sinks] = scoring;
+    Attention a;
+    a.batch = key_shape[0], a.groups = key_shape[1], a.total = key_shape[2];
+    a.key_size = key_shape[3], a.value_size = value_size;
+    require(query.ndim() == 4 && query.size() && a.groups && query.shape(1) % a.groups == 0, "query",
+            "does not fit the keys");
+    a.heads = Index(query.shape(1)), a.length = Index(query.shape(2));
+    const auto rows_of = [&a](Index size) { return std::array<Index, 4>{a.batch, a.heads, a.length, size}; };
+    a.query = dense_array("query", query, rows_of(a.key_size).data(), 4);
+    a.out = dense_array("out", out, rows_of(a.value_size).data(), 4);
+    a.log_sum = a.mask = Array{};
+    if (mask && mask->itemsize() == 1) a.mask = array_of("mask", *mask, Number::uint8, rows_of(a.total).data(), 4);
+    else if (mask) a.mask = dense_array("mask", *mask, rows_of(a.total).data(), 4);
+    require(softcap >= 0, "softcap", "is negative");
+    require(window == 0 || (window > 0 && diagonal), "window", "must be positive, and needs a diagonal");
+    a.scale = scale, a.softcap = softcap, a.is_causal = bool(diagonal);
+    a.diagonal = std::clamp(diagonal.value_or(0), -kMaxSize, kMaxSize), a.window = std::min(window, kMaxSize);
+    if (sinks) {
+        const Array given = array_of("sinks", *sinks, Number::float32, &a.heads, 1);
+        require(given.stride[0] == 4, "sinks", "must be adjacent");
+        a.sinks = reinterpret_cast<const float*>(given.data);
+    }
+    return a;
+}
+
+void bind_cache(CacheLayer& layer, const CheckedOperand* quantized_keys, const std::optional<Tensor>& keys,
+                const CheckedOperand* quantized_values, const std::optional<Tensor>& values,
+                const std::optional<std::tuple<Tensor, Tensor, Tensor>>& rotation, Index origin, nb::object owner) {
+    Index k[4], v[4];
+    CacheLayer bound;
+    bound.keys = cache_side(states_of("keys", quantized_keys, keys, k), k);
+    bound.values = cache_side(states_of("values", quantized_values, values, v), v);
+    require(std::equal(k, k + 3, v), "values", "do not fit the keys");
+    require(0 <= origin && origin <= kMaxSize, "origin", "is out of range");
+    bound.batch = k[0], bound.groups = k[1], bound.capacity = k[2], bound.key_size = k[3], bound.value_size = v[3];
+    bound.origin = origin;
+    if (rotation) {
+        const auto& [first_keys, centres, steady] = *rotation;
+        require(quantized_keys && first_keys.ndim() == 4 && first_keys.shape(2) > 1, "a rotation",
+                "needs quantized keys, and two dense ones");
+        bound.rotation.leading = k[2] = Index(first_keys.shape(2));
+        bound.rotation.first_keys = array_of("first keys", first_keys, Number::float16, k, 4);
+        require_contiguous(bound.rotation.first_keys, k, 4);
+        k[2] = 1;
+        const Array centre_array = array_of("centres", centres, Number::float32, k, 4);
+        const Array steady_array = array_of("steady", steady, Number::float32, k + 3, 1);
+        require_contiguous(centre_array, k, 4);
+        require_contiguous(steady_array, k + 3, 1);
+        bound.rotation.centres = reinterpret_cast<float*>(centre_array.data);
+        bound.rotation.steady = reinterpret_cast<const float*>(steady_array.data);
+    }
+    bound.owner = std::make_shared<nb::object>(owner);
+    layer = bound;
+}
+
+void set_cache_rule(CacheLayer& layer, bool is_keys, Rule rule, int constant,
+                    const std::vector<std::tuple<float, float, bool, float>>& trials) {
+    CacheSide& side = is_keys ? layer.keys : layer.values;
+    require(side.is_quantized, "rule", "needs quantized data");
+    check_rule(side.operand, rule, constant, !trials.empty());
+    side.rule = rule, side.constant = constant;
+    side.moves.clear();
+    for (const auto& [scale, shift, from_best, step] : trials) side.moves.push_back({scale, shift, from_best, step});
 }
 
 void check_rule(const Operand& out, Rule rule, int constant, bool is_searched) {

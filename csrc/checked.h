@@ -9,6 +9,7 @@
 #include <tuple>
 #include <vector>
 
+#include "cache.h"
 #include "element.h"
 
 namespace bt {
@@ -65,6 +66,22 @@ class Plan {
 
 // The keys or the values of attention. `shape` receives their four sizes.
 States states_of(const char* name, const CheckedOperand* quantized, const std::optional<Tensor>& dense, Index* shape);
+
+// The scale, softcap, mask, diagonal, window and sinks of attention. The softcap and the window are 0 if there is none.
+using Scoring = std::tuple<float, float, std::optional<Tensor>, std::optional<Index>, Index, std::optional<Tensor>>;
+
+// Attention to keys of this shape, without its keys, values and `log_sum`.
+Attention attention_of(const Tensor& query, const Index* key_shape, Index value_size, const Tensor& out,
+                       const Scoring&);
+
+// Points a layer at other buffers, which `owner` keeps alive. `rotation` has the arrays of KeyRotation. Each quantized
+// side then needs `set_cache_rule`.
+void bind_cache(CacheLayer& layer, const CheckedOperand* quantized_keys, const std::optional<Tensor>& keys,
+                const CheckedOperand* quantized_values, const std::optional<Tensor>& values,
+                const std::optional<std::tuple<Tensor, Tensor, Tensor>>& rotation, Index origin,
+                nanobind::object owner);
+void set_cache_rule(CacheLayer& layer, bool is_keys, Rule rule, int constant,
+                    const std::vector<std::tuple<float, float, bool, float>>& trials);
 
 // That `rule` can encode into `out`.
 void check_rule(const Operand& out, Rule rule, int constant, bool is_searched);

@@ -162,6 +162,8 @@ struct Kernels {
     void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);
     void (*matmul)(const Pool&, const Product&);
     void (*attention)(const Pool&, const Attention&);
+    // Converts `count` adjacent numbers from one float type to another.
+    void (*convert)(Number from_type, const void* from, Number to_type, void* to, Index count);
 };
 
 namespace portable {

@@ -204,38 +204,41 @@ class CheckedKernels {
         kernels_->matmul(pool(threads), p);
     }
 
-    // Keys and values are each given either quantized or dense. `softcap` and `window` are 0 if there is none.
+    // Keys and values are each given either quantized or dense.
     void attention(const Tensor& query, const CheckedOperand* quantized_keys, const std::optional<Tensor>& keys,
                    const CheckedOperand* quantized_values, const std::optional<Tensor>& values, const Tensor& out,
-                   const std::optional<Tensor>& log_sum, float scale, float softcap, const std::optional<Tensor>& mask,
-                   std::optional<Index> diagonal, Index window, const std::optional<Tensor>& sinks, int threads) const {
-        Attention a;
+                   const std::optional<Tensor>& log_sum, const Scoring& scoring, int threads) const {
         Index k[4], v[4];
-        a.keys = states_of("keys", quantized_keys, keys, k);
-        a.values = states_of("values", quantized_values, values, v);
+        const States key_states = states_of("keys", quantized_keys, keys, k);
+        const States value_states = states_of("values", quantized_values, values, v);
         require(std::equal(k, k + 3, v), "values", "do not fit the keys");
-        require(query.ndim() == 4 && query.size() && query.shape(1) % k[1] == 0, "query", "does not fit the keys");
-        a.batch = k[0], a.heads = Index(query.shape(1)), a.groups = k[1];
-        a.length = Index(query.shape(2)), a.total = k[2], a.key_size = k[3], a.value_size = v[3];
-        const auto rows_of = [&a](Index size) { return std::array<Index, 4>{a.batch, a.heads, a.length, size}; };
-        a.query = dense_array("query", query, rows_of(a.key_size).data(), 4);
-        a.out = dense_array("out", out, rows_of(a.value_size).data(), 4);
-        a.log_sum = log_sum ? array_of("log_sum", *log_sum, Number::float32, rows_of(1).data(), 3) : Array{};
-        a.mask = !mask                   ? Array{}
-                 : mask->itemsize() == 1 ? array_of("mask", *mask, Number::uint8, rows_of(a.total).data(), 4)
-                                         : dense_array("mask", *mask, rows_of(a.total).data(), 4);
-        constexpr Index kFar = Index(1) << 61;
-        require(softcap >= 0, "softcap", "is negative");
-        require(window == 0 || (window > 0 && diagonal), "window", "must be positive, and needs a diagonal");
-        a.scale = scale, a.softcap = softcap, a.is_causal = bool(diagonal);
-        a.diagonal = std::clamp(diagonal.value_or(0), -kFar, kFar), a.window = std::min(window, kFar);
-        if (sinks) {
-            const Array given = array_of("sinks", *sinks, Number::float32, &a.heads, 1);
-            require(given.stride[0] == 4, "sinks", "must be adjacent");
-            a.sinks = reinterpret_cast<const float*>(given.data);
-        }
+        Attention a = attention_of(query, k, v[3], out, scoring);
+        a.keys = key_states, a.values = value_states;
+        if (log_sum) a.log_sum = array_of("log_sum", *log_sum, Number::float32, query.shape_ptr(), 3);
         nb::gil_scoped_release released;
         kernels_->attention(pool(threads), a);
+    }
+
+    void append(const CacheLayer& layer, Index position, const Tensor& keys, const Tensor& values, int threads) const {
+        require(keys.ndim() == 4, "keys", "must have four dims");
+        Index shape[] = {layer.batch, layer.groups, Index(keys.shape(2)), layer.key_size};
+        const Array key_array = dense_array("keys", keys, shape, 4);
+        shape[3] = layer.value_size;
+        const Array value_array = dense_array("values", values, shape, 4);
+        require(key_array.stride[3] == Index(keys.itemsize()) && value_array.stride[3] == Index(values.itemsize()),
+                "keys and values", "must be adjacent along a row");
+        nb::gil_scoped_release released;
+        bt::append(*kernels_, pool(threads), layer, position, shape[2], key_array, value_array);
+    }
+
+    void attend_cached(const CacheLayer& layer, Index position, Index count, const Tensor& query, const Tensor& out,
+                       const Scoring& scoring, int threads) const {
+        const Index shape[] = {layer.batch, layer.groups, count, layer.key_size};
+        Attention a = attention_of(query, shape, layer.value_size, out, scoring);
+        require(a.query.stride[3] == Index(query.itemsize()) && a.out.stride[3] == Index(out.itemsize()),
+                "query and out", "must be adjacent along a row");
+        nb::gil_scoped_release released;
+        bt::attend_cached(*kernels_, pool(threads), layer, position, a);
     }
 
   private:
@@ -292,6 +295,12 @@ NB_MODULE(_native, m) {
         .def(nb::init<const CheckedOperand&, const std::vector<int>&, const std::vector<std::uintptr_t>&>())
         .def("bind", &Plan::bind);
 
+    nb::class_<CacheLayer>(m, "CacheLayer")
+        .def(nb::init<>())
+        .def("bind", &bind_cache, "quantized_keys"_a.none(), "keys"_a.none(), "quantized_values"_a.none(),
+             "values"_a.none(), "rotation"_a.none(), "origin"_a, "owner"_a)
+        .def("set_rule", &set_cache_rule);
+
     nb::class_<CheckedKernels>(m, "Kernels")
         .def(nb::init<const std::string&, std::uintptr_t>())
         .def("amax", &CheckedKernels::amax)
@@ -305,8 +314,9 @@ NB_MODULE(_native, m) {
         .def("move_bits", &CheckedKernels::move_bits)
         .def("gather", &CheckedKernels::gather)
         .def("attention", &CheckedKernels::attention, "query"_a, "quantized_keys"_a.none(), "keys"_a.none(),
-             "quantized_values"_a.none(), "values"_a.none(), "out"_a, "log_sum"_a.none(), "scale"_a, "softcap"_a,
-             "mask"_a.none(), "diagonal"_a.none(), "window"_a, "sinks"_a.none(), "threads"_a)
+             "quantized_values"_a.none(), "values"_a.none(), "out"_a, "log_sum"_a.none(), "scoring"_a, "threads"_a)
+        .def("append", &CheckedKernels::append)
+        .def("attend_cached", &CheckedKernels::attend_cached)
         // No overloads: nanobind would try the arguments twice, and the first try uses up a DLPack capsule.
         .def("matmul_quantized", &CheckedKernels::matmul<CheckedOperand>, "x"_a, "weight"_a, "transposed"_a, "out"_a,
              "bias"_a.none(), "alpha"_a, "beta"_a, "threads"_a)

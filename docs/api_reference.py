@@ -30,7 +30,7 @@ from blocktensor import spmd
 
 
 def public_names(module: ModuleType) -> list[str]:
-    lazy = ["BlockTensorConfig"] if module is blocktensor else []  # `__all__` omits it, as it needs transformers
+    lazy = blocktensor._LAZY if module is blocktensor else []
     return sorted([*module.__all__, *lazy], key=str.lower)
 
 

@@ -12,7 +12,7 @@ namespace bt::BT_ISA {
 // Only matmul gains from VNNI, so the other kernels are not built a second time.
 void (*const matmul_kernel)(const Pool&, const Product&) = matmul<kIsa>;
 #else
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert};
 #endif
 
 }  // namespace bt::BT_ISA

@@ -9,6 +9,6 @@
 
 namespace bt::BT_ISA {
 
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert};
 
 }  // namespace bt::BT_ISA

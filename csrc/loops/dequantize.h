@@ -50,5 +50,16 @@ inline void dequantize(const Pool& pool, const Operand& op, const Index* index, 
     else dequantize_as<Number::float16>(pool, op, index, rows, out);
 }
 
+// The same for numbers that are dense already.
+inline void convert(Number from_type, const void* from, Number to_type, void* to, Index count) {
+    const Index from_size = from_type == Number::float32 ? 4 : 2, to_size = to_type == Number::float32 ? 4 : 2;
+    Buffer<float> values;
+    for (Index first = 0; first < count; first += kChunk) {
+        const Index length = min<Index>(kChunk, count - first);
+        load_floats(from_type, static_cast<const Byte*>(from) + first * from_size, from_size, length, values);
+        store_floats(to_type, static_cast<Byte*>(to) + first * to_size, to_size, length, values);
+    }
+}
+
 }  // namespace
 }  // namespace bt::BT_ISA

@@ -1,5 +1,6 @@
 """A block-quantized tensor that behaves like a tensor."""
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._checkpoint import load, save
@@ -16,6 +17,7 @@ from ._ops.quantization import quantize
 from ._tensor import BlockTensor, from_parts
 
 if _TYPE_CHECKING:
+    from ._models.hf.cache import KVCache as KVCache
     from ._models.hf.quantizer import BlockTensorConfig as BlockTensorConfig
 
 _install_all()
@@ -49,11 +51,11 @@ __all__ = [
     "to_vector",
 ]
 
+# These need transformers, so each is imported from its module on first use, and `import *` leaves them out.
+_LAZY = {"BlockTensorConfig": "._models.hf.quantizer", "KVCache": "._models.hf.cache"}
+
 
 def __getattr__(name: str) -> object:
-    """`BlockTensorConfig` needs transformers, so it is imported on first use, and `import *` leaves it out."""
-    if name != "BlockTensorConfig":
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ._models.hf.quantizer import BlockTensorConfig
-
-    return BlockTensorConfig
+    return getattr(_import_module(_LAZY[name], __name__), name)

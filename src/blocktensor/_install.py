@@ -76,9 +76,10 @@ def _register_with_transformers(module: object) -> None:
 
 def _wrap_pretrained_model(module: ModuleType) -> None:
     with suppress(ImportError):
-        from ._models.hf import methods
+        from ._models.hf import cache, methods
 
         methods.install(module)
+        cache.register(module)
 
 
 def _wrap_trainer(module: ModuleType) -> None:

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 _Buffer: TypeAlias = Any  # a DLPack capsule
 _Grid: TypeAlias = Sequence[tuple[int, int, int]]
+_Scoring: TypeAlias = tuple[Any, ...]  # the fields of `Scoring`, with 0 for no softcap and no window
 
 class Number(enum.Enum):
     float32 = ...
@@ -52,6 +53,21 @@ class Operand:
 class Plan:
     def __init__(self, operand: Operand, buffers: Sequence[int], addresses: Sequence[int], /) -> None: ...
     def bind(self, addresses: Sequence[int], /) -> Operand: ...
+
+class CacheLayer:
+    def bind(
+        self,
+        quantized_keys: Operand | None,
+        keys: _Buffer | None,
+        quantized_values: Operand | None,
+        values: _Buffer | None,
+        rotation: tuple[_Buffer, ...] | None,
+        origin: int,
+        owner: object,
+    ) -> None: ...
+    def set_rule(
+        self, is_keys: bool, rule: Rule, constant: int, moves: Sequence[tuple[float, float, bool, float]], /
+    ) -> None: ...
 
 class Kernels:
     def __init__(self, instruction_set: str, parallel_for: int, /) -> None: ...
@@ -116,13 +132,20 @@ class Kernels:
         values: _Buffer | None,
         out: _Buffer,
         log_sum: _Buffer | None,
-        scale: float,
-        softcap: float,
-        mask: _Buffer | None,
-        diagonal: int | None,
-        window: int,
-        sinks: _Buffer | None,
+        scoring: _Scoring,
         threads: int,
+    ) -> None: ...
+    def append(self, layer: CacheLayer, position: int, keys: _Buffer, values: _Buffer, threads: int, /) -> None: ...
+    def attend_cached(
+        self,
+        layer: CacheLayer,
+        position: int,
+        count: int,
+        query: _Buffer,
+        out: _Buffer,
+        scoring: _Scoring,
+        threads: int,
+        /,
     ) -> None: ...
     def linear(
         self,

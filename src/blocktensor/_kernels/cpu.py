@@ -117,6 +117,16 @@ def _states(states: Tensor | Packed) -> tuple[_native.Operand | None, Any]:
     return (_operand(states), None) if isinstance(states, Packed) else (None, to_dlpack(states))
 
 
+def _rows(tensor: Tensor) -> Any:
+    return _readable(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+
+
+def _scoring(scoring: reference.Scoring) -> tuple[Any, ...]:
+    scale, softcap, mask, diagonal, window, sinks = scoring
+    buffer = None if mask is None else to_dlpack(mask.resolve_neg())
+    return scale, softcap or 0.0, buffer, diagonal, window or 0, None if sinks is None else _readable(sinks)
+
+
 # With matrix units, torch multiplies bfloat16 many times faster than vector code can, once there are enough rows.
 TILE_ROWS = 64 if _torch.cpu_has("amx_bf16") else math.inf
 _PANEL = 1 << 21
@@ -301,7 +311,7 @@ class Backend:
         scoring: reference.Scoring,
         log_sum: Tensor | None,
     ) -> None:
-        mask, sinks = scoring.mask, scoring.sinks
+        mask = scoring.mask
         takes_mask = mask is None or mask.dtype == torch.bool or _is_writable(mask)
         if not (takes_mask and _is_writable(out) and _are_rows(keys) and _are_rows(values)):
             return reference.attention(query, keys, values, out, scoring, log_sum)
@@ -311,14 +321,30 @@ class Backend:
             *_states(values),
             to_dlpack(out),
             None if log_sum is None else to_dlpack(log_sum),
-            scoring.scale,
-            scoring.softcap or 0.0,
-            None if mask is None else to_dlpack(mask),
-            scoring.diagonal,
-            scoring.window or 0,
-            None if sinks is None else _readable(sinks),
+            _scoring(scoring),
             torch.get_num_threads(),
         )
+
+    def append(self, layer: _native.CacheLayer, position: int, keys: Tensor, values: Tensor) -> None:
+        """Write tokens into a layer of a KV cache."""
+        self._kernels.append(layer, position, _rows(keys), _rows(values), torch.get_num_threads())
+
+    def attend_cached(
+        self,
+        layer: _native.CacheLayer,
+        position: int,
+        count: int,
+        query: Tensor,
+        value_size: int,
+        scoring: reference.Scoring,
+    ) -> Tensor:
+        """Attention over `count` tokens of a layer. The heads of a token are adjacent, as a model wants them next."""
+        batch, heads, length, _ = query.shape
+        out = query.new_empty(batch, length, heads, value_size).transpose(1, 2)
+        self._kernels.attend_cached(
+            layer, position, count, _rows(query), to_dlpack(out), _scoring(scoring), torch.get_num_threads()
+        )
+        return out
 
     def gather(self, packed: Packed, index: Tensor, out: Tensor) -> None:
         if packed.layout.dim == 0:

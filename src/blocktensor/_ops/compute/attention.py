@@ -23,9 +23,12 @@ _OURS = (Tensor, torch.nn.Parameter, BlockTensor)
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, may_group: bool) -> bool:
+    is_quantized = isinstance(key, BlockTensor) or isinstance(value, BlockTensor)
+    return is_quantized and fits_kernel(query, key, value, mask, may_group)
+
+
+def fits_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, may_group: bool) -> bool:
     """Whether the kernel takes these 4-D operands. The rest is left to torch, which also has the error messages."""
-    if not (isinstance(key, BlockTensor) or isinstance(value, BlockTensor)):
-        return False
     if not query.ndim == key.ndim == value.ndim == 4 or 0 in (*query.shape, *key.shape, *value.shape):
         return False
     batch, heads, length, size = query.shape

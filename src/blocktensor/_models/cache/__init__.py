@@ -1,0 +1,1 @@
+"""The quantized KV cache, without transformers."""
