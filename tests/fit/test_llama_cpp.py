@@ -105,12 +105,22 @@ def test_what_llama_cpp_cannot_load_is_refused(case, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_base_model_without_a_head(tmp_path):
-    said = run("convert", saved(tmp_path / "in", "mistral", {}, {}, as_base), tmp_path / "a.gguf")
+@pytest.mark.parametrize("pooling", [{"pooling_mode": "mean"}, {"pooling_mode_lasttoken": True}])
+def test_an_embedding_model_without_a_head(pooling, tmp_path):
+    folder, path = saved(tmp_path / "in", "mistral", {}, {}, as_base), tmp_path / "a.gguf"
+    (folder / "modules.json").write_text("[]")
+    for module, config in {"1_Pooling": pooling, "2_Dense": {"bias": False}}.items():
+        (folder / module).mkdir()
+        edit_json(folder / module / "config.json", **config)
+    said = run("convert", folder, path)
     assert "the model has no head" in said
-    ids = torch.tensor([llama_cpp.last_logits(tmp_path / "a.gguf", TEXT)[0]])
-    models = (bt.load_model(tmp_path / "a.gguf").model, tf.AutoModel.from_pretrained(tmp_path / "in"))
-    torch.testing.assert_close(*(each(ids).last_hidden_state for each in models), rtol=1e-4, atol=1e-4)
+    assert "GGUF cannot hold this module: 2_Dense\n" in said
+    ids = torch.tensor([bt.load_tokenizer(path).encode(TEXT)])
+    states = tf.AutoModel.from_pretrained(folder)(ids).last_hidden_state[0].detach()
+    assert relative_error(bt.load_model(path).model(ids).last_hidden_state[0].detach(), states) < 1e-4
+    printed = llama_cpp.run("llama-embedding", "-m", path, "-p", TEXT, "-t", 1, "--embd-output-format", "array")
+    expected = states.mean(0) if "pooling_mode" in pooling else states[-1]
+    assert relative_error(torch.tensor(json.loads(printed)[0]), expected / expected.norm()) < 1e-2
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def _starting_at(path: Path, first: Path, siblings: Sequence[str]) -> Location:
         index = _read_index(first)
         files = sorted(set(index.values()))
         # MLX opens model*.safetensors, so nobody notices if its folder still has the index of the original model.
-        others = _choose([name for name in siblings if fnmatchcase(name, "model*.safetensors")])
+        others = _choose([name for name in siblings if fnmatchcase(name, "model-*-of-*.safetensors")])
         if len(others) != 1 or any(file.parent != first.parent or file.name in siblings for file in files):
             return Location(path, first.parent, files, index, first)
         first = first.with_name(others[0])

@@ -14,7 +14,7 @@ from ..errors import bad_file, blaming, brief
 from ..files.fields import field
 from ..files.locate import CONFIG
 from ..target import Notes
-from . import experts, loadable, rope, settings, tokenizer
+from . import experts, loadable, pooling, rope, settings, tokenizer
 from .families import FAMILIES, MULTIMODAL, WAY_OUT, model_type_of
 from .header import Metadata
 from .tensors import EMBEDDING, HEAD, Translator, gguf_name
@@ -49,6 +49,7 @@ class ToGguf:
             layers = min(config["num_hidden_layers"], len(entries) + 1)
             self._translator = Translator(family, layers, config["head_dim"], config["num_experts"])
             self._translator.check(entries, self._is_tied)
+        self._keys |= pooling.to_gguf(source.side_files, notes)
         self._keys["vocab_size"] = size = entries[EMBEDDING].shape[0]
         self._vocabulary = tokenizer.to_gguf(source, size, notes)
 

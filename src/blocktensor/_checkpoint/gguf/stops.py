@@ -47,7 +47,7 @@ def to_gguf(source: Checkpoint, keys: Mapping[str, Any], tokens: Sequence[str], 
     """Further keys, for the model's stop tokens that `keys` do not cover."""
     config = source.config or {}
     sections = (side_json(source.side_files, "generation_config.json"), config, field(config, "text_config", dict, {}))
-    given = next((each["eos_token_id"] for each in sections if each.get("eos_token_id") is not None), [])
+    given: object = next((each["eos_token_id"] for each in sections if each.get("eos_token_id") is not None), [])
     wanted = {each for each in (given if isinstance(given, list) else [given]) if type(each) is int}
     missing = sorted(index for index in wanted.difference(from_gguf(keys, tokens)) if 0 <= index < len(tokens))
     result: dict[str, Any] = dict(zip([key for key in (_EOS, _EOT, _EOM) if key not in keys], missing, strict=False))
