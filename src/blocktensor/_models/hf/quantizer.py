@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -197,7 +197,7 @@ class BlockTensorQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         whole = _with_offloaded(model, model.state_dict() if self.state_to_save is None else self.state_to_save)
         if internals.saves_only_adapters(model):
-            return _with_dense_embeddings(model, whole), {}
+            return whole, {}  # from which peft picks the adapters
         entries, ties = untied(entries_of("save_pretrained", whole))
         if not any(entry.layout for entry in entries.values()):
             vars(model.config).pop("quantization_config", None)
@@ -259,18 +259,6 @@ def _with_offloaded(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
         if twin is not None and type(twin) is type(state[name]) and torch.equal(twin.cpu(), state[name].cpu()):
             state[name] = twin
     return state
-
-
-def _with_dense_embeddings(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """An adapter's file may hold the embedding and the head, and `load_adapter` reads it without a quantizer."""
-    head = model.get_output_embeddings()
-    prefixes = tuple(
-        f"{name}." for name, each in model.named_modules() if each is head or isinstance(each, nn.Embedding)
-    )
-    return {
-        name: each.dequantize() if isinstance(each, BlockTensor) and name.startswith(prefixes) else each
-        for name, each in state.items()
-    }
 
 
 def activation_scales(entries: Mapping[str, Entry], model: Any = None) -> dict[str, Tensor]:

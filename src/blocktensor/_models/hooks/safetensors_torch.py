@@ -18,6 +18,7 @@ from torch import Tensor
 from ..._checkpoint.conventions import native
 from ..._checkpoint.errors import raised_by
 from ..._checkpoint.safetensors.stored import Pool
+from ..._ops.table import INSTALLED
 from ..._tensor import BlockTensor
 from ..._tensor.act_order import ActOrderTensor
 from .wrapping import Stock, wrap
@@ -88,4 +89,4 @@ def install(module: ModuleType) -> None:
     # It is all or nothing. Once `storage()` works, an unwrapped `save_file` would read dense values from the codes.
     if all(hasattr(module, name) for name in _WRAPPERS):
         wrap(module, _WRAPPERS)
-        BlockTensor.storage = _storage  # type: ignore[method-assign,assignment]
+        INSTALLED.shortcut(Tensor.storage, _storage)
