@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 
 from ..._formats import E8M0, formats
 from ..._tensor import BlockTensor
-from ..entries import CACHE_SCALES, Entry, leaf_of, module_of
+from ..entries import CACHE_SCALES, Checkpoint, Entry, leaf_of, module_of
 from ..errors import blaming
 from ..files.fields import items
 from ..safetensors.settings import Settings
 from ..safetensors.stored import E4M3, FLOATS, U8, Pool, Stored, layout_of, quantized, scale_shape
-from ..target import describe, first_fitting, float_scales, is_ragged
+from ..target import Notes, describe, first_fitting, float_scales, is_ragged
 from .serving import Serving, fused_with, has_cache_zero_points
 
 NAME = "fp8"
@@ -75,7 +76,12 @@ def unblocked(pool: Pool, owner: Stored, scale_name: str, dtype: torch.dtype) ->
 
 class BlockFp8(Serving):
     name = NAME
-    _keeps_cache_scales = False
+
+    def __init__(self, source: Checkpoint, notes: Notes) -> None:
+        if source.config and source.config.get("model_type") == "deepseek_v4":  # vLLM assumes FP4 experts otherwise
+            source = replace(source, config=source.config | {"expert_dtype": "fp8"})
+        super().__init__(source, notes)
+        self._keeps_cache_scales = False
 
     def objection(self, entry: Entry) -> str | None:
         layout = entry.layout
