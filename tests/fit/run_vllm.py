@@ -9,6 +9,7 @@ This needs a Python that has vLLM, and nothing of blocktensor. It forks for each
 keeps global state.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -34,6 +35,7 @@ import vllm.v1.engine.llm_engine
 import vllm.v1.worker.cpu_worker
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models import registry
 
 QUANTIZATION = "vllm.model_executor.layers.quantization"
 UNTOUCHED = 0xA5
@@ -115,6 +117,8 @@ def report(mode, folder, tokens):
 
 if __name__ == "__main__":
     get_quantization_config("compressed-tensors")  # imports every method, once for all forks
+    registry._run_in_subprocess = lambda inspect: inspect()  # it would import vLLM anew for each architecture
+    gc.freeze()
     for job in sys.argv[2:]:
         arguments = (*job.split(":", 1), json.loads(sys.argv[1]))
         process = multiprocessing.get_context("fork").Process(target=report, args=arguments)

@@ -158,6 +158,27 @@ def test_stacked_experts_are_cut_if_the_loader_stacks_them_again(target, tmp_pat
         assert error_of(opened(tf.Qwen3_5MoeForCausalLM, folder), ours) < 0.03
 
 
+def save_llama4(folder):
+    torch.manual_seed(0)
+    config = tf.Llama4TextConfig(**zoo.HEADS | zoo.LOCAL, intermediate_size_mlp=256)
+    tf.Llama4ForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fmt", "flags"), [("q8_0", []), ("nvfp4", []), ("q8_0", ["--skip", "experts"])])
+def test_llama4_has_a_matrix_for_each_expert_only_in_compressed_tensors(fmt, flags, tmp_path):
+    source = save_llama4(tmp_path / "in")
+    run("quantize", source, out := tmp_path / "out", "--format", fmt, "--to", CT, *flags)
+    ours, name = bt.load_model(out), "model.layers.1.feed_forward.experts.gate_up_proj"
+    assert (name in quantized_names(ours)) == (not flags)
+    original = bt.load(source)[name].float()
+    assert (ours.get_parameter(name).float() - original).norm() < 0.1 * original.norm()
+    run("convert", out, tmp_path / "dense", "--to", "dense")
+    for folder in (out, tmp_path / "dense"):
+        assert error_of(opened(tf.Llama4ForCausalLM, folder), ours) < 0.03
+
+
 def expert_names():
     return [f"mlp.experts.{expert}.{each}_proj.weight" for expert in (0, 1) for each in ("gate", "up", "down")]
 

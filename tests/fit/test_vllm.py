@@ -13,7 +13,7 @@ import blocktensor as bt
 
 from ..helpers import run
 from . import zoo
-from .test_targets import CT, save_stacked
+from .test_targets import CT, save_llama4, save_stacked
 
 pytestmark = [
     pytest.mark.slow,
@@ -24,7 +24,8 @@ pytestmark = [
 RUN = ["llama", "qwen2", "phi3", "gpt_neox", "opt", "falcon"]
 FORMATS = ["int4", "q8_0", "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_block"]
 LOADED = ["bert", "qwen2_moe", "qwen3_moe_ragged", "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5"]
-LOADED += ["lfm2", "qwen3_5_moe"]
+LOADED += ["lfm2", "llama4", "qwen3_5_moe"]
+BEYOND_THE_ZOO = {"llama4": save_llama4, "qwen3_5_moe": save_stacked}
 # The mode of run_vllm.py, the model, the format and the convention.
 CASES = [
     *(("run", name, "q4_0", CT) for name in RUN),
@@ -47,7 +48,7 @@ def folders(request, tmp_path_factory):
     for case in (item.callspec.params["case"] for item in request.session.items if item.module is request.module):
         _, name, fmt, target = case
         if not (source := root / name).exists():
-            save_stacked(source) if name == "qwen3_5_moe" else zoo.save(name, source, torch.bfloat16)
+            BEYOND_THE_ZOO[name](source) if name in BEYOND_THE_ZOO else zoo.save(name, source, torch.bfloat16)
         folders[case] = root / "-".join(case)
         run("quantize", source, folders[case], "--format", fmt, "--to", target)
     script, jobs = Path(__file__).with_name("run_vllm.py"), [f"{case[0]}:{path}" for case, path in folders.items()]

@@ -15,6 +15,7 @@ from .conventions import (
     block_fp8,
     compressed_tensors,
     dense,
+    expert_stacks,
     gpt_oss,
     gptq,
     groups,
@@ -125,7 +126,7 @@ def translated(checkpoint: Checkpoint) -> Checkpoint:
         return from_gguf(checkpoint)
     if checkpoint.convention == mlx.NAME:
         return mlx_models.from_mlx(checkpoint)
-    return checkpoint
+    return expert_stacks.with_llama4_stacked(checkpoint)
 
 
 def _detect(pool: Pool, settings: Settings) -> Any:

@@ -125,7 +125,7 @@ def write_checkpoint(
             target: Target = Gguf(source, notes)
         else:
             if issubclass(kind := _TARGETS[destination.convention or ""], Serving):
-                source, recipes = with_stacks_cut(source, recipes or {})
+                source, recipes = with_stacks_cut(source, recipes or {}, kind.name)
             target = kind(source, notes)
         if source.activations and target.name != native.NAME:
             notes.add(f"the model's `activations` setting is left out, as {target.name} does not carry it")

@@ -191,7 +191,7 @@ class CompressedTensors(Serving):
 
     def _note_limits_of_transformers(self) -> None:
         way_out = "so use vLLM or bt.load_model"
-        experts = {name: form for name, form in self._forms.items() if experts_of(name)}
+        experts = {n: form for n, form in self._forms.items() if experts_of(n) and n in self.structure.modules}
         for name, form in experts.items():
             if fault := _misread_in_experts(form):
                 self.notes.add(f"{fault}, {way_out}", name)
