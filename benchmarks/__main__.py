@@ -16,6 +16,7 @@ from . import (
     checkpoints,
     distribution,
     encoders,
+    fine_tuning,
     generation,
     gpu,
     kernels,
@@ -33,7 +34,7 @@ PARTS = {
         *(kernels.quantize, kernels.dequantize, encoders.encoders),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
-        *(checkpoints.checkpoints, calibration_text.calibration_text),
+        *(checkpoints.checkpoints, calibration_text.calibration_text, fine_tuning.fine_tuning),
     )
 }
 
