@@ -7,6 +7,7 @@ gets a tensor that stands for the sum, and that multiplies by its terms one at a
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
@@ -132,3 +133,15 @@ def activate_lora(
     if adapters and isinstance(slot.get(), BlockTensor):
         return _with_adapters(slot, layer, adapters)
     return stock(*args, **kwargs)
+
+
+def run_eagerly_if_quantized(wrapper_class: Any) -> None:
+    """`torch.compile` cannot trace a `LowRankSum`, so it leaves out the calls of a `ParamWrapper` that makes one."""
+    stock = wrapper_class.forward
+    eager = torch.compiler.disable(stock)
+
+    @wraps(stock)
+    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return (eager if isinstance(layer.get_param(), BlockTensor) else stock)(layer, *args, **kwargs)
+
+    wrapper_class.forward = forward

@@ -101,6 +101,8 @@ def install(peft: ModuleType) -> None:
     adapting = {"update_layer": rewrites.create_adapter, "_activate_lora": experts.activate_lora}
     _wrap_family(peft.tuners.tuners_utils.BaseTunerLayer, {**merging, **reading, **adapting})
     _wrap_family(peft.tuners.tuners_utils.BaseTuner, {**unloading, "inject_adapter": _inject})
+    if hasattr(peft.tuners.lora.layer, "ParamWrapper"):
+        experts.run_eagerly_if_quantized(peft.tuners.lora.layer.ParamWrapper)
     _wrap(peft.utils.other.ModulesToSaveWrapper, {"update": _copy_modules})
     _wrap(peft.utils.save_and_load, {"_find_mismatched_keys": _before_load})
     for name, module in list(sys.modules.items()):
