@@ -114,6 +114,28 @@ def test_gpt_oss_as_published_trains_saves_and_merges(tmp_path, monkeypatch):
     assert all(model.get_parameter(name) is each for name, each in before.items())
 
 
+@pytest.mark.slow
+def test_a_compiled_model_trains():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = torch.nn.Parameter(torch.randn(2, 16, 32))
+
+        def forward(self, x):
+            return F.linear(x, self.stack[1])
+
+    results, x = [], torch.ones(3, 32)
+    models = with_twin(lambda: torch.nn.Sequential(Experts()))
+    assert isinstance(models[0][0].stack, bt.BlockTensor)
+    for model in models:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=[], target_parameters=["stack"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+        output = (model if results else torch.compile(model, backend="aot_eager"))(x)
+        results.append((output, torch.autograd.grad(output.sum(), [p for p in model.parameters() if p.requires_grad])))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 CALLS = {
     "bmm from the right": lambda w, x: torch.bmm(x, w.transpose(1, 2)),
     "bmm from the left": lambda w, x: torch.bmm(w, x.mT),

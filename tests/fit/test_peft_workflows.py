@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -18,6 +19,11 @@ from .twins import quantized_names, with_twin
 TABLE = [
     ("peft", "`Trainer` saves, resumes and loads the best adapter", "works"),
     ("peft", "transformers' `add_adapter` and `load_adapter`", "works"),
+    (
+        "peft",
+        "`PeftModel.from_pretrained` onto a model that is offloaded to disk",
+        "refused: peft renames the file's tensors; offload after loading the adapter",
+    ),
     ("torch.optim", "A step on a quantized parameter", "works, and warns that it rounds"),
 ]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -217,6 +223,20 @@ def test_transformers_own_adapter_methods(options, tmp_path):
         each.load_adapter(str(tmp_path / name))
     close(logits(loaded[0]), logits(loaded[1]))
     assert not torch.allclose(logits(loaded[0]), logits(pair("qwen2")[0]), atol=0.01)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_loaded_before_the_model_goes_to_disk(tmp_path):
+    base = pair("qwen2")[0]
+    base.save_pretrained(tmp_path / "base")
+    model = disturb(peft.get_peft_model(base, lora()))
+    model.save_pretrained(tmp_path / "adapter")
+    places = {"model": "disk", "lm_head": "cpu"}
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", device_map=places, offload_folder=tmp_path / "a")
+    with pytest.raises(ValueError, match=r"offloaded to disk.*accelerate\.disk_offload"):
+        peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(bt.load_model(tmp_path / "base"), tmp_path / "adapter")
+    close(logits(accelerate.disk_offload(loaded, tmp_path / "b", "cpu")), logits(model))
 
 
 def trainer(model, folder, options):

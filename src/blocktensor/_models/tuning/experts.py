@@ -22,8 +22,8 @@ from .slots import Slot
 _RANK_STEP = 8  # grouped_mm needs strides that are multiples of 16 bytes
 _PRODUCTS = (torch.mm, Tensor.mm, torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _TRANSPOSES = (torch.transpose, Tensor.transpose)
-_PROPERTIES = (Tensor.shape, Tensor.ndim, Tensor.dtype, Tensor.device, Tensor.is_cuda, Tensor.is_meta)
-_METADATA = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, *(each.__get__ for each in _PROPERTIES))  # type: ignore[attr-defined]
+_PROPERTIES: tuple[Any, ...] = (Tensor.shape, Tensor.ndim, Tensor.dtype, Tensor.device, Tensor.is_cuda, Tensor.is_meta)
+_METADATA = (Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, *(each.__get__ for each in _PROPERTIES))
 
 
 class LowRankSum(Tensor):

@@ -9,24 +9,24 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
 
 from ..._tensor import BlockTensor
+from ..hooks.wrapping import Stock, wrap
 from . import experts, rewrites
 from .slots import make_dense, quantized_slots
 
-Wrapper = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+Wrapper = Callable[[Stock, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _copy_modules(stock: Callable[..., Any], wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _copy_modules(stock: Stock, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`modules_to_save` and a classifier's head are copies that get trained, so they have to be dense."""
     result = stock(*args, **kwargs)
     make_dense(quantized_slots(wrapper.modules_to_save))
     return result
 
 
-def _inject(stock: Callable[..., Any], tuner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _inject(stock: Stock, tuner: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """peft has frozen the base model by the end of this, so whatever still needs a gradient is meant to learn."""
     result = stock(*args, **kwargs)
     make_dense({slot: weight for slot, weight in quantized_slots(tuner).items() if weight.requires_grad})
@@ -39,14 +39,14 @@ def _read_weight(stock: Callable[..., Tensor], _: Any, args: tuple[Any, ...], kw
     return weight.dequantize() if isinstance(weight, BlockTensor) else weight
 
 
-def _get_state(stock: Callable[..., Any], _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _get_state(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An adapter may include the base's embedding and head. They are saved dense, so that any program can load it."""
     state = stock(*args, **kwargs)
     state.update({key: each.detach().dequantize() for key, each in state.items() if isinstance(each, BlockTensor)})
     return state
 
 
-def _before_load(stock: Callable[..., Any], _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _before_load(stock: Stock, _: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """This wraps the last function that sees the model and the adapter's tensors before `load_state_dict` does."""
     state, *rest = stock(*args, **kwargs)
     return _without_rounding(args[0], state), *rest
@@ -67,19 +67,30 @@ def _without_rounding(model: nn.Module, state: Mapping[str, Tensor]) -> Mapping[
 
 
 def _has_values(weight: BlockTensor, values: Tensor) -> bool:
-    return not weight.is_meta and torch.equal(weight.detach().dequantize(values.dtype), values.to(weight.device))
+    return not weight.is_meta and torch.equal(weight.dequantize(values.dtype), values.to(weight.device))
+
+
+def _refuse_disk(stock: Stock, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """peft would copy the checkpoint with its tensors renamed, which parts a quantized weight from its codes."""
+    offload_index = args[0] if args else kwargs["offload_index"]
+    if offload_index and quantized_slots(model):
+        raise ValueError(
+            "PeftModel.from_pretrained: peft cannot load an adapter onto a quantized model that is offloaded to disk; "
+            "load both without a device_map, and then call accelerate.dispatch_model or accelerate.disk_offload"
+        )
+    return stock(*args, **kwargs)
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for each in kind.__subclasses__():
+    children: list[type] = kind.__subclasses__()
+    for each in children:
         yield each
         yield from _subclasses(each)
 
 
 def _wrap(owner: object, wrappers: Mapping[str, Wrapper]) -> None:
-    """Wrap what a class or a module defines itself. Other releases of peft lack some of the names."""
-    for name in wrappers.keys() & vars(owner).keys():
-        wrapt.wrap_function_wrapper(owner, name, wrappers[name])
+    """Wrap what a class defines itself, since what it inherits has been wrapped in its parent."""
+    wrap(owner, {name: wrapper for name, wrapper in wrappers.items() if name in vars(owner)})
 
 
 def _wrap_family(root: type, wrappers: Mapping[str, Wrapper]) -> None:
@@ -104,6 +115,7 @@ def install(peft: ModuleType) -> None:
     if hasattr(peft.tuners.lora.layer, "ParamWrapper"):
         experts.run_eagerly_if_quantized(peft.tuners.lora.layer.ParamWrapper)
     _wrap(peft.utils.other.ModulesToSaveWrapper, {"update": _copy_modules})
+    _wrap(peft.PeftModel, {"_update_offload": _refuse_disk})
     _wrap(peft.utils.save_and_load, {"_find_mismatched_keys": _before_load})
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == "peft":  # its modules import this function by name

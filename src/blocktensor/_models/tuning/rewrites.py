@@ -5,7 +5,6 @@ round most of a small adapter away. So each step runs on a dense copy, and the p
 """
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ..._tensor import BlockTensor
+from ..hooks.wrapping import Stock
 from .offsets import add_offset, fold_offset, offset_of
 from .slots import Slot, make_dense, quantized_slots
 
 
 @dataclass
-class Packed:
+class PackedWeights:
     """What has been taken out of a base layer to make it dense. Pickles of merged models name this class."""
 
     base: nn.Module
@@ -28,12 +28,12 @@ class Packed:
     is_in_use: bool = False  # by a call of merge or unmerge
 
     @classmethod
-    def take(cls, layer: Any) -> "Packed | None":
+    def take(cls, layer: Any) -> "PackedWeights | None":
         """Make the weights that one of peft's layers adapts dense. None means that they already are."""
         base = layer.get_base_layer()
         weights = quantized_slots(base)
         if name := getattr(layer, "parameter_name", None):
-            weights = {slot: weight for slot, weight in weights.items() if slot == (base, name)}
+            weights = {slot: weight for slot, weight in weights.items() if slot == Slot(base, name)}
         if not weights:
             return None
         make_dense(weights)
@@ -58,7 +58,7 @@ def _innermost(layer: Any) -> Any:
     return found
 
 
-def merge_or_unmerge(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def merge_or_unmerge(stock: Stock, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The weights are dense for as long as an adapter is merged.
 
     The packed ones wait on peft's layer, so that `merge_and_unload` frees them with it.
@@ -66,10 +66,10 @@ def merge_or_unmerge(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...
     if not hasattr(layer, "base_layer"):
         return stock(*args, **kwargs)
     state = vars(_innermost(layer))
-    packed: Packed | None = state.get("_packed_weights")
+    packed: PackedWeights | None = state.get("_packed_weights")
     if packed is not None and packed.is_in_use:  # DoRA unmerges within a merge, and holds on to the dense weight
         return stock(*args, **kwargs)
-    if (taken := Packed.take(layer)) is not None and packed is None and not layer.merged:
+    if (taken := PackedWeights.take(layer)) is not None and packed is None and not layer.merged:
         packed = state["_packed_weights"] = taken
     if packed is None:
         return stock(*args, **kwargs)
@@ -92,10 +92,10 @@ def _is_plain_lora(config: object) -> bool:
 _READ_THE_WEIGHT = ("use_dora", "kasa_config")
 
 
-def create_adapter(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def create_adapter(stock: Stock, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What a method copies from the weight is dense, and what it writes to the weight is not rounded."""
     config = next((each for each in (*args, *kwargs.values()) if hasattr(each, "peft_type")), None)
-    if _is_plain_lora(config) or not hasattr(layer, "base_layer") or (packed := Packed.take(layer)) is None:
+    if _is_plain_lora(config) or not hasattr(layer, "base_layer") or (packed := PackedWeights.take(layer)) is None:
         return stock(*args, **kwargs)
     before = {slot: slot.get().detach().clone() for slot in packed.weights if not slot.get().is_meta}
     try:
@@ -135,7 +135,7 @@ def _moved_into_adapter(layer: Any, adapter: str, old: Tensor, new: Tensor) -> t
     return (down, up) if error <= rounding else None
 
 
-def unload(stock: Callable[..., Any], _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def unload(stock: Stock, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A model that leaves peft has only its own tensors. PiSSA's users save it as their residual model."""
     model = stock(*args, **kwargs)
     for module in model.modules():
