@@ -20,7 +20,7 @@ def to_gguf(files: SideFiles, notes: Notes) -> Settings:
     keys: Settings = {}
     for module in modules if "modules.json" in files else ():
         config = side_json(files, f"{module}/config.json")
-        given = [key for key, value in config.items() if key.startswith("pooling_mode_") and value]
+        given: list[object] = [key for key, value in config.items() if key.startswith("pooling_mode_") and value]
         given = given or [config.get("pooling_mode")]
         if modes := [mode for mode, (name, flag) in _MODES.items() if given in ([name], [[name]], [flag])]:
             keys["pooling_type"] = modes[0].value
