@@ -83,6 +83,7 @@ def test_a_head_that_differs_from_the_embedding_although_the_config_ties_them(wa
     assert_same_tensors(bt.load(tmp_path / "again"), state)
 
 
+@pytest.mark.slow
 def test_automatic_maps_count_packed_bytes(tmp_path):
     zoo.build("mixtral").save_pretrained(tmp_path)
     model, twin = with_twin(lambda: zoo.build("mixtral"))

@@ -217,7 +217,7 @@ class BlockTensorQuantizer(HfQuantizer):
         stop_rounding(model)
         for weight in find_weights(model, include=["*"]):
             if isinstance(old := weight.parameter, BlockTensor):
-                weight.assign(old.detach().dequantize(None if dtype == model.config.dtype else dtype))
+                weight.assign(old.dequantize(None if dtype == model.config.dtype else dtype).detach())
                 weight.parameter.requires_grad_()
         return model
 
