@@ -68,7 +68,7 @@ class FloatActivations {
     BT_INLINE void for_each_step(const Rows& weights, Index bytes, Totals& totals, Add add) const {
         const auto run = [&](auto batch) __attribute__((always_inline)) {
             interleave_streams<batch, kStep, kStep, Cell>(
-                weights, bytes, at(weights.first), kVectors * batch,
+                weights, weights.count / kStep, bytes, at(weights.first), kVectors * batch,
                 totals, [&](auto... rest) __attribute__((always_inline)) { add(batch, rest...); });
         };
         if constexpr (Single) run(Constant<1>{});

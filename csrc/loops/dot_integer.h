@@ -170,7 +170,11 @@ class IntegerDot final : public DotLoop {
         : DotLoop({Path::gemv_integer, Order::kStep, Order::kStep, Index(sizeof(Ints)) - reader.layout.stride()}),
           reader_(reader),
           x_(pool, p, cells, reader.convert.bias),
-          extra_(extra_of(*p.weight)) {}
+          extra_(extra_of(*p.weight)),
+          last_step_((cells.padded_k - 1) / Order::kStep * Order::kStep) {
+        const Index loads = divide_up(cells.left_padding + p.k - last_step_, Order::kStep / kLoads);
+        if (kLoads == kStreams && p.m == 1 && loads < kLoads) share_last_step(int(loads));
+    }
 
     bool is_accurate() const { return x_.is_accurate; }
 
@@ -179,6 +183,35 @@ class IntegerDot final : public DotLoop {
     }
 
   private:
+    // Note [Shared steps]
+    // A row of 576 elements would spend nearly half of its time on the padding of its second step. So if a row needs
+    // only some loads of its last step, each of them becomes a shared step, which takes that load from all four
+    // streams. Lane i then belongs to stream i % 4, and meets the activations that the load's own lane in that quad
+    // would.
+    struct Shared {
+        Step x;
+        Ints cells;  // of each lane, counted from the start of the last step
+    };
+
+    static BT_INLINE Ints stream_of_lanes() { return pick<PlaceInQuad>(Ints{0, 1, 2, 3}, Ints{}); }
+    struct PlaceInQuad {
+        static constexpr int of(int lane) { return lane % 4; }
+    };
+
+    void share_last_step(int loads) {
+        const Ints* const whole = reinterpret_cast<const Ints*>(x_.at(last_step_));
+        for (shared_count_ = 0; shared_count_ < loads; ++shared_count_) {
+            Shared& shared = shared_[shared_count_];
+            Ints lanes;
+            for (int i = 0; i < kLanes; ++i) {
+                lanes[i] = i / 4 * 4 + shared_count_;
+                shared.cells[i] = Order::of(lanes[i]);
+            }
+            for (std::size_t v = 0; v < sizeof(Step) / sizeof(Ints); ++v)
+                store(reinterpret_cast<Ints*>(&shared.x) + v, permute(load<Ints>(whole + v), lanes));
+        }
+    }
+
     template <bool Single>
     BT_INLINE void add(const Rows& rows, Totals& totals) const {
         const Reader reader = reader_;
@@ -186,31 +219,64 @@ class IntegerDot final : public DotLoop {
         const Index batch = Single ? 1 : rows.batch;
         const Extra extra = Reader::kLimbs == 2 ? Extra::none : extra_;
         const Floats factor = splat(kOverflowProbe * reader.convert.unit);
+        // `codes(i)` is the address of load i, and `part(is_extra)` gives each lane's scale or extra.
+        const auto multiply = [&](auto codes, auto part, const Step* x, Floats* to) __attribute__((always_inline)) {
+            Ints slots[kLoads];
+            BT_UNROLL
+            for (int i = 0; i < kLoads; ++i) slots[i] = reader.layout.read(codes(i));
+            deinterleave_quads<kLoads>(slots);
+            Ints w[Reader::kLimbs][kVectors];
+            BT_UNROLL
+            for (int limb = 0; limb < Reader::kLimbs; ++limb) {
+                BT_UNROLL
+                for (int v = 0; v < kVectors; ++v)
+                    w[limb][v] = reader.bytes(slots[v / Reader::kFields], v % Reader::kFields, limb);
+            }
+            const Floats scales = part(false) * factor;
+            Floats extras{};
+            if (extra != Extra::none) extras = part(true);
+            Floats* const end = to + batch;
+            do {
+                Floats sums = dot(w[0], *x);
+                if constexpr (Reader::kLimbs == 2) sums = fma(dot(w[1], *x), splat(256.0f), sums);
+                *to = fma(scale_cell(extra, sums, scales, extras, x->sums), x->units, *to);
+            } while (++x, ++to < end);
+        };
+        constexpr bool kMayShare = Single && kLoads == kStreams;
+        const bool shares = kMayShare && shared_count_ && rows.first + rows.count > last_step_;
+        const Index steps = rows.count / Order::kStep - shares;
         constexpr int kMostBytes = Order::kStep * Reader::kMaxBits / 8;
         interleave_streams<Single ? 1 : kAnyBatch, Order::kStep, kMostBytes, Cell>(
-            rows, kLoads * stride, x_.at(rows.first), batch,
+            rows, steps, kLoads * stride, x_.at(rows.first), batch,
             totals, [&](StepWeights step, const Step* x, Floats* to) __attribute__((always_inline)) {
-                Ints slots[kLoads];
-                BT_UNROLL
-                for (int i = 0; i < kLoads; ++i) slots[i] = reader.layout.read(step.codes + i * stride);
-                deinterleave_quads<kLoads>(slots);
-                Ints w[Reader::kLimbs][kVectors];
-                BT_UNROLL
-                for (int limb = 0; limb < Reader::kLimbs; ++limb) {
-                    BT_UNROLL
-                    for (int v = 0; v < kVectors; ++v)
-                        w[limb][v] = reader.bytes(slots[v / Reader::kFields], v % Reader::kFields, limb);
-                }
-                const Floats scales = Order::by_lane(step.scales) * factor;
-                Floats extras{};
-                if (extra != Extra::none) extras = Order::by_lane(step.extras);
-                Floats* const end = to + batch;
-                do {
-                    Floats sums = dot(w[0], *x);
-                    if constexpr (Reader::kLimbs == 2) sums = fma(dot(w[1], *x), splat(256.0f), sums);
-                    *to = fma(scale_cell(extra, sums, scales, extras, x->sums), x->units, *to);
-                } while (++x, ++to < end);
+                multiply([&](int i) { return step.codes + i * stride; },
+                         [&](bool is_extra) { return Order::by_lane(is_extra ? step.extras : step.scales); }, x, to);
             });
+        if constexpr (kMayShare) {
+            if (!shares) return;
+            const Index cell = rows.first_cell + steps * (Order::kStep / Cell);
+            const Ints streams = stream_of_lanes();
+            Floats sum{};
+            for (int j = 0; j < shared_count_; ++j) {
+                const auto codes = [&](int s) __attribute__((always_inline)) {
+                    const Byte* const at = rows.codes[s] + (steps * kLoads + j) * stride;
+                    prefetch_ahead(at, kStreamAhead);
+                    return at;
+                };
+                const auto part = [&](bool is_extra) __attribute__((always_inline)) {
+                    Ints values{};
+                    BT_UNROLL
+                    for (int s = 0; s < kStreams; ++s) {
+                        const Buffer<float>& of = is_extra ? rows.parts[s].extras : rows.parts[s].scales;
+                        values = streams == s ? permute(load<Ints>(of.data + cell), shared_[j].cells) : values;
+                    }
+                    return Floats(values);
+                };
+                multiply(codes, part, &shared_[j].x, &sum);
+            }
+            BT_UNROLL
+            for (int s = 0; s < kStreams; ++s) totals[s][0] += streams == s ? sum : Floats{};
+        }
     }
 
     // The dot product of each lane's weights, without their bias, and its activations.
@@ -232,6 +298,9 @@ class IntegerDot final : public DotLoop {
     const Reader reader_;
     Activations x_;
     const Extra extra_;
+    const Index last_step_;  // where it starts, in padded elements
+    int shared_count_ = 0;
+    Shared shared_[kStreams - 1];
 };
 
 }  // namespace

@@ -57,6 +57,7 @@ class Gemv {
                 for (Index m = 0; m < p_.m; ++m) {
                     for (Index i = 0; i < count; i += kLanes) store(stream.sums[m] + i, Floats{});
                 }
+                for (Index i = 0; p_.m == 1 && i < round_up(count, kLanes); ++i) stream.lanes[i] = Floats{};
             }
             for (Index i = 0; i < count; i += group_) {
                 for (Index k = 0; k < width_; k += span_) {
@@ -68,6 +69,8 @@ class Gemv {
             }
             for (Stream& stream : streams) {
                 if (stream.count <= 0) break;
+                for (Index i = 0; p_.m == 1 && i < count; i += kLanes)
+                    store(stream.sums[0] + i, fold_each(stream.lanes + i, [](Floats a, Floats b) { return a + b; }));
                 recompute_non_finite(p_, stream.first, stream.count, stream.sums[0], kSumsStride);
                 for (Index m = 0; m < p_.m; ++m) write_results(p_, m, stream.first, stream.count, stream.sums[m]);
             }
@@ -85,6 +88,9 @@ class Gemv {
 
     struct Stream {
         float sums[kMaxGemvBatch][kSumsStride];
+        // With one activation row, the lanes are added up only at the end, and for many weight rows at once. Short rows
+        // would otherwise spend much of their time waiting for that chain of additions.
+        Floats lanes[kMaxRows];
         Index first, count;  // rows
     };
 
@@ -162,9 +168,13 @@ class Gemv {
             BT_ASSERT(rows.first_cell + count / Cell + kVectorSlack <= Buffer<float>::kSize);
             Totals totals;
             dot_.add(rows, totals);
-            for (Index m = 0; m < batch; ++m) {
-                const Floats sums = sums_of_four(totals[0][m], totals[1][m], totals[2][m], totals[3][m]);
-                for (int s = 0; s < kStreams; ++s) streams[s].sums[m][i] += sums[s];
+            if constexpr (Single) {
+                for (int s = 0; s < kStreams; ++s) streams[s].lanes[i] += totals[s][0];
+            } else {
+                for (Index m = 0; m < batch; ++m) {
+                    const Floats sums = sums_of_four(totals[0][m], totals[1][m], totals[2][m], totals[3][m]);
+                    for (int s = 0; s < kStreams; ++s) streams[s].sums[m][i] += sums[s];
+                }
             }
         }
     }

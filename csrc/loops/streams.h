@@ -18,6 +18,7 @@ namespace {
 
 constexpr int kStreams = 4;
 constexpr Index kMaxGemvBatch = 32;
+constexpr Index kStreamAhead = 2048;  // the bytes by which prefetching leads each stream
 
 // The scale, and the zero point or the offset, of each cell.
 struct Parts {
@@ -68,12 +69,12 @@ BT_INLINE void reload_memory() { asm volatile("" ::: "memory"); }
 
 constexpr int kAnyBatch = 0;
 
-// Calls `add(step, x, totals of its weight row)` for each step of `Length` elements. A step takes `bytes` of codes, at
-// most `MostBytes`, and `x_step` items of x. If `Batch` is not kAnyBatch, it is the number of activation rows, and
+// Calls `add(step, x, totals of its weight row)` for `steps` steps of `Length` elements. A step takes `bytes` of codes,
+// at most `MostBytes`, and `x_step` items of x. If `Batch` is not kAnyBatch, it is the number of activation rows, and
 // their totals stay in registers.
 template <int Batch, int Length, int MostBytes, int Cell, class X, class Add>
-BT_INLINE void interleave_streams(const Rows& rows, Index bytes, const X* x, Index x_step, Totals& totals, Add add) {
-    constexpr Index kAhead = 2048;
+BT_INLINE void interleave_streams(const Rows& rows, Index steps, Index bytes, const X* x, Index x_step, Totals& totals,
+                                  Add add) {
     const Byte* codes[kStreams];
     Floats single[kStreams] = {};
     BT_UNROLL
@@ -85,13 +86,12 @@ BT_INLINE void interleave_streams(const Rows& rows, Index bytes, const X* x, Ind
     const auto run_step = [&](int s, Index i, Floats* to) __attribute__((always_inline)) {
         const Byte* const at = codes[s] + i * bytes;
         BT_UNROLL
-        for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_ahead(at, kAhead + byte);
+        for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_ahead(at, kStreamAhead + byte);
         const auto part = [&](Index offset) {
             return reinterpret_cast<const float*>(parts + s * sizeof(Parts) + offset) + i * (Length / Cell);
         };
         add(StepWeights{at, part(0), part(offsetof(Parts, extras))}, x + i * x_step, to);
     };
-    const Index steps = rows.count / Length;
     if constexpr (Batch == 1) {
         // The activations of a step stay in registers for all streams, if they take well under half of them.
         constexpr bool kHoldsActivations = std::is_class_v<X> && sizeof(X) / sizeof(Ints) <= kIsa.registers * 3 / 8;
