@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._grid import make_grid, pieces
 from ..._packed import Layout
+from ..._packed.memory import drop_pages
 from ..._tensor import BlockTensor
 from ..._tensor.layouts import layout_for
 from ..entries import Checkpoint, Entry
@@ -63,7 +64,8 @@ def _dense(tensor: GgufTensor) -> Tensor:
 
 
 def _quantized(tensor: GgufTensor, outer: GgufTensor | None, layout: Layout) -> BlockTensor:
-    parts = RECORD_TYPES[tensor.type].split(tensor.read())
+    parts = RECORD_TYPES[tensor.type].split(records := tensor.read())
+    drop_pages(records)
     codes, scale = parts.pop("codes"), parts["scale"]
     if tensor.type == _Q.MXFP4:
         without_top_exponent(tensor.path, tensor.name, scale)
