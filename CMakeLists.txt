@@ -14,8 +14,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/module.cpp csrc/cache.cpp csrc/checked.cpp csrc/element.cpp csrc/moves.cpp csrc/runtime.cpp csrc/sets.cpp
-  csrc/isa/portable.cpp)
+  csrc/module.cpp csrc/cache.cpp csrc/checked.cpp csrc/element.cpp csrc/moves.cpp csrc/program.cpp csrc/runtime.cpp
+  csrc/sets.cpp csrc/isa/portable.cpp)
 # Codes must equal the reference's bit for bit, so the compiler may not fuse a product with a sum.
 # Vector lanes past the end of a row hold junk that is never stored, so integers may wrap.
 set(BT_FLAGS -Wall -Wextra -ffp-contract=off -fwrapv)
@@ -56,12 +56,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
 endif()
 
 if(BT_SANITIZE)
-  # The same objects as the extension, without the two that need Python.
+  # The same objects as the extension, without the three that need Python.
   add_executable(check tests/native/check.cpp)
   add_dependencies(check _native)
   target_compile_options(check PRIVATE ${BT_FLAGS})
   target_link_options(check PRIVATE ${BT_SANITIZERS})
-  target_link_libraries(check PRIVATE ${BT_SETS} "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(module|checked)[.]cpp>")
+  target_link_libraries(check PRIVATE ${BT_SETS}
+    "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,/(module|checked|program)[.]cpp>")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION blocktensor)

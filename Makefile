@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-FORMAT ?= mxfp8
+FORMAT ?= q8_0
+CACHE ?= q8_0
 PROMPT ?= Why is the sky blue?
 
 # pip compiles no bytecode, so Python has to keep that of the modules which it imports.
@@ -14,7 +15,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 .PHONY: demo test test-slow test-gpu lint bench clean
 
 demo: .venv/installed
-	$(BIN)/blocktensor generate "$(MODEL)" --format "$(FORMAT)" --prompt "$(PROMPT)" --max-new-tokens 80
+	$(BIN)/blocktensor generate "$(MODEL)" --format "$(FORMAT)" --cache "$(CACHE)" --prompt "$(PROMPT)" --max-new-tokens 80
 
 test: .venv/dev-installed
 	$(PYTEST) -m "not slow"

@@ -25,12 +25,14 @@ from . import (
     small_calls,
 )
 from .harness import HEADER, Row
+from .llama_bench import LlamaBench
 
 PARTS = {
     part.__name__: part
     for part in (
         *(products.matmuls, products.beside_ggml, products.outer_grids),
-        *(small_calls.small_calls, generation.generation, gpu.gpu),
+        *(small_calls.small_calls, gpu.gpu),
+        *(generation.generation, generation.generation_memory, generation.model_generate),
         *(kernels.quantize, kernels.dequantize, encoders.encoders),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
@@ -55,6 +57,16 @@ def main() -> None:
         default=Path(__file__).parents[2] / "shared/tools/ggml_peer.py",
         help="the module that drives llama.cpp's kernels; without it, or without llama-cpp-python, ggml is not run",
     )
+    parser.add_argument(
+        "--llama-bench",
+        type=LlamaBench,
+        action="append",
+        metavar="[NAME=]COMMAND",
+        help="a peer for generation, such as 'ik_llama.cpp=ik/llama-bench -rtr 1'; repeatable "
+        "(default: the llama-bench in $LLAMA_CPP_BIN or on the PATH)",
+    )
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep the GGUF files for generation there")
+    parser.add_argument("--plot", action="store_true", help="write generation's plot to docs/generation.svg")
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"unknown part {unknown[0]!r}; use any of {', '.join(PARTS)}")

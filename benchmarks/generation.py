@@ -1,12 +1,11 @@
-"""Greedy generation as `blocktensor generate` runs it, against llama.cpp on the same GGUF file."""
+"""`bt.Generator` against llama.cpp on the same GGUF files, and against the time to read their bytes once."""
 
 import contextlib
-import importlib.util
 import io
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,65 +13,156 @@ import torch
 import blocktensor as bt
 from blocktensor_cli import main
 
-from .harness import Row
+from .harness import Row, in_new_process, race, rounded, save_plot, status
+from .llama_bench import LlamaBench
 from .models import LLAMA_1B, save_random_model
 
-PROMPT, TOKENS, ROUNDS = 256, 32, 3
+SMOL, SMOL_NAME = "SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE, ACTIVATIONS = "q8_0", (None, "q8_0")
+TOKENS, ROUNDS = 32, 5
+# For each model and format, the numbers of cached tokens at which it decodes, and the lengths of its prompts.
+WORK = {
+    (SMOL, "q4_0"): ((256, 1024, 2048, 4096), (4096,)),
+    ("1B", "q4_0"): ((256, 4096), (256,)),
+    ("1B", "q4_k_m"): ((256,), (256,)),
+}
 
 
-def _ours(path: Path, activations: str | None = None):
-    from blocktensor._checkpoint.reader import open_model
-    from blocktensor._models.generate import engine
-    from blocktensor._models.hf import loading
-
-    checkpoint = open_model(path)
-    model, tokenizer = (
-        loading.model_from(checkpoint, engine.best_dtype(checkpoint)),
-        loading.tokenizer_from(checkpoint),
-    )
-    engine.prepare(model, activations and bt.formats()[activations])
-
-    def run(ids: torch.Tensor) -> tuple[float, float]:
-        timing = engine.generate(model, tokenizer, ids, TOKENS, lambda text: None, min_new_tokens=TOKENS)
-        return timing.first_token_seconds / PROMPT, 1 / timing.tokens_per_second
-
-    return run
-
-
-def _llama_cpp(path: Path):
-    import llama_cpp
-
-    threads = torch.get_num_threads()
-    model = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
-
-    def run(ids: torch.Tensor) -> tuple[float, float]:
-        model.reset()
-        start = time.perf_counter()
-        model.eval(ids[0].tolist())
-        first = time.perf_counter()
-        for token in range(TOKENS - 1):  # without the cost of choosing a token
-            model.eval([token])
-        return (first - start) / PROMPT, (time.perf_counter() - first) / (TOKENS - 1)
-
-    return run
-
-
-def _rows(path: Path, name: str) -> Iterator[Row]:
-    ids = torch.randint(256, (1, PROMPT))
-    runs = [_ours(path), _ours(path, "q8_0"), *([_llama_cpp(path)] if importlib.util.find_spec("llama_cpp") else [])]
-    rounds = [[run(ids) for run in runs] for _ in range(ROUNDS)]
-    for phase, work in enumerate((f"a token of a prompt of {PROMPT}", "a decoded token")):
-        plain, rounded, *theirs = (
-            1000 * statistics.median(each[phase] for each in times) for times in zip(*rounds, strict=True)
-        )
-        yield Row(work, name, plain, "llama.cpp", min(theirs, default=None))
-        yield Row(f"{work}, q8_0 activations", name, rounded, "llama.cpp", min(theirs, default=None))
-
-
-def generation(options) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        save_random_model(Path(folder, "dense"), LLAMA_1B)
-        for name in ("q4_0", "q4_k_m"):
+@contextlib.contextmanager
+def _files(options, keys: Sequence[tuple[str, str]]) -> Iterator[dict[tuple[str, str], Path]]:
+    """The GGUF files. Those in --models are used again."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, dense = options.models or Path(scratch), Path(scratch, "dense")
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = {(model, fmt): folder / f"{model}-{fmt}.gguf" for model, fmt in keys}
+        for (model, fmt), path in paths.items():
+            if path.exists():
+                continue
+            if model != SMOL and not dense.exists():
+                save_random_model(dense, LLAMA_1B | {"max_position_embeddings": 8192})
             with contextlib.redirect_stdout(io.StringIO()):
-                main(["quantize", f"{folder}/dense", f"{folder}/{name}.gguf", "--format", name])
-            yield from _rows(Path(folder, f"{name}.gguf"), name)
+                if main(["quantize", SMOL_NAME if model == SMOL else str(dense), str(path), "--format", fmt]):
+                    raise SystemExit(1)
+        yield paths
+
+
+def _prompt(length: int) -> list[int]:
+    return torch.randint(256, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _decode(generator, cached: int) -> float:
+    """This includes choosing each token. Only the first round runs the whole prompt, which then stays in the cache."""
+    from blocktensor._models.generate.engine import timed_answer
+
+    prompt = _prompt(cached)
+    return statistics.median(1000 / timed_answer(generator, prompt, TOKENS).tokens_per_second for _ in range(ROUNDS))
+
+
+def _prefill(generator, length: int, rounds: int) -> float:
+    times, prompt = [], _prompt(length)
+    for _ in range(rounds):
+        generator.reset()
+        start = time.perf_counter()
+        generator.feed(prompt)
+        times.append(1000 * (time.perf_counter() - start) / length)
+    return statistics.median(times)
+
+
+def _read_once(nbytes: int) -> float:
+    """The faster of two plain reads of so many bytes, again and again, as decoding reads them."""
+    from blocktensor._kernels import cpu_backend
+    from blocktensor._packed.memory import prefer_huge_pages
+
+    values = prefer_huge_pages(torch.empty(nbytes // 4)).fill_(1)
+    return min(race(lambda: cpu_backend().amax(values), values.sum, rounds=ROUNDS))
+
+
+def _line(*cells: object) -> str:
+    return f"| {' | '.join(rounded(each) if isinstance(each, float) else str(each) for each in cells)} |"
+
+
+def generation(options) -> Iterator[str]:
+    from blocktensor._models.weights import parameter_bytes
+
+    peers = options.llama_bench or LlamaBench.installed()
+    names = ["blocktensor", "with q8_0 activations", *(peer.name for peer in peers), "Reading the bytes once"]
+    yield f"\n{_line('Milliseconds per token', *names)}\n{'|---' * (len(names) + 1)}|"
+    curves = {}
+    with _files(options, list(WORK)) as paths:
+        for (model, fmt), (depths, prompts) in WORK.items():
+            path = paths[model, fmt]
+            generators = [bt.Generator(path, cache=CACHE, activations=each) for each in ACTIVATIONS]
+            for cached in depths:
+                times = [_decode(generator, cached) for generator in generators]
+                times += [peer.decode(path, cached, TOKENS, ROUNDS) for peer in peers]
+                times.append(_read_once(parameter_bytes(generators[0]._model) + generators[0].cache_nbytes))
+                curves.setdefault((model, fmt), {})[cached] = times
+                yield _line(f"decode, {model}, {fmt}, {cached} cached", *times)
+            for length in prompts:
+                rounds = 3 if length < 1000 else 1
+                times = [_prefill(generator, length, rounds) for generator in generators]
+                times += [peer.prompt(path, length, rounds) for peer in peers]
+                yield _line(f"prompt of {length}, {model}, {fmt}", *times, "")
+    if options.plot:
+        plot(names, curves)
+
+
+def plot(names: Sequence[str], curves: dict[tuple[str, str], dict[int, list[float]]]) -> None:
+    from matplotlib.figure import Figure
+
+    curves = {key: times for key, times in curves.items() if len(times) > 1}
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    for axes, ((model, fmt), times) in zip(figure.subplots(1, len(curves)), curves.items(), strict=True):
+        for index, name in enumerate(names):
+            look = {"color": "gray", "linestyle": ":"} if name == names[-1] else {"marker": "os^Dv"[index % 5]}
+            axes.plot(list(times), [1000 / each[index] for each in times.values()], label=name, **look)
+        axes.set(title=f"{model}, {fmt}", xlabel="cached tokens", ylabel="decoded tokens per second", ylim=0, xlim=0)
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(names), frameon=False)
+    save_plot(figure, "generation.svg")
+
+
+def _growth(path: Path, threads: int) -> tuple[int, int]:
+    """By how much the peak resident size grows once the libraries are imported, and the size of the cache."""
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    from blocktensor._commands.arguments import hide_loading_bars
+    from blocktensor._models.generate.engine import timed_answer
+
+    hide_loading_bars()
+    torch.set_num_threads(threads)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status("VmRSS")
+    generator = bt.Generator(path, cache=CACHE)
+    timed_answer(generator, _prompt(512), TOKENS)
+    return status("VmHWM") - before, generator.cache_nbytes
+
+
+def generation_memory(options) -> Iterator[Row]:
+    with _files(options, list(WORK)) as paths:
+        for (model, fmt), path in paths.items():
+            growth, cache = in_new_process(_growth, path, options.threads)
+            least = (path.stat().st_size + cache) / 1e6
+            yield Row(f"peak resident growth, {model}", fmt, growth / 1e6, "the file and the cache", least, "MB")
+
+
+def model_generate(options) -> Iterator[Row]:
+    """transformers' own loop on a quantized model, as the difference between the times of a long and a short answer."""
+    from transformers import CompileConfig
+
+    ids, compiling = torch.tensor([_prompt(256)]), CompileConfig(mode="default")
+    compiling._compile_all_devices = True  # transformers otherwise compiles only on accelerators
+
+    def decode(model, **settings) -> float:
+        def seconds(count: int) -> float:
+            start = time.perf_counter()
+            model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count, **settings)
+            return time.perf_counter() - start
+
+        seconds(3)
+        return statistics.median(1000 * (seconds(1 + TOKENS) - seconds(1)) / TOKENS for _ in range(ROUNDS))
+
+    with _files(options, [(SMOL, "q4_0")]) as paths:
+        model = bt.load_model(paths[SMOL, "q4_0"], dtype=torch.bfloat16)
+        compiled = decode(model, cache_implementation="static", max_cache_len=320, compile_config=compiling)
+        yield Row(f"`model.generate`, {SMOL}, compiled", "q4_0", compiled, "the same, eager", decode(model))

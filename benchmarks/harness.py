@@ -80,7 +80,7 @@ def race(
     return [statistics.median(times) for times in samples]
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -90,9 +90,9 @@ def peak_rise(call: Callable[[], object]) -> tuple[int, object]:
     Pages of files do not count: those are mostly torch's own code, which is read in on first use.
     """
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status("VmRSS") - _status("RssFile")
+    before = status("VmRSS") - status("RssFile")
     result = call()
-    return _status("VmHWM") - _status("RssFile") - before, result
+    return status("VmHWM") - status("RssFile") - before, result
 
 
 def in_new_process(function, *args):

@@ -154,6 +154,8 @@ class Scratch {
     void* const data;
 };
 
+struct RowOp;  // in rowwise.h
+
 struct Kernels {
     float (*amax)(const Pool&, const Array& values, Index count);
     // `constant` is the carry of Rule::power_of_two, or else the largest integer scale, if scales are integers.
@@ -164,6 +166,7 @@ struct Kernels {
     void (*attention)(const Pool&, const Attention&);
     // Converts `count` adjacent numbers from one float type to another.
     void (*convert)(Number from_type, const void* from, Number to_type, void* to, Index count);
+    void (*rowwise)(const Pool&, const RowOp&);
 };
 
 namespace portable {

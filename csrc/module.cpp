@@ -11,6 +11,7 @@
 #include "checked.h"
 #include "moves.h"
 #include "paths.h"
+#include "program.h"
 #include "sets.h"
 
 namespace nb = nanobind;
@@ -324,6 +325,8 @@ NB_MODULE(_native, m) {
              "alpha"_a, "beta"_a, "threads"_a)
         .def("linear", &CheckedKernels::linear, "weight"_a, "addresses"_a, "transposed"_a, "type"_a, "rows"_a, "x"_a,
              "quantized_x"_a.none(), "out"_a, "bias"_a, "threads"_a);
+
+    bind_program(m);
 
     m.def("instruction_sets", [] {
         std::vector<std::string> names;

@@ -8,6 +8,7 @@ import torch
 
 from blocktensor._grid import pieces
 from blocktensor._kernels import cpu, plans
+from blocktensor._models.generate import runner
 from blocktensor._ops.compute import products
 from blocktensor._ops.writes import zero_blocks
 
@@ -20,6 +21,7 @@ def low_thresholds(piece=200):
         (cpu, "_PANEL", piece),
         (products, "_SMALL_MATRIX", piece // 8),
         (plans, "_MOST_PLANS", 5),
+        (runner, "CHUNK", 5),
         (zero_blocks, "_LARGE_BLOCK", 40),
     ]
     with ExitStack() as stack:

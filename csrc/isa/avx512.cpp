@@ -5,6 +5,7 @@
 #include "../loops/dequantize.h"
 #include "../loops/matmul.h"
 #include "../loops/quantize.h"
+#include "../loops/rowwise.h"
 
 namespace bt::BT_ISA {
 
@@ -12,7 +13,7 @@ namespace bt::BT_ISA {
 // Only matmul gains from VNNI, so the other kernels are those of avx512_bw.
 void (*const matmul_kernel)(const Pool&, const Product&) = matmul<kIsa>;
 #else
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert, rowwise};
 #endif
 
 }  // namespace bt::BT_ISA

@@ -5,9 +5,10 @@
 #include "../loops/dequantize.h"
 #include "../loops/matmul.h"
 #include "../loops/quantize.h"
+#include "../loops/rowwise.h"
 
 namespace bt::BT_ISA {
 
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert, rowwise};
 
 }  // namespace bt::BT_ISA

@@ -17,6 +17,7 @@ from ._ops.quantization import quantize
 from ._tensor import BlockTensor, from_parts
 
 if _TYPE_CHECKING:
+    from ._models.generate.engine import Generator as Generator
     from ._models.hf.cache import KVCache as KVCache
     from ._models.hf.quantizer import BlockTensorConfig as BlockTensorConfig
 
@@ -52,7 +53,11 @@ __all__ = [
 ]
 
 # These need transformers, so each is imported from its module on first use, and `import *` leaves them out.
-_LAZY = {"BlockTensorConfig": "._models.hf.quantizer", "KVCache": "._models.hf.cache"}
+_LAZY = {
+    "Generator": "._models.generate.engine",
+    "BlockTensorConfig": "._models.hf.quantizer",
+    "KVCache": "._models.hf.cache",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -161,5 +161,52 @@ class Kernels:
         threads: int,
     ) -> None: ...
 
+class Program:
+    def __init__(self, instruction_set: str, parallel_for: int, rows: int, /) -> None: ...
+    def add(self, x: _Buffer, y: _Buffer | None, out: _Buffer) -> None: ...
+    def norm(self, x: _Buffer, weight: _Buffer, out: _Buffer, epsilon: float, /) -> None: ...
+    def rotate(self, x: _Buffer, angles: _Buffer, out: _Buffer, heads: int, head_size: int, /) -> None: ...
+    def gate(
+        self, x: _Buffer, y: _Buffer, out: _Buffer, factor: float, cubic: float, shift: float, limit: float, /
+    ) -> None: ...
+    def quantize(self, x: _Buffer, out: Plan, addresses: Sequence[int], rule: Rule, constant: int, /) -> None: ...
+    def linear(
+        self,
+        x: _Buffer,
+        quantized: Plan | None,
+        quantized_addresses: Sequence[int],
+        weight: Plan,
+        addresses: Sequence[int],
+        transposed: bool,
+        bias: _Buffer | None,
+        out: _Buffer,
+    ) -> None: ...
+    def attend(
+        self,
+        cache: CacheLayer,
+        query: _Buffer,
+        key: _Buffer,
+        value: _Buffer,
+        out: _Buffer,
+        heads: int,
+        scale: float,
+        softcap: float,
+        window: int,
+        sinks: _Buffer | None,
+    ) -> None: ...
+    def experts(
+        self,
+        x: _Buffer,
+        logits: _Buffer,
+        top_k: int,
+        among_chosen: bool,
+        programs: Sequence[Program],
+        expert_x: _Buffer,
+        expert_out: _Buffer,
+        out: _Buffer,
+        /,
+    ) -> None: ...
+    def run(self, first: int, count: int, position: int, threads: int, /) -> None: ...
+
 def instruction_sets() -> list[str]: ...
 def _take_path_counts() -> dict[str, int]: ...

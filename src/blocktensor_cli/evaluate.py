@@ -15,9 +15,10 @@ _LEAST_WINDOW = 8
 def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "eval", "measure what each format costs a language model", run)
     parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file, or a Hugging Face hub name")
-    parser.add_argument("--format", required=True, metavar="F[,F...]", help="such as mxfp4,q8_0,q4_k_m")
+    parser.add_argument("--format", metavar="F[,F...]", help="such as mxfp4,q8_0,q4_k_m")
     parser.add_argument("--text", required=True, metavar="FILE", help=f"to measure on, in {options.ENCODINGS}")
     options.add_rounding(parser)
+    options.add_cache_and_device(parser)
     parser.add_argument(
         "--windows", type=options.positive, default=8, metavar="N", help="at most (default: %(default)s)"
     )
@@ -31,6 +32,10 @@ def add_parser(commands: options.Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options.need_transformers()
+    if args.format is None and args.cache is None:
+        raise ValueError("there is nothing to measure; pass --format, --cache or both")
+    if args.format is None and (args.skip or args.block_size or args.scale_rule or args.calibration):
+        raise ValueError("the options for rounding weights have no effect without --format; add it, or drop them")
     if args.report and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--report needs matplotlib; install it, or blocktensor with the extra [report]")
     if args.window_size < _LEAST_WINDOW:
@@ -40,9 +45,11 @@ def run(args: argparse.Namespace) -> None:
 
     result = evaluate(
         args.model,
-        list(dict.fromkeys(name.strip() for name in args.format.split(","))),
+        [] if args.format is None else list(dict.fromkeys(name.strip() for name in args.format.split(","))),
         args.text,
         options.quantize_options(args),
+        cache=args.cache,
+        device=args.device,
         max_windows=args.windows,
         window_size=args.window_size,
         report_path=args.report,
@@ -50,10 +57,12 @@ def run(args: argparse.Namespace) -> None:
     )
     method = f"Measured on {result.windows} x {result.window_size} tokens of {os.path.basename(args.text)}"
     method += f", calibrated on {os.path.basename(args.calibration)}" if args.calibration else ""
+    method += f", with a KV cache in {args.cache} for all but the first row" if args.cache else ""
     method += f", without {', '.join(args.skip)}." if args.skip else "."
     if args.json:
         original, *formats = (_finite(score._asdict()) for score in result.scores)
         facts = {"model": args.model, "windows": result.windows, "window_size": result.window_size}
+        facts |= {"cache": args.cache} if args.cache else {}
         emit(json.dumps(facts | {"original": original, "formats": formats}, indent=2) + "\n")
     else:
         emit(f"{table(result.rows, '<>>>>>>>')}\n\n{one_line(method)}\n")

@@ -48,6 +48,13 @@ def add_skip(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cache_and_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache", metavar="F", help="the KV cache's format, such as q8_0, or q8_0,q4_0 for keys and values"
+    )
+    parser.add_argument("--device", metavar="D", help="where the model runs, such as cuda (default: cpu)")
+
+
 def add_rounding(parser: argparse.ArgumentParser) -> None:
     add_skip(parser)
     parser.add_argument("--block-size", type=block_size, metavar="N", help="such as 64 or 128x128")

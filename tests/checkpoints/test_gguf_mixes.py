@@ -11,7 +11,7 @@ import transformers as tf
 from gguf import GGMLQuantizationType as Q
 
 import blocktensor as bt
-from blocktensor._models.generate import engine
+from blocktensor._models.generate.preparing import prepare
 from blocktensor._models.weights import parameter_bytes
 from blocktensor._weights.mixes import MIXES
 
@@ -169,7 +169,7 @@ def test_llama_quantize_chooses_the_same_types(shape, tmp_path):
 def test_projections_in_several_formats_stay_packed(activations, q4_k_m):
     model = bt.load_model(q4_k_m)
     joined = copy.deepcopy(model)
-    engine.prepare(joined, activations and bt.formats()[activations])
+    prepare(joined, activations and bt.formats()[activations])
     assert formats_of(joined) == formats_of(model)
     assert parameter_bytes(joined) == parameter_bytes(model)
     attention = joined.model.layers[1].self_attn

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -10,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import blocktensor as bt
-from blocktensor._models.generate import engine
 from blocktensor_cli import main, terminal
 
 from ..fit import zoo
@@ -56,8 +56,46 @@ def test_generate(folder, capsys):
 
 def test_the_chat_template_is_used(tmp_path):
     template = "{% for m in messages %}<{{ m.content }}>{% endfor %}{% if add_generation_prompt %}!{% endif %}"
-    tokenizer = AutoTokenizer.from_pretrained(save_tiny_model(tmp_path, chat_template=template))
-    assert tokenizer.decode(engine.encode_prompt(tokenizer, "hi")[0]) == "<hi>!"
+    with_template, without = save_tiny_model(tmp_path / "a", chat_template=template), save_tiny_model(tmp_path / "b")
+    assert (
+        answer(with_template, "--prompt", "hi")
+        == answer(without, "--prompt", "<hi>!")
+        != answer(without, "--prompt", "hi")
+    )
+
+
+def answer(folder, *flags):
+    return run("generate", folder, "--max-new-tokens", 6, *flags).partition("\n\nsize:")[0]
+
+
+def test_sampling_flags(folder):
+    flags = ("--temperature", 2, "--top-k", 100, "--top-p", 0.99, "--min-p", 0.001, "--seed")
+    assert answer(folder, *flags, 0) == answer(folder, *flags, 0) != answer(folder, *flags, 1)
+    assert answer(folder, "--top-k", 1, "--device", "cpu") == answer(folder, "--temperature", 0) == answer(folder)
+
+
+def test_the_size_of_the_cache_is_shown(tmp_path):
+    out = run(
+        "generate", save_tiny_model(tmp_path, "wide"), "--prompt", "x" * 99, "--max-new-tokens", 2, "--cache", "q8_0"
+    )
+    assert f"\ncache:   {100 * 2 * 2 * 4 * 34 / 1000} kB in q8_0\n" in out
+
+
+@pytest.mark.parametrize("typed", [b"one\n\ntwo\n", b"\xef\xbb\xbfone\r\ntwo", b"one\rtwo\r"])
+def test_chat(typed, tmp_path, monkeypatch, capsys):
+    template = "{% for m in messages %}<{{ m.role[0] }}{{ m.content }}>{% endfor %}<a"
+    bt.quantize_model(model := bt.load_model(save_tiny_model(tmp_path, chat_template=template)), "q8_0")
+    generator, history, answers = bt.Generator(model), "", []
+    for message in ("zero", "one", "two"):
+        generator.reset()
+        answers.append("".join(generator.stream(history := f"{history}<u{message}><a", max_new_tokens=6)))
+        history += f"{answers[-1]}>"
+    capsys.readouterr()
+    terminal.emit("\n\n".join(answers))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), "utf-8"))
+    assert answer(tmp_path, "--chat", "--prompt", "zero") == capsys.readouterr().out
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("one".encode("utf-16")), "utf-8"))
+    assert_fails(capsys, [str(tmp_path), "--chat"], "stdin is not text in utf-8")
 
 
 def test_generation_stops_at_the_end_of_the_context(tmp_path, capsys):
@@ -89,6 +127,12 @@ def assert_fails(capsys, arguments, message):
 def test_bad_arguments(folder, tmp_path, capsys):
     assert_fails(capsys, [folder, "--format", "fp3"], "unknown format 'fp3'; use one of mxfp8_e4m3")
     assert_fails(capsys, [folder, "--max-new-tokens", "0"], "not a positive whole number")
+    assert_fails(capsys, [folder, "--top-p", "1.5"], "not a number from 0 to 1")
+    assert_fails(capsys, [folder, "--temperature", "nan"], "not a number of at least 0")
+    assert_fails(capsys, [folder, "--cache", "q9"], "--cache: .*'q9'")
+    assert_fails(capsys, [folder, "--device", "gpu"], "cannot use the device 'gpu'")
+    assert_fails(capsys, [folder, "--chat"], "has no chat template")
+    assert_fails(capsys, [folder, "--chat", "--ranks", "2"], "needs a single process")
     assert_fails(capsys, [folder, "--prompt", ""], "has no tokens")
     assert_fails(capsys, [str(tmp_path / "absent")], "no such file or folder")
     assert_fails(capsys, [str(tmp_path)], "holds no .safetensors or .gguf file")

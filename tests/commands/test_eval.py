@@ -57,6 +57,23 @@ def test_the_figures_are_those_of_torch(folder):
     assert result["original"]["perplexity"] == pytest.approx(float(theirs.loss.exp()), rel=1e-4)
 
 
+def test_the_cost_of_a_cache(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    ids = torch.tensor(AutoTokenizer.from_pretrained(save_tiny_model(tmp_path, "wide")).encode(TEXT))
+    ids, model = ids[:715].view(11, 65)[[0, 3, 6]], tiny_model("wide")
+    with torch.no_grad():
+        p = model(ids).logits[:, :-1].log_softmax(-1)
+        for flags in ((), ("--format", "q8_0")):
+            if flags:
+                bt.quantize_model(model, "q8_0")
+            q = model(ids, cache=bt.KVCache(model.config, "q8_0,q4_0")).logits[:, :-1].log_softmax(-1)
+            result = scores(tmp_path, tmp_path / "text.txt", "--cache", "q8_0,q4_0", "--device", "cpu", *flags)
+            (score,) = result["formats"]
+            assert score["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.05)
+            assert (result["cache"], result["original"]["kl"]) == ("q8_0,q4_0", 0)
+    assert "nothing to measure" in failure("eval", tmp_path, "--text", tmp_path / "text.txt")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_encodings_and_line_ends_give_the_same_figures(encoding, folder, tmp_path):
     (tmp_path / "a.txt").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))

@@ -8,7 +8,6 @@ import torch
 import transformers as tf
 
 import blocktensor as bt
-from blocktensor._models.generate import engine
 
 from ..helpers import ROOT, assert_same_tensors, run
 from ..tiny_models import save_tiny_model
@@ -86,11 +85,10 @@ def test_generation(folder):
     tokenizer = tf.AutoTokenizer.from_pretrained(folder)
 
     def work():
-        model, pieces = bt.load_model(folder), []
+        model = bt.load_model(folder)
         bt.quantize_model(model, "q8_0")
-        engine.prepare(model, bt.formats()["q8_0"])
-        engine.generate(model, tokenizer, engine.encode_prompt(tokenizer, "hello"), 8, pieces.append)
-        return pieces
+        generator = bt.Generator(model, tokenizer=tokenizer, activations="q8_0", cache="q8_0")
+        return list(generator.stream("hello", max_new_tokens=8, temperature=1, seed=0))
 
     assert dict(under_each_default(work)) == dict.fromkeys(DEFAULTS, work())
 

@@ -27,7 +27,7 @@ headers: $(patsubst ../../csrc/%,alone/%,$(filter-out $(FOREIGN),$(OWN_HEADERS))
 alone/isa/avx2.h: SET := $(AVX2)
 alone/isa/avx512.h: SET := $(AVX512)
 alone/isa/neon.h: SET := $(NEON)
-alone/checked.h: SET = $(shell $(PYTHON) -c "import nanobind, sysconfig; \
+alone/checked.h alone/program.h: SET = $(shell $(PYTHON) -c "import nanobind, sysconfig; \
 	print('-isystem', nanobind.include_dir(), '-isystem', sysconfig.get_path('include'))")
 alone/%: ../../csrc/%
 	echo '#include "$<"' | $(CXX) $(FLAGS) $(SET) -fsyntax-only -x c++ -

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from .._checkpoint.files.output import check_output, check_writable, staged
 from .._checkpoint.files.progress import Bar
 from .._checkpoint.reader import open_model
+from .._models.cache.store import parse_formats
 from .._models.corpus import text
+from .._models.generate.preparing import check_generates_text, checked_device
 from .arguments import QuantizeOptions, given_paths, hide_loading_bars
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ def evaluate(
     text_path: str,
     options: QuantizeOptions,
     *,
+    cache: str | None = None,
+    device: str | None = None,
     max_windows: int,
     window_size: int,
     report_path: str | None = None,
@@ -50,6 +54,9 @@ def evaluate(
 ) -> Evaluation:
     for name in formats:
         options.choices(name)
+    if cache is not None:
+        parse_formats("--cache", cache)
+    target = checked_device("--device", device or "cpu")
     measured, calibration = text.read_text("--text", text_path), options.calibration_text()
     checkpoint, report_file = open_model(model), None
     if report_path:
@@ -62,7 +69,8 @@ def evaluate(
 
     hide_loading_bars()
     tokenizer, outline = loading.tokenizer_from(checkpoint), loading.skeleton(checkpoint)
-    if not outline.can_generate() or outline.config.is_encoder_decoder:
+    check_generates_text(model, outline)
+    if outline.config.is_encoder_decoder:
         raise ValueError(f"{model}: {type(outline).__name__} does not continue text; use a causal language model")
     windows = text.windows("--text", text.tokenize(tokenizer, measured), outline.config, max_windows, window_size)
     samples = None
@@ -73,11 +81,13 @@ def evaluate(
         tokenizer,
         windows,
         formats,
+        cache,
+        target,
         block_size=options.block_size,
         scale_rule=options.scale_rule,
         skip=options.skip,
         calibration=samples,
     )
-    scores = list(Bar(steps, desc="evaluating", total=len(formats) + 1, unit="format"))
+    scores = list(Bar(steps, desc="evaluating", total=max(len(formats), 1) + 1, unit="format"))
     rows = [report.HEADER, *map(report.cells, scores)]
     return Evaluation(scores, rows, len(windows), windows[0].shape[1], report_file)

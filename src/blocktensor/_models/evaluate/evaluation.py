@@ -17,6 +17,7 @@ from ..._checkpoint.entries import Checkpoint
 from ..._checkpoint.safetensors.settings import model_dtype
 from ..api import quantize_model
 from ..generate import engine
+from ..generate.preparing import best_dtype, prepare
 from ..hf import loading
 from ..hf.defaults import standard_defaults
 from ..quantize.summary import Summary
@@ -39,16 +40,10 @@ class Score(NamedTuple):
     layer_errors: dict[str, float]  # the relative L2 error of each layer's weights
 
 
-def _log_probabilities(model: Any, window: Tensor) -> Iterator[Tensor]:
-    """The model's log probabilities for each token but the first, in `_RUNS_PER_WINDOW` consecutive runs."""
-    with torch.inference_mode():
-        logits = model(window, use_cache=False).logits[0, :-1]
-    return (run.float().log_softmax(-1) for run in logits.tensor_split(_RUNS_PER_WINDOW))
-
-
 @standard_defaults()
+@torch.inference_mode()
 def quality(
-    model: Any, windows: Sequence[Tensor], original: Any, is_original: bool
+    model: Any, windows: Sequence[Tensor], original: Any, is_original: bool, cache: str | None = None
 ) -> tuple[float, float, float, float]:
     """The KL divergence from the original model, its standard error, the perplexity and the top-1 agreement.
 
@@ -57,25 +52,26 @@ def quality(
     finite, apart from the -inf with which it may mask tokens.
     """
     original.seek(0)
-    divergences, counts, surprise, agreeing = [], [], 0.0, 0
+    runner, runs, surprise, agreeing = engine.runner_for(model, cache), [], 0.0, 0
     for window in windows:
-        for ours, targets in zip(
-            _log_probabilities(model, window), window[0, 1:].tensor_split(_RUNS_PER_WINDOW), strict=True
-        ):
+        divergences, targets = [], window[0, 1:]
+        for logits in runner.all_logits(window[0, :-1].tolist()):
+            ours = logits.log_softmax(-1).cpu()
             if ours.amax().isnan():  # log_softmax turns inf into NaN too
                 return math.nan, math.nan, math.nan, math.nan
             if is_original:
                 original.write((theirs := ours).numpy().data)
             else:
                 original.readinto((theirs := torch.empty_like(ours)).numpy().data)
-            surprise -= float(ours.gather(1, targets[:, None]).sum())
+            surprise -= float(ours.gather(1, targets[: len(ours), None]).sum())
             agreeing += int((ours.argmax(1) == theirs.argmax(1)).sum())
-            terms = (theirs - ours).mul_(theirs.exp()).masked_fill_(theirs == -math.inf, 0)
-            divergences.append(float(terms.sum(1).mean()))
-            counts.append(len(ours))
-    error = float(np.std(divergences, ddof=1)) / math.sqrt(len(divergences))
+            divergences.append((theirs - ours).mul_(theirs.exp()).masked_fill_(theirs == -math.inf, 0).sum(1))
+            targets = targets[len(ours) :]
+        runs += torch.cat(divergences).tensor_split(_RUNS_PER_WINDOW)
+    means, counts = [float(run.mean()) for run in runs], [len(run) for run in runs]
+    error = float(np.std(means, ddof=1)) / math.sqrt(len(means))
     perplexity = float(torch.tensor(surprise / sum(counts), dtype=torch.float64, device="cpu").exp())
-    return float(np.average(divergences, weights=counts)), error, perplexity, agreeing / sum(counts)
+    return float(np.average(means, weights=counts)), error, perplexity, agreeing / sum(counts)
 
 
 def _layer_errors(summary: Summary) -> dict[str, float]:
@@ -87,13 +83,11 @@ def _layer_errors(summary: Summary) -> dict[str, float]:
     return {name: math.sqrt(statistics.fmean(errors)) for name, errors in layers.items()}
 
 
-def _speed(model: Any, tokenizer: Any, window: Tensor, name: str) -> float | None:
-    engine.prepare(model, None)
-    prompt = window[:, : max(min(window.shape[1] // 4, 16), 1)]
+def _speed(model: Any, tokenizer: Any, window: Tensor, name: str, cache: str | None) -> float | None:
+    prepare(model, None)
+    prompt = window[0, : max(min(window.shape[1] // 4, 16), 1)].tolist()
     try:
-        timing = engine.generate(
-            model, tokenizer, prompt, _SPEED_TOKENS, lambda text: None, min_new_tokens=_SPEED_TOKENS
-        )
+        timing = engine.timed_answer(engine.owning(model, tokenizer, cache), prompt, _SPEED_TOKENS)
     except engine.NoTokenError as error:
         warnings.warn(f"{name} has no speed, because `blocktensor generate` would fail: {error}", stacklevel=1)
         return None
@@ -101,18 +95,27 @@ def _speed(model: Any, tokenizer: Any, window: Tensor, name: str) -> float | Non
 
 
 def evaluate(
-    checkpoint: Checkpoint, tokenizer: Any, windows: Sequence[Tensor], formats: Sequence[str], **options: Any
+    checkpoint: Checkpoint,
+    tokenizer: Any,
+    windows: Sequence[Tensor],
+    formats: Sequence[str],
+    cache: str | None,
+    device: torch.device,
+    **options: Any,
 ) -> Iterator[Score]:
-    """The original, and then each format with these options of `quantize_model`.
+    """The original, and then each format with these options of `quantize_model` and with this KV cache.
 
+    Without formats, the second score is that of the original weights with the cache.
     Quality is measured in float32, and size and speed in the dtype that `generate` uses.
     """
-    dtype = engine.best_dtype(checkpoint) or model_dtype(checkpoint.config) or torch.float32
+    dtype = best_dtype(checkpoint) or model_dtype(checkpoint.config) or torch.float32
     with tempfile.TemporaryFile() as original:
-        for index, name in enumerate([ORIGINAL, *formats]):
+        for index, fmt in enumerate([None, *(formats or [None])]):
+            name, own_cache = fmt or (f"{cache} cache" if index else ORIGINAL), cache if index else None
             model = loading.model_from(checkpoint, torch.float32)
-            summary = quantize_model(model, name, **options) if index else Summary((), 0, 0)
-            figures = quality(model, windows, original, is_original=not index)
+            summary = quantize_model(model, fmt, **options) if fmt else Summary((), 0, 0)
+            torch.nn.Module.to(model, device)
+            figures = quality(model, windows, original, not index, own_cache)
             if is_broken := math.isnan(figures[0]):
                 if not index:
                     raise ValueError(
@@ -128,6 +131,6 @@ def evaluate(
             size, rows = parameter_bytes(model), [row for row in summary.weights if row.format]
             counted = sum(math.prod(row.shape) for row in rows) or sum(each.numel() for each in model.parameters())
             bits = 8 * (sum(row.bytes_after for row in rows) or size) / counted
-            speed = None if is_broken else _speed(model, tokenizer, windows[0], name)
+            speed = None if is_broken else _speed(model, tokenizer, windows[0], name, own_cache)
             yield Score(name, bits, size, *figures, speed, _layer_errors(summary))
             del model

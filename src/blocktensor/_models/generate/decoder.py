@@ -1,100 +1,162 @@
-"""A forward pass for one sequence of a Llama-like model, with far fewer torch calls than transformers makes.
+"""The forward pass of the Llama-like families for one sequence, as programs that the C++ extension runs.
 
-Each matmul streams its weights through the CPU's caches and evicts all else, so the small torch calls between two
-matmuls cost several times what they usually do. `scope.suits` says for which models the result is that of transformers.
+`scope.suits` says for which models the result is that of transformers. The residual stream and attention are in
+float32, whatever the model's dtype.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .joining import product_of
+from ..._formats import dtype_name
+from ..._kernels import cpu
+from ..._kernels.program import Program
+from ..cache.store import Store
+from ..hf.cache import KVCache
+from ..hf.defaults import standard_defaults
+from .runner import Runner
+from .scope import window_of
+from .steps import Steps
 
 
-def _norm(module: Any) -> Callable[[Tensor], Tensor]:
-    return partial(
-        torch.rms_norm, normalized_shape=module.weight.shape, weight=module.weight, eps=module.variance_epsilon
-    )
+class _Angles:
+    """RoPE's cosines and sines for the rows of a run. The model's own module computes them, well ahead of their use."""
 
+    def __init__(self, rotary: Any, kind: str | None, rows: int, short_length: int | None) -> None:
+        self._rotary, self._kind, self._short_length = rotary, kind, short_length
+        self._start, self._is_long, self._rows = 0, False, rows
+        self._table = self._computed(0, False)
+        self.buffer = torch.empty(rows, self._table.shape[1], dtype=torch.float32, device="cpu")
+        self._array = self.buffer.numpy()
 
-def _mlp(module: Any) -> Callable[[Tensor], Tensor]:
-    if not hasattr(module, "gate_proj"):  # a mixture of experts
-        return lambda x: module(x[None])[0]
-    widen, narrow = product_of(module.gate_proj, module.up_proj), product_of(module.down_proj)
-    activate = module.act_fn.forward
-
-    def forward(x: Tensor) -> Tensor:
-        gate, up = widen(x).chunk(2, -1)
-        return narrow(activate(gate).mul_(up))
-
-    return forward
-
-
-class _Layer:
-    """Attention runs in float32, since torch's 16-bit kernel is slow on most processors."""
-
-    def __init__(self, layer: Any, config: Any, length: int) -> None:
-        attention = layer.self_attn
-        self.heads, groups, self.scale = config.num_attention_heads, config.num_key_value_heads, attention.scaling
-        self.project = product_of(attention.q_proj, attention.k_proj, attention.v_proj)
-        self.mix, self.mlp = product_of(attention.o_proj), _mlp(layer.mlp)
-        self.first_norm, self.second_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
-        self.head_norms = []
-        if hasattr(attention, "q_norm"):
-            self.head_norms = [(_norm(attention.q_norm), 0, self.heads), (_norm(attention.k_norm), self.heads, groups)]
-        # The KV cache: [keys or values, batch, KV heads, positions, head size].
-        self.cache = torch.empty(2, 1, groups, length, attention.head_dim, dtype=torch.float32, device="cpu")
-        self.by_position = self.cache.flatten(0, 2).transpose(0, 1)
-
-    def __call__(self, x: Tensor, start: int, cos: Tensor, sin: Tensor, only_last: bool) -> Tensor:
-        count, (_, _, groups, _, size) = x.shape[0], self.cache.shape
-        heads = self.project(self.first_norm(x)).view(count, -1, size)
-        for norm, first, number in self.head_norms:
-            heads[:, first : first + number] = norm(heads[:, first : first + number])
-        heads = heads.float()
-        turned = heads.narrow(1, 0, self.heads + groups)
-        torch.addcmul(turned * cos, turned.roll(size // 2, -1), sin, out=turned)
-        self.by_position[start : start + count] = heads.narrow(1, self.heads, 2 * groups)
-        keys, values = self.cache.narrow(3, 0, start + count).unbind()
-        if count == 1 or only_last:
-            # With grouped-query attention, the query heads of a KV head are passed as its rows of queries. Otherwise
-            # torch would read the keys once per query head.
-            x, queries = x[-1:], heads[-1, : self.heads].view(1, groups, -1, size)
-            mixed = F.scaled_dot_product_attention(queries, keys, values, scale=self.scale)
-        else:
-            queries = heads[None, :, : self.heads].transpose(1, 2)
-            # torch's is_causal puts the first query at the first key, which is right only while the cache was empty.
-            mask = torch.ones(count, start + count, dtype=torch.bool, device="cpu").tril_(start) if start else None
-            mixed = F.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=mask is None, scale=self.scale, enable_gqa=True
-            )
-            mixed = mixed.transpose(1, 2)
-        x = self.mix(mixed.reshape(x.shape[0], -1).to(x.dtype)).add_(x)
-        return self.mlp(self.second_norm(x)).add_(x)
-
-
-class Decoder:
-    """Takes a sequence in chunks of any size, and gives the logits of the token that follows each chunk."""
-
-    def __init__(self, model: Any, length: int) -> None:
-        body = model.model
-        self.embed, self.rotary = body.embed_tokens, body.rotary_emb
-        self.layers = [_Layer(layer, model.config, length) for layer in body.layers]
-        self.norm, self.head = _norm(body.norm), product_of(model.lm_head)
-        self.position = 0
-
-    def __call__(self, ids: Tensor) -> Tensor:
-        """From ids of shape [n] to float32 logits of shape [1, vocabulary]."""
-        start, self.position = self.position, self.position + len(ids)
-        positions = torch.arange(start, self.position, dtype=torch.int64, device="cpu")
+    @standard_defaults()
+    def _computed(self, start: int, is_long: bool) -> np.ndarray:
+        positions = torch.arange(start, start + self._rows + 1, dtype=torch.int64, device="cpu")
+        if self._short_length is not None:  # LongRoPE goes by the largest position
+            positions[-1] = self._short_length
+            positions = positions if is_long else positions.clamp(max=self._short_length - 1)
         like = torch.empty(0, dtype=torch.float32, device="cpu")  # gives the angles their dtype and device
-        cos, sin = (each[0, :, None] for each in self.rotary(like, positions[None]))
-        sin[..., : sin.shape[-1] // 2].neg_()
-        x = self.embed(ids)
-        for layer in self.layers:
-            x = layer(x, start, cos, sin, only_last=layer is self.layers[-1])
-        return self.head(self.norm(x[-1:])).float()
+        both = self._rotary(like, positions[None], *([self._kind] if self._kind else []))
+        count = len(getattr(self._rotary, f"{self._kind}_inv_freq" if self._kind else "inv_freq"))
+        return torch.cat([each[0, :-1, :count] for each in both], 1).numpy()
+
+    def move_to(self, start: int, count: int, is_long: bool) -> None:
+        if not self._start <= start <= self._start + self._rows - count or is_long != self._is_long:
+            self._table, self._start, self._is_long = self._computed(start, is_long), start, is_long
+        self._array[:count] = self._table[start - self._start : start - self._start + count]
+
+
+class Decoder(Runner):
+    """`_body` runs all layers up to the last attention. Only tokens whose logits are wanted need `_tail`, the rest."""
+
+    def __init__(self, model: Any, instruction_set: str, cache: str | None) -> None:
+        super().__init__(model)
+        self._model, config, layers = model, model.config, model.model.layers
+        self._instruction_set, self._rows = instruction_set, self.chunk
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._stores = [layer.store for layer in KVCache(config, cache or dtype_name(model.dtype)).layers]
+        for layer, store in zip(layers, self._stores, strict=True):
+            size = layer.self_attn.head_dim
+            store.allocate(1, config.num_key_value_heads, size, size, model.dtype, "cpu")
+        rotary = model.model.rotary_emb
+        # Gemma 3 has other angles for layers with a sliding window.
+        self._kinds = config.layer_types if isinstance(rotary.rope_type, dict) else [None] * len(layers)
+        self._angles = {kind: _Angles(rotary, kind, self._rows, self.short_length) for kind in set(self._kinds)}
+        self._build()
+
+    @property
+    def _attention_softcap(self) -> float | None:
+        config = self._model.config  # Gemma 3 has the setting too, and ignores it
+        return config.attn_logit_softcapping if config.model_type == "gemma2" else None
+
+    def _build(self) -> None:
+        model = self._model
+        steps = self._steps = Steps(model, self._instruction_set, self._rows)
+        self._residual = steps.buffer("residual", model.config.hidden_size, torch.float32)
+        self._normed = steps.buffer("normed", model.config.hidden_size)
+        self._body, self._tail, self._head = steps.program(), steps.program(), steps.program()
+        self._add_layers(self._body, self._tail)
+        steps.norm(self._tail, model.model.norm, self._residual, self._normed)
+        # The head runs on one row at a time, so all rows share their memory.
+        self._logits = torch.empty(1, len(model.lm_head.weight), dtype=torch.float32, device="cpu")
+        steps.linear(self._head, [model.lm_head], self._normed, self._logits.expand(self._rows, -1))
+        self._large_body = self._body
+        if steps.dtype == torch.bfloat16 and self._rows >= cpu.TILE_ROWS:  # torch has the kernels for matrix units
+            steps.prefers_torch, self._large_body = True, steps.program()
+            self._add_layers(self._large_body, steps.program())
+
+    def _add_layers(self, body: Program, tail: Program) -> None:
+        steps, residual, normed, layers = self._steps, self._residual, self._normed, self._model.model.layers
+        for layer, store, kind in zip(layers, self._stores, self._kinds, strict=True):
+            steps.norm(body, layer.input_layernorm, residual, normed)
+            mixed = self._add_attention(body, layer.self_attn, store, self._angles[kind])
+            program = tail if layer is layers[-1] else body
+            # Gemma also norms the result of each branch, and gives the usual name to another norm.
+            if hasattr(layer, "pre_feedforward_layernorm"):
+                after_attention, before_mlp = layer.post_attention_layernorm, layer.pre_feedforward_layernorm
+            else:
+                after_attention, before_mlp = None, layer.post_attention_layernorm
+            steps.add(
+                program, steps.linear(program, [layer.self_attn.o_proj], mixed, "branch"), after_attention, residual
+            )
+            steps.norm(program, before_mlp, residual, normed)
+            steps.add_mlp(program, layer.mlp, normed, getattr(layer, "post_feedforward_layernorm", None), residual)
+
+    def _add_attention(self, program: Program, attention: Any, store: Store, angles: _Angles) -> Tensor:
+        steps, config, size = self._steps, self._model.config, attention.head_dim
+        heads, groups = config.num_attention_heads, config.num_key_value_heads
+        names = ["qkv_proj"] if hasattr(attention, "qkv_proj") else ["q_proj", "k_proj", "v_proj"]
+        states = steps.linear(program, [getattr(attention, name) for name in names], self._normed, "states")
+        sizes = [heads * size, groups * size, groups * size]
+        if hasattr(attention, "q_norm"):
+            for norm, part in zip((attention.q_norm, attention.k_norm), states.split(sizes, 1), strict=False):
+                steps.norm(program, norm, part, part)
+        turned, mixed = (
+            steps.buffer("states", sum(sizes), torch.float32),
+            steps.buffer("mixed", sizes[0], torch.float32),
+        )
+        program.rotate(states, angles.buffer, heads + groups, size, turned)
+        scoring = attention.scaling, self._attention_softcap, window_of(attention), getattr(attention, "sinks", None)
+        program.attend(store.native, turned.split(sizes, 1), mixed, heads, *scoring)
+        if steps.dtype == torch.float32:
+            return mixed
+        program.add(mixed, None, converted := steps.buffer("mixed", sizes[0]))
+        return converted
+
+    def follow_weights(self) -> None:
+        if any(program.has_moved() for program in (self._body, self._tail, self._head)):
+            self._build()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.nbytes for store in self._stores)
+
+    def _clear(self) -> None:
+        for store in self._stores:
+            store.reset()
+
+    def _crop(self, count: int) -> bool:
+        if can_crop := all(store.can_crop(count) for store in self._stores):
+            for store in self._stores:
+                store.crop(count)
+        return can_crop
+
+    def _forward(self, tokens: Sequence[int], end: int, wanted: int) -> Tensor | None:
+        model, start, count = self._model, self.length, end - self.length
+        ids = torch.from_numpy(np.array(tokens[start:end], np.int64))
+        self._residual[:count] = model.model.embed_tokens(ids)
+        for angles in self._angles.values():
+            angles.move_to(start, count, self.is_long)
+        for store in self._stores:
+            store.extend(count)
+        (self._body if count < cpu.TILE_ROWS else self._large_body).run(0, count, start)
+        if not wanted:
+            return None
+        self._tail.run(count - wanted, wanted, end - wanted)
+        if wanted == 1:
+            self._head.run(count - 1, 1, end - 1)
+        logits = self._logits if wanted == 1 else model.lm_head(self._normed[:count].to(model.dtype)).float()
+        return logits if self._softcap is None else logits.div_(self._softcap).tanh_().mul_(self._softcap)

@@ -1,7 +1,6 @@
 """Fusing linear layers that take the same input, such as q, k and v, into one matmul for inference."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._packed.memory import release_freed_memory
 from ..._tensor import BlockTensor
 from ..._weights.fusion import FUSED_GROUPS
 from ..quantize.activations import rounder_of
@@ -49,13 +49,11 @@ class _Joined:
         return share
 
 
-def product_of(*layers: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """A function from the input of one layer, or of a whole fused group, to their concatenated outputs."""
+def runs_of(*layers: nn.Linear) -> list[tuple[nn.Linear, _Run]]:
+    """The matmuls that give the outputs of one layer, or of a whole fused group. Each comes with one of its layers."""
     if joined := vars(layers[0]).get("_joined"):
-        return joined.product
-    if len(layers) == 1:
-        return _Joined([*layers], [_Run(layers[0].weight, layers[0].bias)]).product
-    return lambda input: torch.cat([layer(input) for layer in layers], -1)
+        return [(layers[0], run) for run in joined.runs]
+    return [(layer, _Run(layer.weight, layer.bias)) for layer in layers]
 
 
 def is_joined_forward(function: object) -> bool:
@@ -89,6 +87,7 @@ def join_projections(model: nn.Module) -> None:
                 continue
             neighbours = itertools.groupby(layers, key=lambda layer: layer.weight.format)  # type: ignore[attr-defined]
             runs = [run for _, alike in neighbours for run in _concatenated(list(alike))]
+            release_freed_memory()
             if len(runs) == len(layers) and rounder_of(layers[0]) is None:  # there is no work to share
                 continue
             joined = vars(layers[0])["_joined"] = _Joined(layers, runs)
