@@ -15,8 +15,13 @@ def _dequantize_rows(packed: Packed, index: Tensor | None, out: Tensor) -> None:
     if is_aligned(out) and (kind := run_kind(packed)):
         across = min(triton.next_power_of_2(out.shape[1] // RUN), 32)
         programs = triton.cdiv(len(out), 128 // across) * triton.cdiv(out.shape[1], across * RUN)
-        arguments = (operand_of(packed), index, dense_matrix(out), len(out), kind, dtype_name(out.dtype))
-        launching.launch(runs.dequantize_runs, programs, out.device, *arguments, 128 // across, across)
+        launching.launch(
+            runs.dequantize_runs,
+            programs,
+            out.device,
+            *(operand_of(packed), index, dense_matrix(out), len(out)),
+            *(kind, dtype_name(out.dtype), 128 // across, across),
+        )
         return
     (kind, lead), rows, columns = kind_of(packed.layout), 16, 128
     programs = triton.cdiv(len(out), rows) * triton.cdiv(lead + out.shape[1], columns)

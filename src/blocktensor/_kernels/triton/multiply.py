@@ -66,6 +66,7 @@ def multiply(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha:
     (n, k), is_transposed = weight.layout.shape, weight.layout.dim == 0
     m, matrix = len(x), weight.permute(weight.layout.packed_last())
     kind = None if is_transposed or x.dtype != out.dtype else run_kind(matrix)
+    leading: tuple[Any, ...]
     if kind and (tiling := run_tiling(kind, m, n, k, x.dtype)):
         x = x if is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
         leading, lead = (operand_of(matrix),), 0
