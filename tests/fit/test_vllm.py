@@ -24,8 +24,10 @@ pytestmark = [
 RUN = ["llama", "qwen2", "phi3", "gpt_neox", "opt", "falcon"]
 FORMATS = ["int4", "q8_0", "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_block"]
 LOADED = ["bert", "qwen2_moe", "qwen3_moe_ragged", "granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_5"]
-LOADED += ["lfm2", "llama4", "qwen3_5_moe"]
+LOADED += ["lfm2", "llama4", "qwen3_5_moe", "llava", "gemma3"]
 BEYOND_THE_ZOO = {"llama4": save_llama4, "qwen3_5_moe": save_stacked}
+# Published configs have these keys, which only vLLM reads.
+KEYS = {"deepseek_v3": {"topk_method": "noaux_tc"}, "lfm2": {"conv_dim": 128, "block_dim": 128}}
 # The mode of run_vllm.py, the model, the format and the convention.
 CASES = [
     *(("run", name, "q4_0", CT) for name in RUN),
@@ -49,6 +51,8 @@ def folders(request, tmp_path_factory):
         _, name, fmt, target = case
         if not (source := root / name).exists():
             BEYOND_THE_ZOO[name](source) if name in BEYOND_THE_ZOO else zoo.save(name, source, torch.bfloat16)
+            config = source / "config.json"
+            config.write_text(json.dumps(json.loads(config.read_text()) | KEYS.get(name, {})))
         folders[case] = root / "-".join(case)
         run("quantize", source, folders[case], "--format", fmt, "--to", target)
     script, jobs = Path(__file__).with_name("run_vllm.py"), [f"{case[0]}:{path}" for case, path in folders.items()]
