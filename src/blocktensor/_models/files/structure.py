@@ -4,6 +4,7 @@ import importlib.util
 import re
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..._checkpoint.entries import Checkpoint, module_of
@@ -77,7 +78,8 @@ def _needs_plain_weights(model: Any, layers: list[nn.Linear]) -> bool:
     for layer in layers:
         del layer.weight
     try:
-        model.initialize_weights()
-    except AttributeError:
-        return True
+        with torch.device("meta"):
+            model.initialize_weights()
+    except Exception as error:  # any other failure comes from the meta device, and says nothing
+        return isinstance(error, AttributeError) and "weight" in str(error)
     return False
