@@ -87,9 +87,24 @@ class Program {
         require(set_, set_name.c_str(), "is no instruction set of this machine");
     }
 
-    void add(const Tensor& x, const std::optional<Tensor>& y, const Tensor& out) {
+    void add(const Tensor& x, const std::optional<Tensor>& y, const Tensor& out, float factor) {
         const Matrix input = matrix(x);
-        rowwise({RowOp::add, input, y ? matrix(*y, input.columns) : Matrix{}, matrix(out, input.columns)});
+        rowwise({RowOp::add, input, y ? matrix(*y, input.columns) : Matrix{}, matrix(out, input.columns), factor});
+    }
+
+    // Looks up each token's row of the table.
+    void gather(const Plan& table, const Addresses& addresses, const Indices& ids, const Tensor& out) {
+        const CheckedOperand sample = table.bind(addresses);
+        require(sample.rank == 2 && Index(ids.size()) == capacity_, "the table", "is no matrix, or lacks ids");
+        const Matrix output = matrix(out, sample.columns);
+        steps_.push_back([=, &table](const Run& run) {
+            const CheckedOperand bound = table.bind(addresses);
+            const std::vector<Index> rows(ids.data() + run.first, ids.data() + run.first + run.count);
+            for (Index row : rows) require(0 <= row && row < bound.rows, "a token id", "is out of range");
+            Array array;
+            describe(array, run.rows(output));
+            run.kernels.dequantize(run.pool, bound, rows.data(), run.count, array);
+        });
     }
 
     void norm(const Tensor& x, const Tensor& weight, const Tensor& out, float epsilon) {
@@ -295,7 +310,8 @@ class Program {
 void bind_program(nb::module_& module) {
     nb::class_<Program>(module, "Program")
         .def(nb::init<const std::string&, std::uintptr_t, Index>())
-        .def("add", &Program::add, "x"_a, "y"_a.none(), "out"_a)
+        .def("add", &Program::add, "x"_a, "y"_a.none(), "out"_a, "factor"_a)
+        .def("gather", &Program::gather)
         .def("norm", &Program::norm)
         .def("rotate", &Program::rotate)
         .def("gate", &Program::gate)

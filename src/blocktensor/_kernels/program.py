@@ -84,9 +84,13 @@ class Program:
         """A step in Python, which gets the rows of the run."""
         self._parts.append(function)
 
-    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
-        """Without `y`, this converts `x` to the dtype of `out`."""
-        self._current.add(to_dlpack(x), None if y is None else to_dlpack(y), to_dlpack(out))
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor, factor: float = 1) -> None:
+        """`x + factor * y`. Without `y`, this converts `x` to the dtype of `out`."""
+        self._current.add(to_dlpack(x), None if y is None else to_dlpack(y), to_dlpack(out), factor)
+
+    def gather(self, table: Packed, ids: Tensor, out: Tensor) -> None:
+        """The table must be packed along its rows."""
+        self._current.gather(*self._bound(table), to_dlpack(ids), to_dlpack(out))
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> None:
         """RMS norm of each run of as many columns as the weight has."""

@@ -52,7 +52,8 @@ def quality(
     finite, apart from the -inf with which it may mask tokens.
     """
     original.seek(0)
-    runner, runs, surprise, agreeing = engine.runner_for(model, cache), [], 0.0, 0
+    runs: list[Tensor] = []
+    runner, surprise, agreeing = engine.runner_for(model, cache), 0.0, 0
     for window in windows:
         divergences, targets = [], window[0, 1:]
         for logits in runner.all_logits(window[0, :-1].tolist()):
@@ -110,7 +111,7 @@ def evaluate(
     """
     dtype = best_dtype(checkpoint) or model_dtype(checkpoint.config) or torch.float32
     with tempfile.TemporaryFile() as original:
-        for index, fmt in enumerate([None, *(formats or [None])]):
+        for index, fmt in enumerate([None, *formats] if formats else [None, None]):
             name, own_cache = fmt or (f"{cache} cache" if index else ORIGINAL), cache if index else None
             model = loading.model_from(checkpoint, torch.float32)
             summary = quantize_model(model, fmt, **options) if fmt else Summary((), 0, 0)

@@ -57,7 +57,7 @@ class Decoder(Runner):
         self._model, config, layers = model, model.config, model.model.layers
         self._instruction_set, self._rows = instruction_set, self.chunk
         self._softcap = getattr(config, "final_logit_softcapping", None)
-        self._stores = [layer.store for layer in KVCache(config, cache or dtype_name(model.dtype)).layers]
+        self._stores = KVCache(config, cache or dtype_name(model.dtype))._stores()
         for layer, store in zip(layers, self._stores, strict=True):
             size = layer.self_attn.head_dim
             store.allocate(1, config.num_key_value_heads, size, size, model.dtype, "cpu")
@@ -65,6 +65,7 @@ class Decoder(Runner):
         # Gemma 3 has other angles for layers with a sliding window.
         self._kinds = config.layer_types if isinstance(rotary.rope_type, dict) else [None] * len(layers)
         self._angles = {kind: _Angles(rotary, kind, self._rows, self.short_length) for kind in set(self._kinds)}
+        self._ids = np.zeros(self._rows, np.int64)
         self._build()
 
     @property
@@ -90,6 +91,7 @@ class Decoder(Runner):
 
     def _add_layers(self, body: Program, tail: Program) -> None:
         steps, residual, normed, layers = self._steps, self._residual, self._normed, self._model.model.layers
+        steps.embed(body, self._model.model.embed_tokens, torch.from_numpy(self._ids), residual)
         for layer, store, kind in zip(layers, self._stores, self._kinds, strict=True):
             steps.norm(body, layer.input_layernorm, residual, normed)
             mixed = self._add_attention(body, layer.self_attn, store, self._angles[kind])
@@ -146,8 +148,7 @@ class Decoder(Runner):
 
     def _forward(self, tokens: Sequence[int], end: int, wanted: int) -> Tensor | None:
         model, start, count = self._model, self.length, end - self.length
-        ids = torch.from_numpy(np.array(tokens[start:end], np.int64))
-        self._residual[:count] = model.model.embed_tokens(ids)
+        self._ids[:count] = tokens[start:end]
         for angles in self._angles.values():
             angles.move_to(start, count, self.is_long)
         for store in self._stores:

@@ -61,6 +61,14 @@ class Steps:
             self._quantized[fmt, columns] = Packed.empty(layout, torch.device("cpu")) if can_quantize(layout) else None
         return self._quantized[fmt, columns]
 
+    def embed(self, program: Program, module: Any, ids: Tensor, out: Tensor) -> None:
+        weight = module.weight
+        if type(weight) is not BlockTensor or weight._layout.dim == 0 or module.max_norm is not None:
+            return program.call(lambda rows: out[rows].copy_(module(ids[rows])))
+        program.gather(weight._packed, ids, out)
+        if hasattr(module, "embed_scale"):  # Gemma's, which the model rounds to its dtype
+            program.add(out, out, out, float(module.embed_scale.to(weight.dtype)) - 1)
+
     def norm(self, program: Program, module: Any, x: Tensor, out: Tensor) -> Tensor:
         if hasattr(module, "variance_epsilon"):
             program.norm(x, module.weight, module.variance_epsilon, out)
@@ -80,7 +88,7 @@ class Steps:
         is_quantized = set()
         for linear, share in zip(linears, out.split(sizes, 1), strict=True):
             weight, bias, fmt = linear
-            quantized = fmt and self._quantized_buffer(fmt, x.shape[1])
+            quantized = self._quantized_buffer(fmt, x.shape[1]) if fmt else None
             if in_torch or type(weight) is not BlockTensor or (fmt and not quantized):
                 self._product_in_torch(program, linear, x, share)
                 continue
