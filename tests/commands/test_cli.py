@@ -81,6 +81,7 @@ def test_the_size_of_the_cache_is_shown(tmp_path):
     assert f"\ncache:   {100 * 2 * 2 * 4 * 34 / 1000} kB in q8_0\n" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", [b"one\n\ntwo\n", b"\xef\xbb\xbfone\r\ntwo", b"one\rtwo\r"])
 def test_chat(typed, tmp_path, monkeypatch, capsys):
     template = "{% for m in messages %}<{{ m.role[0] }}{{ m.content }}>{% endfor %}<a"

@@ -57,6 +57,7 @@ def test_the_figures_are_those_of_torch(folder):
     assert result["original"]["perplexity"] == pytest.approx(float(theirs.loss.exp()), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_cost_of_a_cache(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, "utf-8")
     ids = torch.tensor(AutoTokenizer.from_pretrained(save_tiny_model(tmp_path, "wide")).encode(TEXT))

@@ -412,3 +412,16 @@ def test_more_than_2_to_the_31_elements():
         for a in (x, bt.quantize(x, "q8_0")):
             torch.testing.assert_close(F.linear(a, q)[:, -2:], F.linear(a, tail), rtol=0.02, atol=2)
     torch.testing.assert_close(values.new_ones(1, 66_000) @ q, values.new_ones(1, 2) @ tail)
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q6_k", "int4"])
+@pytest.mark.parametrize("rounds", [False, True])
+def test_one_row_by_weights_that_end_anywhere_in_a_step(name, rounds, instruction_set):
+    whole = bt.quantize(torch.randn(37, 1024).bfloat16(), name)
+    for columns in (288, 400, 528, 576, 640, 700, 896, 900):
+        weight, x = whole[:, :columns], torch.randn(1, columns).bfloat16()
+        x = bt.quantize(x, "q8_0") if rounds else x
+        values = x.dequantize(torch.float32) if rounds else x
+        exact = values.double() @ weight.dequantize(torch.float32).double().T
+        assert relative_error(F.linear(x, weight), exact) < 2**-8

@@ -14,6 +14,7 @@ from blocktensor._models.generate import decoder, engine, runner, scope
 from blocktensor._models.generate.preparing import prepare
 from blocktensor_cli import terminal
 
+from ..checkpoints import test_gguf_families as gguf_families
 from ..helpers import relative_error, run
 from ..tiny_models import LLAMA, YARN, save_tiny_model, tiny_model
 
@@ -68,6 +69,18 @@ def test_every_gguf_family_is_tested():
     assert SETTINGS.keys() == FAMILIES.keys()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", gguf_families.CONFIGS)
+def test_gguf_files_run_in_the_decoder(kind, tmp_path):
+    gguf_families.saved_model(tmp_path / "in", kind)
+    run("quantize", tmp_path / "in", path := tmp_path / "a.gguf", "--format", "q8_0")
+    exact, sizes = bt.load_model(path, dtype=torch.float32).requires_grad_(False), [17, 1, 1]
+    assert_chunks_agree(exact, sizes)
+    rounded = expected(bt.load_model(path, dtype=torch.bfloat16).requires_grad_(False), sizes)
+    exact = expected(exact, sizes)
+    assert relative_error(fed(path, sizes), exact) < 1.5 * relative_error(rounded, exact)
+
+
 @pytest.mark.parametrize("family", SETTINGS)
 def test_the_logits_of_transformers_however_the_prompt_is_cut(family, monkeypatch):
     model = quantized(family)
@@ -87,7 +100,7 @@ def test_a_quantized_layer_is_one_call(family):
     assert all(each.is_native for each in (generator._runner._body, generator._runner._tail, generator._runner._head))
 
 
-@pytest.mark.covering
+@pytest.mark.covering(family=["llama", "gpt_oss"])
 @pytest.mark.parametrize("family", SETTINGS)
 @pytest.mark.parametrize(
     "options",
@@ -107,7 +120,7 @@ def test_mixed_formats_and_dense_weights(family, options, is_joined):
     assert_chunks_agree(model)
 
 
-@pytest.mark.covering
+@pytest.mark.covering(family=["qwen3_moe", "gemma2"])
 @pytest.mark.parametrize("family", SETTINGS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("tile_rows", [4, float("inf")])
@@ -150,6 +163,7 @@ def test_every_instruction_set(instruction_set):
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 
 
+@pytest.mark.covering(family=["llama"])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -165,6 +179,10 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
         ("qwen3", {"attention_bias": True, "unsloth_fixed": True}),
         ("qwen3_moe", MOE | {"mlp_only_layers": [0], "norm_topk_prob": True}),
         ("qwen3_moe", MOE | {"hidden_act": "relu", "use_sliding_window": True, "sliding_window": 4}),
+        ("gemma3_text", {"rope_local_base_freq": 50.0, "sliding_window_pattern": 2, "sliding_window": 4}),
+        ("gemma2", {"cache_implementation": "hybrid", "hidden_act": "gelu", "sliding_window_size": 4}),
+        ("phi3", {"pad_token_id": 0, "attention_bias": False, "lm_head_bias": False, "resid_pdrop": 0.5}),
+        ("gpt_oss", LOCAL | {"experts_per_token": 2, "initial_context_length": 4096}),
         ("gemma3_text", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
     ],
 )
@@ -257,7 +275,7 @@ def test_global_hooks_and_autocast_go_to_transformers():
         assert not scope.suits(model)
 
 
-@pytest.mark.covering
+@pytest.mark.covering(kind=["llama"])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_moe", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("flags", [(), ("--activations", "q8_0"), ("--activations", "q8_0", "--skip", "k_proj")])
 def test_the_command_runs_the_decoder(kind, flags, tmp_path, monkeypatch):
@@ -281,3 +299,13 @@ def test_the_command_honours_is_causal(tmp_path, capsys):
 
 def test_a_real_model_suits_the_decoder(hub_model):
     assert scope.suits(bt.load_model(hub_model))
+
+
+@pytest.mark.slow
+def test_a_chat_with_a_real_model(hub_model):
+    bt.quantize_model(model := bt.load_model(hub_model), "q8_0", scale_rule="published")
+    generator, messages = bt.Generator(model, cache="q8_0", activations="q8_0"), []
+    for country, capital in (("France", "Paris"), ("Italy", "Rome")):
+        messages.append({"role": "user", "content": f"What is the capital of {country}?"})
+        messages.append({"role": "assistant", "content": "".join(generator.stream(messages, max_new_tokens=12))})
+        assert capital in messages[-1]["content"]

@@ -49,6 +49,7 @@ WITHOUT_KEYS = {
 OTHERS = ["gpt2", "opt", "falcon", "llava", "gemma3", "qwen2_moe", "deepseek_v3", "qwen3_next", "qwen3_5", "lfm2"]
 
 
+@pytest.mark.covering(name=["gpt2", "mamba"])
 @pytest.mark.parametrize("name", [*OTHERS, *WITHOUT_KEYS])
 def test_other_models_run_through_transformers(name, tokenizer, monkeypatch):
     monkeypatch.setattr(runner, "CHUNK", 3)
@@ -62,6 +63,7 @@ def test_other_models_run_through_transformers(name, tokenizer, monkeypatch):
     assert "".join(generator.stream(PROMPT, max_new_tokens=3)) == tokenizer.decode(greedy(model, 3)[5:])
 
 
+@pytest.mark.covering(name=["t5"])
 @pytest.mark.parametrize("name", ["t5", "bart"])
 def test_a_model_with_an_encoder(name, tokenizer):
     generator = bt.Generator(model := zoo.build(name), tokenizer=tokenizer)
@@ -99,6 +101,17 @@ def test_a_given_model_is_left_as_it_is(kind, tokenizer):
     assert_same_tensors(model.state_dict(), state)
 
 
+@pytest.mark.slow
+def test_a_model_with_adapters(tokenizer):
+    import peft
+
+    bt.quantize_model(model := tiny_model("llama"), "q4_0")
+    before = logits(model)[0, -1]
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    result = bt.Generator(model).feed(zoo.IDS[0])
+    assert relative_error(result, logits(model.eval())[0, -1]) < 1e-5 < relative_error(result, before)
+
+
 def test_reset_takes_up_a_changed_model():
     generator = bt.Generator(model := tiny_model("llama"))
     generator.feed(PROMPT)
@@ -107,6 +120,7 @@ def test_reset_takes_up_a_changed_model():
     assert relative_error(generator.feed(zoo.IDS[0]), logits(model)[0, -1]) < 1e-5
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral"])
 @pytest.mark.parametrize("cache", [None, "q8_0"])
 def test_the_cache_is_kept_for_the_shared_start(kind, cache, tokenizer):
@@ -195,6 +209,7 @@ def model(request):
     return model
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(("where", "value"), [(7, math.nan), (7, math.inf), (slice(None), -math.inf)])
 @pytest.mark.parametrize("options", [{}, {"remove_invalid_values": True}, {"suppress_tokens": [7]}])
 def test_logits_that_are_not_finite_are_an_error(model, tokenizer, where, value, options):
