@@ -186,8 +186,13 @@ Plan::Plan(const CheckedOperand& operand, const std::vector<int>& buffers, const
 }
 
 CheckedOperand Plan::bind(const std::vector<std::uintptr_t>& addresses) const {
-    require(addresses.size() == buffers_.size(), "a plan", "needs an address for each buffer");
     CheckedOperand bound = operand_;
+    rebind(bound, addresses);
+    return bound;
+}
+
+void Plan::rebind(CheckedOperand& bound, const std::vector<std::uintptr_t>& addresses) const {
+    require(addresses.size() == buffers_.size(), "a plan", "needs an address for each buffer");
     for (std::size_t i = 0; i < buffers_.size(); ++i) {
         Array& array = bound.*kArrays[buffers_[i]];
         if (!array.data) continue;  // it has no elements
@@ -196,7 +201,6 @@ CheckedOperand Plan::bind(const std::vector<std::uintptr_t>& addresses) const {
     }
     if (bound.scale.type == Number::low_nibble) bound.offset.data = bound.scale.data;
     bound.codes_end = bound.codes.data + (operand_.codes_end - operand_.codes.data);
-    return bound;
 }
 
 States states_of(const char* name, const CheckedOperand* quantized, const std::optional<Tensor>& dense, Index* shape) {

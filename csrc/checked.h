@@ -57,6 +57,8 @@ class Plan {
 
     // The operand on other buffers, which the caller keeps alive.
     CheckedOperand bind(const std::vector<std::uintptr_t>& addresses) const;
+    // Moves an operand that `bind` has made. This spares copying it, which for a small matmul is a part of the time.
+    void rebind(CheckedOperand& bound, const std::vector<std::uintptr_t>& addresses) const;
 
   private:
     CheckedOperand operand_;

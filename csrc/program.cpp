@@ -9,7 +9,8 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <limits>
+#include <map>
+#include <memory>
 
 #include "cache.h"
 #include "checked.h"
@@ -24,14 +25,39 @@ namespace {
 
 constexpr Index kMaxHeadSize = 1024;  // a head must fit one chunk of the loops
 
+using Addresses = std::vector<std::uintptr_t>;
+
+// One operand for each plan that a run has met, since all layers have the same few.
+class Operands {
+  public:
+    // It lasts until the next call with this plan.
+    CheckedOperand& bound(const Plan& plan, const Addresses& addresses) {
+        const auto [place, is_new] = operands_.try_emplace(&plan);
+        if (is_new) place->second = std::make_unique<CheckedOperand>(plan.bind(addresses));
+        else plan.rebind(*place->second, addresses);
+        return *place->second;
+    }
+
+  private:
+    std::map<const Plan*, std::unique_ptr<CheckedOperand>> operands_;
+};
+
 // One run of a program, on `count` rows from `first`.
 struct Run {
     const Kernels& kernels;
     Pool pool;
+    Operands &weights, &activations;
     Index first, count;
     Index position;  // in the sequence, of the first row's token
 
     Matrix rows(const Matrix& m) const { return rows(m, first, count); }
+
+    // Quantized activations, whose rows start at 0 whatever `first` is.
+    const Operand& quantized(const Plan& plan, const Addresses& addresses) const {
+        Operand& op = activations.bound(plan, addresses);
+        op.rows = op.grid[0].size = op.grid[0].blocks = op.outer_grid[0].size = count;
+        return op;
+    }
 
     static Matrix rows(Matrix m, Index first, Index count) {
         if (m.data) m.data += first * m.row_stride;
@@ -76,7 +102,6 @@ std::vector<std::vector<Choice>> route(const Matrix& logits, Index top_k, bool a
 
 class Program {
     using Step = std::function<void(const Run&)>;
-    using Addresses = std::vector<std::uintptr_t>;
 
   public:
     Program(const std::string& set_name, std::uintptr_t parallel_for, Index capacity)
@@ -98,7 +123,7 @@ class Program {
         require(sample.rank == 2 && Index(ids.size()) == capacity_, "the table", "is no matrix, or lacks ids");
         const Matrix output = matrix(out, sample.columns);
         steps_.push_back([=, &table](const Run& run) {
-            const CheckedOperand bound = table.bind(addresses);
+            const Operand& bound = run.weights.bound(table, addresses);
             const std::vector<Index> rows(ids.data() + run.first, ids.data() + run.first + run.count);
             for (Index row : rows) require(0 <= row && row < bound.rows, "a token id", "is out of range");
             Array array;
@@ -136,7 +161,6 @@ class Program {
         rowwise(op);
     }
 
-    // The rows of a run go to the first rows of `out`, where `linear` looks for them.
     void quantize(const Tensor& x, const Plan& out, const Addresses& addresses, Rule rule, int constant) {
         const Matrix input = matrix(x);
         const CheckedOperand sample = quantized_rows(out, addresses, input.columns);
@@ -145,7 +169,7 @@ class Program {
         steps_.push_back([=, &out](const Run& run) {
             Array values;
             describe(values, run.rows(input));
-            run.kernels.quantize(run.pool, values, first_rows(out, addresses, run.count), rule, constant, {});
+            run.kernels.quantize(run.pool, values, run.quantized(out, addresses), rule, constant, {});
         });
     }
 
@@ -158,9 +182,8 @@ class Program {
         const Matrix addend = bias ? vector(*bias, output.columns) : Matrix{};
         if (quantized) quantized_rows(*quantized, quantized_addresses, input.columns);
         steps_.push_back([=, &weight](const Run& run) {
-            const CheckedOperand bound = weight.bind(addresses);
             Product p;
-            p.weight = &bound;
+            p.weight = &run.weights.bound(weight, addresses);
             p.transposed = transposed;
             p.alpha = p.beta = 1;
             p.m = run.count;
@@ -169,10 +192,10 @@ class Program {
             describe(p.x, run.rows(input));
             describe(p.out, run.rows(output));
             describe(p.bias, addend);
-            if (!quantized) return run.kernels.matmul(run.pool, p);
-            const CheckedOperand rounded = first_rows(*quantized, quantized_addresses, run.count);
-            p.quantized_x = &rounded;
-            p.x.type = Number::float32;
+            if (quantized) {
+                p.quantized_x = &run.quantized(*quantized, quantized_addresses);
+                p.x.type = Number::float32;
+            }
             run.kernels.matmul(run.pool, p);
         });
     }
@@ -234,7 +257,8 @@ class Program {
                 };
                 for (Index i = 0; i < count; ++i)
                     run.kernels.rowwise(run.pool, {RowOp::add, chosen(input, i), {}, run.rows(gathered, i, 1)});
-                for (const Step& step : experts[e]) step({run.kernels, run.pool, 0, count, run.position});
+                for (const Step& step : experts[e])
+                    step({run.kernels, run.pool, run.weights, run.activations, 0, count, run.position});
                 for (Index i = 0; i < count; ++i) {
                     const Matrix sum = chosen(output, i);
                     run.kernels.rowwise(run.pool,
@@ -246,7 +270,9 @@ class Program {
 
     void run(Index first, Index count, Index position, int threads) const {
         require(0 <= first && 0 < count && count <= capacity_ - first, "the rows", "are out of range");
-        const Run run{set_->kernels, {parallel_for_, std::max(threads, 1), set_->has_bfloat16}, first, count, position};
+        const Pool pool{parallel_for_, std::max(threads, 1), set_->has_bfloat16};
+        Operands weights, activations;
+        const Run run{set_->kernels, pool, weights, activations, first, count, position};
         nb::gil_scoped_release released;
         for (const Step& step : steps_) step(run);
     }
@@ -280,12 +306,6 @@ class Program {
         require(op.rank == 2 && op.rows == capacity_ && op.columns == columns && op.grid[0].block == 1 &&
                     !op.outer_scale.data,
                 "quantized activations", "must have a row for each token, with scales of its own");
-        return op;
-    }
-
-    static CheckedOperand first_rows(const Plan& plan, const Addresses& addresses, Index count) {
-        CheckedOperand op = plan.bind(addresses);
-        op.rows = op.grid[0].size = op.grid[0].blocks = op.outer_grid[0].size = count;
         return op;
     }
 
