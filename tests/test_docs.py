@@ -130,7 +130,9 @@ def test_the_readme_links_to_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
-@pytest.mark.parametrize("name", ["op_table.py", "api_reference.py", pytest.param("tool_table.py", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["op_table.py", "api_reference.py", pytest.param("tool_table.py", marks=pytest.mark.slow)]
+)
 def test_generated_pages_are_current(name):
     script = runpy.run_path(str(ROOT / "docs" / name))
     assert script["PAGE"].read_text() == script["page"](), f"run python docs/{name}"
