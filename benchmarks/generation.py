@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import blocktensor as bt
+from blocktensor._commands.arguments import hide_loading_bars
 from blocktensor_cli import main
 
 from .harness import Row, in_new_process, race, rounded, save_plot, status
@@ -84,6 +85,7 @@ def _line(*cells: object) -> str:
 def generation(options) -> Iterator[str]:
     from blocktensor._models.weights import parameter_bytes
 
+    hide_loading_bars()
     peers = options.llama_bench or LlamaBench.installed()
     names = ["blocktensor", "with q8_0 activations", *(peer.name for peer in peers), "Reading the bytes once"]
     yield f"\n{_line('Milliseconds per token', *names)}\n{'|---' * (len(names) + 1)}|"
@@ -126,7 +128,6 @@ def _growth(path: Path, threads: int) -> tuple[int, int]:
     """By how much the peak resident size grows once the libraries are imported, and the size of the cache."""
     from transformers import LlamaForCausalLM  # noqa: F401
 
-    from blocktensor._commands.arguments import hide_loading_bars
     from blocktensor._models.generate.engine import timed_answer
 
     hide_loading_bars()
@@ -150,6 +151,7 @@ def model_generate(options) -> Iterator[Row]:
     """transformers' own loop on a quantized model, as the difference between the times of a long and a short answer."""
     from transformers import CompileConfig
 
+    hide_loading_bars()
     ids, compiling = torch.tensor([_prompt(256)]), CompileConfig(mode="default")
     compiling._compile_all_devices = True  # transformers otherwise compiles only on accelerators
 
@@ -164,5 +166,8 @@ def model_generate(options) -> Iterator[Row]:
 
     with _files(options, [(SMOL, "q4_0")]) as paths:
         model = bt.load_model(paths[SMOL, "q4_0"], dtype=torch.bfloat16)
+        plain, work = decode(model), f"`model.generate`, {SMOL}, a decoded token"
+        model.set_attn_implementation("blocktensor")
+        yield Row(f"{work}, our attention", "q4_0", decode(model), "eager, with sdpa", plain)
         compiled = decode(model, cache_implementation="static", max_cache_len=320, compile_config=compiling)
-        yield Row(f"`model.generate`, {SMOL}, compiled", "q4_0", compiled, "the same, eager", decode(model))
+        yield Row("the same, compiled", "q4_0", compiled, "eager, with sdpa", plain)

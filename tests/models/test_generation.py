@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as tf
 from torch import nn
 
 import blocktensor as bt
@@ -95,3 +96,16 @@ def test_ranks_name_an_overflow_of_float16(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert "overflow float16; use --dtype bfloat16" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_compiled_step_of_generate_is_one_graph():
+    bt.quantize_model(model := tiny_model("llama"), "q4_0")
+    ids, mask = torch.tensor([[0, 0, 5, 17], [99, 3, 42, 7]]), torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])
+    options = {"attention_mask": mask, "max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(ids, **options).logits
+    model.set_attn_implementation("blocktensor")
+    compiling = tf.CompileConfig(fullgraph=True, backend="aot_eager", mode="default")
+    compiling._compile_all_devices = True
+    result = model.generate(ids, cache_implementation="static", compile_config=compiling, **options).logits
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)

@@ -17,6 +17,7 @@ from ..cache.rotation import Rope
 from ..cache.store import Store, cache_format, parse_formats
 
 ATTENTION = "blocktensor"
+_EXTRA_SCORING = ("softcap", "s_aux", "position_bias")
 
 
 class KVCacheLayer(CacheLayerMixin):
@@ -160,8 +161,35 @@ class KVCache(Cache):
         super().crop(tokens_to_remove)
 
 
-@torch.compiler.disable
 def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *more: Any,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """The fused kernel. Calling it breaks a compiled graph, so a compiled step over a static cache is plain torch.
+
+    The compiler turns that into float32 loops, where torch's own kernel is slow without bfloat16 instructions.
+    """
+    is_step = torch.compiler.is_compiling() and query.is_cpu and query.shape[2] == 1 and type(value) is Tensor
+    is_plain = not (more or options.get("dropout")) and all(options.get(name) is None for name in _EXTRA_SCORING)
+    has_mask = attention_mask is not None and attention_mask.dtype == torch.bool
+    if not (is_step and type(key) is Tensor and is_plain and has_mask) or torch.is_grad_enabled():
+        return _fused_attention(module, query, key, value, attention_mask, *more, **options)
+    assert attention_mask is not None
+    (batch, heads, _, size), (_, groups, total, _) = query.shape, key.shape
+    scale = size**-0.5 if options.get("scaling") is None else options["scaling"]
+    scores = (query.float().reshape(batch, groups, -1, 1, size) * key.float()[:, :, None]).sum(-1) * scale
+    shares = scores.view(batch, heads, 1, total).where(attention_mask[..., :total], -torch.inf).softmax(-1)
+    mixed = (shares.view(batch, groups, -1, total, 1) * value.float()[:, :, None]).sum(-2)
+    return mixed.view(batch, 1, heads, -1).to(query.dtype), None
+
+
+@torch.compiler.disable
+def _fused_attention(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
