@@ -16,7 +16,7 @@ EXTENSION = "blocktensor._native"
 
 # check.cpp gives the kernels random shapes. These tests add what it cannot reach: the bindings and their checks of bad
 # arguments, the moves, torch's threads, and values that send a kernel to its fallback.
-WHOLE_FILES = ["test_kernel_choice.py"]
+WHOLE_FILES = ["test_kernel_choice.py", "test_program.py"]
 FUNCTIONS = [
     "test_the_extension_checks_parts",
     "test_the_extension_checks_dense_buffers",
