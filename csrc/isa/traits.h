@@ -80,7 +80,7 @@ constexpr Tuning kTuning = [] {
     Tuning tuning;
     tuning.max_short_row = 256;
     tuning.gemm_vectors = 4;
-    tuning.integer_gemm_vectors = 2;
+    tuning.integer_gemm_vectors = 3;
     return tuning;
 }();
 }  // namespace avx512_bw

@@ -85,7 +85,7 @@ class IntegerActivations {
     struct Step {
         Ints values[Limbs][kVectors];  // the low limb first, or the integers that meet the even bytes first
         Ints corrections;              // cancel the bias that the weights' bytes carry
-        Floats sums, units;            // see `add_cell`
+        Floats sums, units;            // see `scale_cell`
     };
 
     __attribute__((noinline)) IntegerActivations(const Pool& pool, const Product& p, const Cells& cells, int bias)

@@ -11,9 +11,13 @@
 //   tile[1]   | k1 k3  k5  k7  | k1 k3  k5  k7  | ...   times x1 x3  x5  x7
 //   tile[2]   | k8 k10 k12 k14 | k8 k10 k12 k14 | ...   times x8 x10 x12 x14
 //
-// The sums are integers within a cell. At its end they are converted to float32 and multiplied by the weights' scales.
-// Those multiplications take the same execution ports as the byte products, so the activations' unit is applied only
-// once to two cells of 16 that share it.
+// The sums are integers within a cell. At its end they are multiplied by the weights' scales and the activations' unit.
+//
+// Note [Sums that are floats already]
+// Converting a sum to float32 would take the same execution ports as the byte products. With one limb on each side, a
+// sum is below 2^22, so it starts from the bits of the float 1.5 * 2^23, and ends as that float plus the sum. The
+// multiply-add that applies the scale then also subtracts 1.5 * 2^23 times the scale. That product must be exact, so
+// scales are rounded to 22 bits, which changes only those that are stored in float32.
 #pragma once
 
 #include "fallback.h"
@@ -95,23 +99,31 @@ class IntegerGemm {
           cells_(cells),
           decoder_(decoder),
           extra_(extra_of(op_)),
-          are_paired_(p.quantized_x &&
-                      Cells::are_inside(p.quantized_x->grid[p.quantized_x->rank - 1], 2 * Cell, cells.left_padding)),
-          records_(divide_up(cells.padded_k, kDepth) * p.m * kCells * Index(sizeof(Record))),
-          workspaces_(pool.threads * Index(sizeof(Workspace))) {}
+          length_(round_up(cells.left_padding + p.k, 32)),
+          depth_(length_ <= kMostDepth ? kMostDepth : kDepth),
+          panels_(p.m < kLeastWideBatch ? 1 : min(divide_up(p.n, 8 * pool.threads * kPanel), kMostPanels)),
+          workspace_bytes_(Index(sizeof(Tile)) + panels_ * (Index(sizeof(Parts)) + 4 * p.m * kPanel)),
+          records_(length_ / Cell * p.m * Index(sizeof(Record))),
+          workspaces_(pool.threads * workspace_bytes_) {
+        BT_ASSERT(p.m <= kMaxBatch);
+        in_runs<kRows>(p.m, [&](Index first, int) { run_starts_[runs_++] = first; });
+        run_starts_[runs_] = p.m;
+    }
 
     // Returns false, and writes nothing, if integers do not represent the activations well enough.
     bool run() const {
-        BT_ASSERT(p_.m <= kMaxBatch);
         bool is_accurate = true;
-        for_each_row_task(pool_, p_, [&](Index m) {
-            if (!pack(m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
+        for_each_task(p_.m * p_.k < kTaskElements / 2 ? Pool{} : pool_, runs_, [&](Index run, int) {
+            for (Index m = run_starts_[run]; m < run_starts_[run + 1]; ++m) {
+                if (!pack(run, m)) __atomic_store_n(&is_accurate, false, __ATOMIC_RELAXED);
+            }
         });
         if (!is_accurate) return false;
         count_path(Path::gemm_integer);
-        for_each_task(pool_, divide_up(p_.n, kPanel), [&](Index task, int worker) {
-            multiply(static_cast<Workspace*>(workspaces_.data)[worker], task * kPanel,
-                     min(kPanel, p_.n - task * kPanel));
+        const Index width = panels_ * kPanel;
+        for_each_task(pool_, divide_up(p_.n, width), [&](Index task, int worker) {
+            multiply(static_cast<Byte*>(workspaces_.data) + worker * workspace_bytes_, task * width,
+                     min(width, p_.n - task * width));
         });
         return true;
     }
@@ -121,30 +133,51 @@ class IntegerGemm {
     static constexpr int kVectors = TileDecoder::kVectors;
     static constexpr int kPasses = Limbs * WeightLimbs;    // over a cell
     static constexpr int kGroup = WeightLimbs * kVectors;  // the tile's vectors for four elements
-    static constexpr bool kCanPair = Cell == 16 && kPasses == 1;
     static_assert(kPasses <= 2, "the sum of a cell must fit 32 bits");
     static constexpr Index kPanel = kVectors * kLanes;  // outputs
-    static constexpr Index kDepth = 512 / WeightLimbs;
-    static constexpr Index kCells = kDepth / Cell;
-    static constexpr Index kSpan = 4096;  // elements whose scales are loaded together
+    // A large batch outgrows the L2 cache, so a task then takes several panels through each range of k.
+    static constexpr Index kLeastWideBatch = 48;
+    static constexpr Index kMostPanels = 4;
+    static constexpr Index kDepth = 512 / WeightLimbs;  // elements in a tile
+    static constexpr Index kMostDepth = kDepth + 256;   // the same, if that covers a whole row
+    static constexpr Index kSpan = 4096;                // elements whose scales are loaded together
     // Room for a row's scales. Three cache lines of padding hold the slack, and keep the stride off a power of two.
     static constexpr Index kPartsPadding = 48;
     static constexpr Index kPartsStride = kSpan / Cell + kPartsPadding;
     static_assert(kPartsPadding >= kCellSlack && kSpan / Cell % kLanes == 0);
-    static_assert(kDepth <= kChunk && kSpan % kDepth == 0 && kDepth / 4 % sizeof(Ints) == 0,
+    static_assert(kMostDepth <= kChunk && kSpan % kDepth == 0 && (kDepth | kMostDepth) / 4 % sizeof(Ints) == 0,
                   "`decode` fills the tile from whole vectors of codes");
+
+    // See Note [Sums that are floats already].
+    static constexpr bool kIsBiased = kPasses == 1;
+    static constexpr float kBias = 0x1.8p23f;
+    static constexpr int kBiasBits = 0x4B400000;
 
     // One cell of an activation row, with its bytes in the order of the tile.
     struct Record {
         Byte limbs[Limbs][Cell];  // the low one first
-        float unit, sum;          // see `add_cell`
-        int correction;           // cancels the bias that the weights' bytes carry
+        float unit;
+        float sum;  // of the integers, times `sum_factor`, and for an offset also times the unit
+        int start;  // of the integer sum: cancels the bias that the weights' bytes carry, and adds any kBias
     };
 
-    struct alignas(64) Workspace {
-        Ints tile[kDepth / 4 * kGroup];
-        Floats scales[kSpan / Cell][kVectors], extras[kSpan / Cell][kVectors];
-        float sums[kMaxBatch][kPanel];
+    using Tile = Ints[kMostDepth / 4 * kGroup];
+
+    // Of one cell of a panel.
+    struct CellParts {
+        Floats scales[kVectors], extras[kVectors];
+    };
+    using Parts = CellParts[kSpan / Cell];
+
+    // What one call of the micro-kernel works on, apart from its rows.
+    struct Piece {
+        const Ints* tile;
+        const CellParts* parts;
+        Index cells;
+        Index stride;   // of the sums
+        bool is_first;  // whether the sums are still to be initialized
+        Lookahead ahead;
+        Index lines;  // to prefetch for each cell
     };
 
     // Calls `body` with the kind of extra as a compile-time constant.
@@ -157,16 +190,19 @@ class IntegerGemm {
         body(std::integral_constant<Extra, Extra::none>{});
     }
 
-    Record* records(Index first, Index m) const {
-        return static_cast<Record*>(records_.data) + (first / kDepth * p_.m + m) * kCells;
+    // The records are in the order in which the micro-kernel reads them: [range of k][run][cell][row of the run].
+    Record* records(Index first, Index run) const {
+        const Index cells = min(depth_, length_ - first) / Cell;
+        return static_cast<Record*>(records_.data) + first / Cell * p_.m + run_starts_[run] * cells;
     }
 
-    bool pack(Index m) const {
+    bool pack(Index run, Index m) const {
         const int bias = decoder_.conversion.bias * (WeightLimbs == 2 ? 257 : 1);
         const Ints order = order_of_fields(decoder_.slot_bits);
+        const Index rows = run_starts_[run + 1] - run_starts_[run];
         IntegerRow<Cell> row(p_, cells_, m);
-        for (Index first = 0; first < cells_.padded_k; first += kDepth) {
-            const Index count = min(kDepth, cells_.padded_k - first);
+        for (Index first = 0; first < length_; first += depth_) {
+            const Index count = min(depth_, cells_.padded_k - first);
             Buffer<std::int16_t> values;
             Buffer<float> units;
             Buffer<Byte> limbs[Limbs];
@@ -175,43 +211,70 @@ class IntegerGemm {
                 store(limbs[0] + i, look_up(limbs_of<false>(values + i), order));
                 if constexpr (Limbs == 2) store(limbs[1] + i, look_up(limbs_of<true>(values + i), order));
             }
-            Record* record = records(first, m);
-            for (Index c = 0; c < count / Cell; ++c, ++record) {
+            Record* record = records(first, run) + (m - run_starts_[run]);
+            for (Index c = 0; c < min(depth_, length_ - first) / Cell; ++c, record += rows) {
                 int sum = 0;
                 for (int i = 0; i < Cell; ++i) sum += values[c * Cell + i];
                 for (int limb = 0; limb < Limbs; ++limb)
                     __builtin_memcpy(record->limbs[limb], limbs[limb] + c * Cell, Cell);
                 record->unit = units[c];
-                record->sum = float(sum) * sum_factor(extra_);
-                record->correction = -bias * sum;
+                record->sum = float(sum) * sum_factor(extra_) * (extra_ == Extra::offset ? units[c] : 1);
+                record->start = (kIsBiased ? kBiasBits : 0) - bias * sum;
             }
         }
         return row.is_accurate();
     }
 
-    void multiply(Workspace& space, Index n, Index width) const {
-        Lookahead ahead = Lookahead::after(op_, n, kPanel, cells_.padded_k / 4 * kPasses * divide_up(p_.m, kRows));
-        __builtin_memset(space.sums, 0, std::size_t(p_.m) * sizeof space.sums[0]);
-        for (Index first = 0; first < cells_.padded_k; first += kDepth) {
-            const Index count = min(kDepth, cells_.padded_k - first);
-            const Index cell = first % kSpan / Cell;
-            if (cell == 0) load_parts(space, n, width, first, min(kSpan, cells_.padded_k - first));
-            decoder_.decode(space.tile, n, first, count);
-            in_runs<kRows>(p_.m, [&](Index m, auto rows) {
-                with_extra([&](auto kind) {
-                    const Record* const x = records(first, m);
-                    if (kCanPair && are_paired_)
-                        accumulate<rows, kind, kCanPair ? 2 : 1>(space, x, cell, count / Cell, m, ahead);
-                    else accumulate<rows, kind, 1>(space, x, cell, count / Cell, m, ahead);
-                });
-            });
+    void multiply(Byte* workspace, Index n, Index width) const {
+        Ints* const tile = reinterpret_cast<Ints*>(workspace);
+        Parts* const parts = reinterpret_cast<Parts*>(workspace + sizeof(Tile));
+        float* const sums = reinterpret_cast<float*>(parts + panels_);
+        Piece piece{tile, nullptr, 0, panels_ * kPanel, true, {}, 0};
+        // A small batch waits for memory, so its micro-kernel prefetches the rows of the next task as one stream.
+        if (p_.m < kLeastWideBatch) {
+            const Index calls = length_ / Cell * runs_;
+            piece.lines = divide_up(kPanel * min(op_.codes.stride[0], 2 * op_.columns), 64 * calls);
+            piece.ahead = Lookahead::after(op_, n, kPanel, max<Index>(calls * piece.lines, 1));
         }
-        recompute_non_finite(p_, n, width, space.sums[0], kPanel);
-        for (Index m = 0; m < p_.m; ++m) write_results(p_, m, n, width, space.sums[m]);
+        for (Index first = 0; first < length_; first += depth_, piece.is_first = false) {
+            const Index count = min(depth_, length_ - first);
+            piece.cells = count / Cell;
+            for (Index i = 0; i < width; i += kPanel) {
+                if (first % kSpan == 0)
+                    load_parts(parts[i / kPanel], n + i, width - i, first, min(kSpan, cells_.padded_k - first));
+                piece.parts = parts[i / kPanel] + first % kSpan / Cell;
+                decoder_.decode(tile, n + i, first, count);
+                // Otherwise the rows of the next tile are prefetched between the calls.
+                const bool is_last = i + kPanel >= width;
+                const bool is_end = is_last && first + depth_ >= length_;
+                const Index next_row = is_last && !is_end ? n : n + i + kPanel;
+                const Index next_first = is_end ? 0 : is_last ? first + depth_ : first;
+                const Index per_run = piece.lines ? 0 : divide_up(kPanel, runs_);
+                with_extra([&](auto kind) {
+                    for (Index run = 0; run < runs_; ++run) {
+                        for (Index r = run * per_run; r < min((run + 1) * per_run, kPanel); ++r)
+                            prefetch_codes(next_row + r, next_first);
+                        const Index m = run_starts_[run];
+                        with_constant<kRows>(run_starts_[run + 1] - m, [&](auto rows) {
+                            accumulate<rows, kind>(piece, records(first, run), sums + m * piece.stride + i);
+                        });
+                    }
+                });
+            }
+        }
+        recompute_non_finite(p_, n, width, sums, piece.stride);
+        for (Index m = 0; m < p_.m; ++m) write_results(p_, m, n, width, bounded(sums + m * piece.stride, piece.stride));
     }
 
-    // Loads each cell's scales and extras as `add_cell` takes them, in vectors along the outputs.
-    void load_parts(Workspace& space, Index n, Index width, Index first, Index count) const {
+    // Prefetches a weight row's share of a tile. The row need not exist.
+    BT_INLINE void prefetch_codes(Index row, Index first) const {
+        const Index bytes = min(depth_, length_ - first) / 8 * op_.element.bits;
+        const Index start = row * op_.codes.stride[0] + first / 8 * op_.element.bits;
+        for (Index byte = 0; byte < bytes; byte += 64) prefetch_ahead<2>(op_.codes.data, start + byte);
+    }
+
+    // Loads each cell's scales and extras, in vectors along the outputs.
+    void load_parts(CellParts* parts, Index n, Index width, Index first, Index count) const {
         const float factor = kOverflowProbe * decoder_.conversion.unit;
         for (Index v = 0; v < kVectors; ++v) {
             alignas(64) float scales[kLanes][kPartsStride], extras[kLanes][kPartsStride];
@@ -223,10 +286,14 @@ class IntegerGemm {
             }
             for (Index c = 0; c < count / Cell; c += kLanes) {
                 transpose([&](int i) { return load<Ints>(scales[i] + c); },
-                          [&](int i, Ints column) { space.scales[c + i][v] = Floats(column) * factor; });
+                          [&](int i, Ints column) {
+                              const Floats scale = Floats(column) * factor;
+                              // Veltkamp's splitting, which rounds to 22 bits.
+                              parts[c + i].scales[v] = kIsBiased ? 5 * scale - (5 * scale - scale) : scale;
+                          });
                 if (extra_ == Extra::none) continue;
                 transpose([&](int i) { return load<Ints>(extras[i] + c); },
-                          [&](int i, Ints column) { space.extras[c + i][v] = Floats(column); });
+                          [&](int i, Ints column) { parts[c + i].extras[v] = Floats(column); });
             }
         }
     }
@@ -234,7 +301,7 @@ class IntegerGemm {
     // The integer dot products of one cell. If either operand has two limbs, it sums the high ones first, and shifts
     // that sum up by a byte.
     template <int Rows>
-    static BT_INLINE void dot_cell(const Ints* tile, const Record* x, Ints (&dots)[Rows][kVectors], Lookahead& ahead) {
+    static BT_INLINE void dot_cell(const Ints* tile, const Record* x, Ints (&dots)[Rows][kVectors]) {
         BT_UNROLL
         for (int pass = kPasses - 1; pass >= 0; --pass) {
             const Ints* const w = tile + pass % WeightLimbs * kVectors;
@@ -242,14 +309,13 @@ class IntegerGemm {
             for (int r = 0; r < Rows; ++r) {
                 if (pass != 0) break;
                 BT_UNROLL
-                for (int v = 0; v < kVectors; ++v) dots[r][v] = (dots[r][v] << 8) + x[r * kCells].correction;
+                for (int v = 0; v < kVectors; ++v) dots[r][v] = (dots[r][v] << 8) + x[r].start;
             }
             BT_UNROLL
             for (int i = 0; i < Cell / 4; ++i) {
-                ahead();
                 BT_UNROLL
                 for (int r = 0; r < Rows; ++r) {
-                    const Ints four = splat(load<int>(x[r * kCells].limbs[pass % Limbs] + 4 * i));
+                    const Ints four = splat(load<int>(x[r].limbs[pass % Limbs] + 4 * i));
                     BT_UNROLL
                     for (int v = 0; v < kVectors; ++v) dots[r][v] = dot_bytes(dots[r][v], w[i * kGroup + v], four);
                 }
@@ -257,46 +323,45 @@ class IntegerGemm {
         }
     }
 
-    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums. `Run` cells share a unit.
-    template <int Rows, Extra Kind, int Run>
-    __attribute__((noinline)) void accumulate(Workspace& space, const Record* x, Index cell, Index cells, Index m,
-                                              Lookahead& lookahead) const {
+    // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums.
+    template <int Rows, Extra Kind>
+    static __attribute__((noinline)) void accumulate(Piece& piece, const Record* x, float* sums) {
         Floats totals[Rows][kVectors] = {};
-        Lookahead ahead = lookahead;
-        const Ints* tile = space.tile;
-        for (const Index end = cell + cells; cell < end; cell += Run, x += Run, tile += Run * Cell / 4 * kGroup) {
-            Floats in_run[Rows][kVectors] = {};
-            BT_UNROLL
-            for (int c = 0; c < Run; ++c) {
-                Ints dots[Rows][kVectors] = {};
-                dot_cell<Rows>(tile + c * Cell / 4 * kGroup, x + c, dots, ahead);
-                BT_UNROLL
-                for (int r = 0; r < Rows; ++r) {
-                    BT_UNROLL
-                    for (int v = 0; v < kVectors; ++v) {
-                        const Floats extra = Kind == Extra::none ? Floats{} : space.extras[cell + c][v];
-                        const Floats products = to_floats(dots[r][v]);
-                        const Floats sum = splat(x[r * kCells + c].sum);
-                        const Floats scale = space.scales[cell + c][v];
-                        in_run[r][v] = c == 0 ? scale_cell(Kind, products, scale, extra, sum)
-                                              : add_cell(Kind, in_run[r][v], products, scale, extra, sum);
-                    }
-                }
-            }
+        Lookahead ahead = piece.ahead;
+        const Index lines = piece.lines;
+        const Ints* tile = piece.tile;
+        const CellParts* parts = piece.parts;
+        for (const CellParts* const end = parts + piece.cells; parts < end; ++parts) {
+            BT_ROLLED
+            for (Index i = 0; i < lines; ++i) ahead();
+            Ints dots[Rows][kVectors] = {};
+            dot_cell<Rows>(tile, x, dots);
             BT_UNROLL
             for (int r = 0; r < Rows; ++r) {
                 BT_UNROLL
-                for (int v = 0; v < kVectors; ++v)
-                    totals[r][v] = fma(in_run[r][v], splat(x[r * kCells].unit), totals[r][v]);
+                for (int v = 0; v < kVectors; ++v) {
+                    const Floats scale = parts->scales[v];
+                    Floats dot = kIsBiased ? Floats(dots[r][v]) : to_floats(dots[r][v]);
+                    // This sum is exact with 8-bit activations, where every term is an integer below 2^24.
+                    if constexpr (Kind == Extra::zero_point) dot = fma(parts->extras[v], splat(x[r].sum), dot);
+                    if constexpr (Kind == Extra::offset)
+                        totals[r][v] = fma(parts->extras[v], splat(x[r].sum), totals[r][v]);
+                    dot = kIsBiased ? fma(dot, scale, scale * -kBias) : dot * scale;
+                    totals[r][v] = fma(dot, splat(x[r].unit), totals[r][v]);
+                }
             }
+            x += Rows;
+            tile += Cell / 4 * kGroup;
         }
-        lookahead = ahead;
+        piece.ahead = ahead;
+        const Index stride = piece.stride;
+        const bool is_first = piece.is_first;
         BT_UNROLL
         for (int r = 0; r < Rows; ++r) {
             BT_UNROLL
             for (int v = 0; v < kVectors; ++v) {
-                float* const sum = space.sums[m + r] + v * kLanes;
-                store(sum, load<Floats>(sum) + totals[r][v]);
+                float* const sum = sums + r * stride + v * kLanes;
+                store(sum, is_first ? totals[r][v] : load<Floats>(sum) + totals[r][v]);
             }
         }
     }
@@ -307,8 +372,13 @@ class IntegerGemm {
     const Cells& cells_;
     const TileDecoder& decoder_;
     const Extra extra_;
-    const bool are_paired_;  // whether each two cells lie in one block of the activations
+    const Index length_;  // of a row with its padding, which here need not fill a step of the GEMV
+    const Index depth_;   // elements in a tile
+    const Index panels_;  // in a task
+    const Index workspace_bytes_;
     Scratch records_, workspaces_;
+    Index runs_ = 0;  // of activation rows, one for each call of the micro-kernel
+    Index run_starts_[kMaxBatch / kRows + 2];
 };
 
 }  // namespace

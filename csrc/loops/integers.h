@@ -43,7 +43,7 @@ BT_INLINE Extra extra_of(const Operand& op) {
     return op.offset.data ? Extra::offset : op.zero_point.data ? Extra::zero_point : Extra::none;
 }
 
-// What to multiply the sum of a cell's activations by, for `add_cell`.
+// What to multiply the sum of a cell's activations by, for `scale_cell`.
 BT_INLINE float sum_factor(Extra extra) { return extra == Extra::offset ? kOverflowProbe : -1; }
 
 // The products of a cell, which must still be multiplied by the activations' unit. `scale` includes kOverflowProbe, and
@@ -52,12 +52,6 @@ BT_INLINE Floats scale_cell(Extra kind, Floats dot, Floats scale, Floats extra, 
     if (kind == Extra::offset) return fma(dot, scale, extra * sum);
     // The sum is exact with 8-bit activations, where every term is an integer below 2^24.
     return (kind == Extra::zero_point ? fma(extra, sum, dot) : dot) * scale;
-}
-
-// The same, added to `total`.
-BT_INLINE Floats add_cell(Extra kind, Floats total, Floats dot, Floats scale, Floats extra, Floats sum) {
-    if (kind == Extra::offset) total = fma(extra, sum, total);
-    return fma(kind == Extra::zero_point ? fma(extra, sum, dot) : dot, scale, total);
 }
 
 // Converts one activation row to integers, a chunk at a time, and keeps track of the rounding error.
