@@ -138,7 +138,8 @@ void store_first_keys(const Kernels& kernels, const CacheLayer& layer, Index pos
             kernels.convert(Number::float16, row_of(rotation.first_keys, b, g, t), Number::float32, key.data(), size);
             for (Index c = 0; c < size; ++c) centre[c] += key[c];
         }
-        for (Index c = 0; c < size; ++c) centre[c] *= rotation.steady[c] / float(rotation.leading - 1);
+        for (Index c = 0; c < size; ++c)
+            centre[c] = std::isfinite(centre[c]) ? centre[c] * (rotation.steady[c] / float(rotation.leading - 1)) : 0;
     });
 }
 

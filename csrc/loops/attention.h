@@ -188,7 +188,7 @@ class OnlineSoftmax {
         with_form(keys.form, [&](auto form) {
             in_runs<kVectors>(block.count, [&](Index r, auto run) {
                 score_rows<run, decltype(form)::value>(keys, count, keys_.width, queries_ + r * keys_.width,
-                                                       scores_ + r * kTileTokens, kTileTokens);
+                                                       scores_ + r * kTileTokens);
             });
         });
         for (Index r = 0; r < block.count && a_.softcap; ++r) cap(scores_ + r * kTileTokens, count);
@@ -218,7 +218,7 @@ class OnlineSoftmax {
         with_form(values.form, [&](auto form) {
             in_runs<kVectors>(block.count, [&](Index r, auto run) {
                 mix_rows<run, decltype(form)::value>(values, count, values_.width, scores_ + r * kTileTokens,
-                                                     kTileTokens, decays + r, mixed_ + r * values_.width);
+                                                     decays + r, mixed_ + r * values_.width);
             });
         });
     }

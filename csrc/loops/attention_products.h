@@ -23,31 +23,49 @@ constexpr int kTogether = 4;  // keys or channels whose sums a loop keeps in reg
 constexpr int kVectors = kIsa.registers >= 32 ? 4 : 3;
 constexpr int kPanel = kVectors * kLanes;
 
-// scores[r][j] = the dot product of queries[r] and key j. Rounds `count` up to a multiple of kTogether.
+// scores[r][j] = the dot product of queries[r] and key j, with kTileTokens scores in a row. The rest of a row may get
+// junk.
 template <int Count, Form Kind>
 __attribute__((noinline)) void score_rows(const StateTile& given, Index count, Index width, const float* queries,
-                                          float* scores, Index score_stride) {
+                                          float* scores) {
     const StateTile keys = given;
-    for (Index j = 0; j < count; j += kTogether) {
+    // The last keys are read together with some before them. If there are too few, each is read several times.
+    const bool is_short = count < kTogether;
+    const Index stride = is_short ? 0 : keys.stride, blocks = is_short ? 0 : keys.blocks;
+    const Index step = is_short ? 1 : kTogether;
+    for (Index next = 0; next < count; next += step) {
+        const Index j = min(next, count - step);
+        const Byte* from = keys.at<Kind>(j, 0);
         Floats sums[Count][kTogether] = {};
         BT_ROLLED
-        for (Index c = 0; c < width; c += kPair) {
+        for (Index c = 0; c < width; c += kPair, from += kPair * kBitsOf<Kind> / 8) {
             BT_UNROLL
             for (int i = 0; i < kTogether; ++i) {
                 Floats pair[2];
-                keys.read<Kind>(min(j + i, count - 1), c, pair);
+                keys.read<Kind>(from + i * stride, keys.block_at(j, c) + i * blocks, pair);
                 BT_UNROLL
                 for (int r = 0; r < Count; ++r) {
                     const float* const query = queries + r * width + c;
-                    sums[r][i] =
-                        fma(pair[1], load<Floats>(query + kLanes), fma(pair[0], load<Floats>(query), sums[r][i]));
+                    sums[r][i] = fma(pair[0], load<Floats>(query), sums[r][i]);
+                    sums[r][i] = fma(pair[1], load<Floats>(query + kLanes), sums[r][i]);
                 }
             }
         }
-        BT_UNROLL
-        for (int r = 0; r < Count; ++r) {
-            const Floats four = sums_of_four(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
-            store(scores + r * score_stride + j, __builtin_shufflevector(four, four, 0, 1, 2, 3));
+        // With 16 lanes, the sums of all rows are folded into one vector, which takes fewer shuffles.
+        if constexpr (kLanes == kTogether * kVectors && Count > 2) {
+            Floats all[kLanes] = {};
+            BT_UNROLL
+            for (int i = 0; i < Count * kTogether; ++i) all[i] = sums[i / kTogether][i % kTogether];
+            const Floats folded = fold_each(all, [](Floats a, Floats b) { return a + b; });
+            BT_UNROLL
+            for (int r = 0; r < Count; ++r)
+                __builtin_memcpy(scores + r * kTileTokens + j, reinterpret_cast<const Byte*>(&folded) + 16 * r, 16);
+        } else {
+            BT_UNROLL
+            for (int r = 0; r < Count; ++r) {
+                const Floats four = sums_of_four(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+                store(scores + r * kTileTokens + j, __builtin_shufflevector(four, four, 0, 1, 2, 3));
+            }
         }
     }
 }
@@ -55,17 +73,19 @@ __attribute__((noinline)) void score_rows(const StateTile& given, Index count, I
 // mixed[r] = decays[r] * mixed[r] + the sum over j of shares[r][j] * value j.
 template <int Count, Form Kind>
 __attribute__((noinline)) void mix_rows(const StateTile& given, Index count, Index width, const float* shares,
-                                        Index share_stride, const float* decays, float* mixed) {
+                                        const float* decays, float* mixed) {
     const StateTile values = given;
     for (Index c = 0; c < width; c += kPair) {
         Floats sums[Count][2] = {};
-        BT_UNROLL_2
-        for (Index j = 0; j < count; ++j) {
+        const Byte* from = values.at<Kind>(0, c);
+        Index block = values.block_at(0, c);
+        BT_UNROLL_4
+        for (Index j = 0; j < count; ++j, from += values.stride, block += values.blocks) {
             Floats pair[2];
-            values.read<Kind>(j, c, pair);
+            values.read<Kind>(from, block, pair);
             BT_UNROLL
             for (int r = 0; r < Count; ++r) {
-                const Floats share = splat(shares[r * share_stride + j]);
+                const Floats share = splat(shares[r * kTileTokens + j]);
                 sums[r][0] = fma(pair[0], share, sums[r][0]);
                 sums[r][1] = fma(pair[1], share, sums[r][1]);
             }

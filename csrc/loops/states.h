@@ -18,6 +18,12 @@ constexpr int kTileTokens = 64;
 
 enum class Form { float32, bfloat16, float16, bytes, nibbles };
 
+template <Form Kind>
+constexpr int kBitsOf = Kind == Form::float32   ? 32
+                        : Kind == Form::bytes   ? 8
+                        : Kind == Form::nibbles ? 4
+                                                : 16;
+
 // Some consecutive tokens of one head.
 struct StateTile {
     Form form;
@@ -29,16 +35,21 @@ struct StateTile {
     int block_shift;
     Floats table;  // the values of the 4-bit codes if a vector holds them all, and else that of code 0 in each lane
 
-    // Reads the pair of vectors from channel c of token j.
+    // Where channel c of token j is, and which scale it has.
     template <Form Kind>
-    BT_INLINE void read(Index j, Index c, Floats* pair) const {
-        constexpr int kBits = Kind == Form::float32 ? 32 : Kind == Form::bytes ? 8 : Kind == Form::nibbles ? 4 : 16;
-        constexpr int kBytes = kLanes * kBits / 8;  // of one vector
-        const Byte* const from = data + j * stride + (c * kBits >> 3);
+    BT_INLINE const Byte* at(Index j, Index c) const {
+        return data + j * stride + (c * kBitsOf<Kind> >> 3);
+    }
+    BT_INLINE Index block_at(Index j, Index c) const { return j * blocks + (c >> block_shift); }
+
+    // Reads a pair of vectors.
+    template <Form Kind>
+    BT_INLINE void read(const Byte* from, Index block, Floats* pair) const {
+        constexpr int kBytes = kLanes * kBitsOf<Kind> / 8;  // of one vector
         BT_UNROLL
         for (int byte = 0; byte < 2 * kBytes; byte += 64) prefetch_ahead<2>(from, ahead + byte);
         if constexpr (Kind == Form::nibbles) {
-            const Floats scale = splat(scales[j * blocks + (c >> block_shift)]);
+            const Floats scale = splat(scales[block]);
             const Ints codes = widen<Byte>(from);
             if constexpr (kLanes == 16) {
                 pair[0] = Floats(permute(Ints(table * scale), codes));
@@ -48,7 +59,7 @@ struct StateTile {
                 pair[1] = fma(to_floats(codes >> 4), scale, table * scale);
             }
         } else if constexpr (Kind == Form::bytes) {
-            const float scale = scales[j * blocks + (c >> block_shift)];
+            const float scale = scales[block];
             pair[0] = load_vector<Number::int8>(from) * scale;
             pair[1] = load_vector<Number::int8>(from + kBytes) * scale;
         } else {
@@ -148,7 +159,7 @@ class StateReader {
                 BT_ROLLED
                 for (Index c = 0; c < width; c += kPair) {
                     Floats pair[2];
-                    from.read<form>(j, c, pair);
+                    from.read<form>(from.at<form>(j, c), from.block_at(j, c), pair);
                     store(buffer + (j * width + c), pair[0]);
                     store(buffer + (j * width + c + kLanes), pair[1]);
                 }

@@ -6,6 +6,7 @@ import transformers as tf
 
 import blocktensor as bt
 from blocktensor._models.cache.deferred import Deferred
+from blocktensor._models.cache.rotation import LEADING
 
 from ..fit import zoo
 
@@ -36,13 +37,13 @@ class Rounding(tf.DynamicCache):
 
 
 @torch.no_grad()
-def logits(model, cache, ends=(20, 33, 34, 35, 40)):
+def logits(model, cache, padding=PADDING, ends=(20, 33, 34, 35, 40)):
     """Of a padded batch that is fed in pieces."""
     pieces = [
-        model(IDS[:, start:end], attention_mask=PADDING[:, :end], cache=cache).logits
+        model(IDS[:, start:end], attention_mask=padding[:, :end], cache=cache).logits
         for start, end in zip((0, *ends), ends, strict=False)
     ]
-    return torch.cat(pieces, 1)[PADDING.bool()]
+    return torch.cat(pieces, 1)[padding.bool()]
 
 
 def distance(got, expected):
@@ -71,12 +72,14 @@ def test_logits(name):
 @pytest.mark.parametrize("formats", ["float32", "q8_0", "q4_0,q8_0"])
 def test_the_fused_attention_function_is_eager_attention_without_a_dense_copy(name, formats, monkeypatch):
     model = build(name, "eager")
-    expected = logits(model, bt.KVCache(model.config, formats))
+    # The two differ for a query that sees no key. That would give a padded row another centre, and so other roundings.
+    padding = PADDING | (torch.arange(40) < LEADING) if "q4_0" in formats else PADDING
+    expected = logits(model, bt.KVCache(model.config, formats), padding)
     monkeypatch.delattr(Deferred, "_resolve")
     for attention in ["blocktensor", *["sdpa"] * (name in ("llama", "mistral"))]:
         model.set_attn_implementation(attention)
         bt._native._take_path_counts()
-        got = logits(model, bt.KVCache(model.config, formats))
+        got = logits(model, bt.KVCache(model.config, formats), padding)
         assert distance(got, expected) < (1e-5 if formats == "float32" else 3e-3)
         assert "dequantize" not in bt._native._take_path_counts()
 

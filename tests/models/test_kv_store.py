@@ -91,6 +91,12 @@ def test_large_fixed_channels_cost_four_bit_keys_nothing(backend):
     assert torch.equal(restored[:, :, :LEADING], keys[:, :, :LEADING].half().float())
 
 
+def test_hidden_first_keys_that_are_not_finite_do_no_harm(backend):
+    keys, mask = tokens(30), (torch.arange(30) >= 3).expand(2, 2, 1, 30)
+    keys[:, :, :3] = math.nan
+    assert filled("q4_0", keys, tokens(30)).attend(tokens(1), Scoring(0.1, mask=mask)).isfinite().all()
+
+
 def test_steady_channels_are_those_that_rope_barely_turns():
     angles = 2048 / 1e5 ** (torch.arange(0, 32, 2) / 32)
     assert Rope(1e5, 0.5).steady_channels(64) == [*(angles < math.pi).repeat(2).tolist(), *[True] * 32]

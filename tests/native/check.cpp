@@ -272,6 +272,85 @@ const char* try_random_operand(const Kernels& kernels, bool has_bfloat16) {
     return products_agree(kernels, pool, weight, decoded) && products_agree(kernels, pool, weight, decoded) ? nullptr : "matmul of random parts";
 }
 
+// The rows of a matrix as [batch, groups, tokens, size], with one block or one entry of a part for each row.
+Array in_four_dims(Array array, Index groups, Index tokens) {
+    const Index row = array.stride[0], column = array.stride[1];
+    array.stride[0] = groups * tokens * row, array.stride[1] = tokens * row, array.stride[2] = row, array.stride[3] = column;
+    return array;
+}
+
+// Keys or values, dense or in any format. `decoded` has the numbers that they stand for.
+struct RandomStates : States {
+    RandomStates(Index batch, Index groups, Index total, Index size)
+        : tokens(total + below(3)), decoded(batch * groups * tokens, size, below(2) ? Number::float32 : Number::bfloat16),
+          exact(batch * groups * tokens, size, Number::float32) {
+        const Index rows = batch * groups * tokens, blocks[] = {7, 16, 32, 32, 32, 32, 64, 4096}, block = blocks[below(8)];
+        first = tokens - total;
+        decoded.randomize();
+        dense = in_four_dims(decoded.array, groups, tokens);
+        if (below(4) == 0) return;
+        const Format& format = kFormats[below(3) == 0 ? 0 : below(2) ? 9 : below(Index(kFormats.size()))];
+        matrix.reset(new Quantized(format, axis(rows, 1, 0), axis(size, block, below(6) ? 0 : below(block)), below(8) == 0));
+        portable::kernels.quantize(kPlain, decoded.array, *matrix, format.rule, 0, {});
+        portable::kernels.dequantize(kPlain, *matrix, nullptr, rows, exact.array);
+        operand = *matrix, operand.rank = 4, quantized = &operand;
+        operand.grid[3] = operand.grid[1], operand.outer_grid[3] = operand.outer_grid[1];
+        const Index sizes[] = {batch, groups, tokens};
+        for (int dim = 0; dim < 3; ++dim) operand.grid[dim] = axis(sizes[dim], 1, 0), operand.outer_grid[dim] = axis(sizes[dim], sizes[dim], 0);
+        for (Array* part : {&operand.codes, &operand.scale, &operand.zero_point, &operand.offset, &operand.outer_scale})
+            *part = in_four_dims(*part, groups, tokens);
+    }
+
+    float at(Index head, Index token, Index c, Index size) const { return (quantized ? exact : decoded)[(head * tokens + first + token) * size + c]; }
+
+    const Index tokens;
+    Matrix decoded, exact;
+    std::unique_ptr<Quantized> matrix;
+    Operand operand;
+};
+
+const char* try_attention(const Kernels& kernels) {
+    const auto any_size = [] { return below(3) ? 32 * (1 + below(3)) : 1 + below(70); };
+    Attention a;
+    a.batch = 1 + (below(4) == 0), a.groups = 1 + below(2), a.heads = a.groups * (1 + below(5));
+    a.length = below(2) ? 1 : 1 + below(below(4) ? 5 : 40), a.total = 1 + below(a.length < 4 && below(3) == 0 ? 1100 : 140);
+    a.key_size = any_size(), a.value_size = any_size();
+    const Index rows = a.batch * a.heads * a.length;
+    const RandomStates keys(a.batch, a.groups, a.total, a.key_size), values(a.batch, a.groups, a.total, a.value_size);
+    Matrix query(rows, a.key_size, below(2) ? Number::float32 : Number::bfloat16), out(rows, a.value_size, Number::float32);
+    Matrix log_sum(rows, 1, Number::float32), sinks(1, a.heads, Number::float32);
+    const Number mask_types[] = {Number::uint8, Number::float32, Number::bfloat16};
+    Matrix mask(rows, a.total, mask_types[below(3)]);
+    query.randomize(), sinks.randomize(), mask.fill_part();
+    a.keys = keys, a.values = values, a.query = in_four_dims(query.array, a.heads, a.length);
+    a.out = in_four_dims(out.array, a.heads, a.length), a.log_sum = in_four_dims(log_sum.array, a.heads, a.length);
+    a.mask = below(3) ? Array{} : in_four_dims(mask.array, a.heads, a.length);
+    a.scale = 0.2f, a.softcap = below(4) ? 0 : 2, a.is_causal = below(3), a.diagonal = below(4) ? a.total - a.length : below(20) - 10;
+    a.window = a.is_causal && below(3) == 0 ? 1 + below(100) : 0;
+    a.sinks = below(3) ? nullptr : reinterpret_cast<const float*>(sinks.array.data);
+    kernels.attention({nullptr, 1 + int(below(3)), false}, a);
+    for (Index r = below(std::min<Index>(rows, 4)); r < rows; r += 1 + below(1 + rows / 4)) {
+        const Index head = r / a.length / (a.heads / a.groups), last = r % a.length + a.diagonal;
+        double weight = a.sinks ? std::exp(a.sinks[r / a.length % a.heads]) : 0;
+        std::vector<double> mixed(a.value_size);
+        for (Index j = 0; j < a.total; ++j) {
+            if (a.is_causal && (j > last || (a.window && j <= last - a.window))) continue;
+            if (a.mask.data && a.mask.type == Number::uint8 && !a.mask.data[r * a.total + j]) continue;
+            double score = 0;
+            for (Index c = 0; c < a.key_size; ++c) score += double(query[r * a.key_size + c]) * keys.at(head, j, c, a.key_size) * a.scale;
+            if (a.softcap) score = a.softcap * std::tanh(score / a.softcap);
+            const double share = std::exp(a.mask.data && a.mask.type != Number::uint8 ? score + mask[r * a.total + j] : score);
+            weight += share;
+            for (Index c = 0; c < a.value_size; ++c) mixed[c] += share * values.at(head, j, c, a.value_size);
+        }
+        if (!(weight ? std::abs(log_sum[r] - std::log(weight)) < 2e-5 : log_sum[r] == -INFINITY)) return "the log-sum of attention";
+        for (Index c = 0; c < a.value_size; ++c) {
+            if (!(std::abs(out[r * a.value_size + c] - (weight ? mixed[c] / weight : 0)) < 2e-5)) return "attention";
+        }
+    }
+    return nullptr;
+}
+
 }  // namespace
 
 // Usage: check ROUNDS. Prints the name of each set that has passed.
@@ -284,7 +363,9 @@ int main(int, char** arguments) {
 #endif
     for (const InstructionSet& set : sets) {
         for (int round = 0; round < std::stoi(arguments[1]); ++round) {
-            if (const char* const fault = (round % 2 ? try_random_operand : try_one)(set.kernels, set.has_bfloat16)) {
+            const char* fault = (round % 2 ? try_random_operand : try_one)(set.kernels, set.has_bfloat16);
+            if (!fault && round % 2) fault = try_attention(set.kernels);
+            if (fault) {
                 std::fprintf(stderr, "%s: %s differs in round %d\n", set.name.c_str(), fault, round);
                 return 1;
             }
