@@ -63,7 +63,7 @@ def main() -> None:
         action="append",
         metavar="[NAME=]COMMAND",
         help="a peer for generation, such as 'ik_llama.cpp=ik/llama-bench -rtr 1'; repeatable "
-        "(default: the llama-bench in $LLAMA_CPP_BIN or on the PATH)",
+        "(default: the one in $LLAMA_CPP_BIN or on the PATH, which should be built for this processor)",
     )
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep the GGUF files for generation there")
     parser.add_argument("--plot", action="store_true", help="write generation's plot to docs/generation.svg")

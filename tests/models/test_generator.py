@@ -1,6 +1,7 @@
 """`bt.Generator`: its loop, sampling, the reuse of its cache, and the models that run through transformers."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -146,6 +147,17 @@ def test_streams_may_take_turns(tokenizer):
             taken.append(next(stream, ""))
             assert torch.is_grad_enabled()
     assert [*map("".join, pieces)] == [answer(model, tokenizer, prompt, 12) for prompt in (PROMPT, [9, 8])]
+
+
+@pytest.mark.slow
+def test_threads_may_share_a_generator(tokenizer):
+    generator = bt.Generator(tiny_model("llama"), tokenizer=tokenizer)
+
+    def work(start):
+        return list(generator.stream([start] * 300, max_new_tokens=6))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(8))) == list(map(work, range(8)))
 
 
 def test_an_interrupted_call_changes_nothing():

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -88,6 +89,8 @@ class Generator:
             raise TypeError(f"{op}: the tokenizer is a {type(tokenizer).__name__}; pass one of transformers")
         self._cache, self._tokenizer, self._given = cache, tokenizer, None
         self._tokens: list[int] = []  # the sequence; the cache holds all of it, unless a call has failed
+        # The C++ steps run without the GIL, so a second thread could otherwise free the cache under them.
+        self._lock = threading.RLock()
         self._edits = 0  # lets a paused stream notice that another call has changed the sequence
         self._times: list[float] = []  # of the latest stream: its start, and then each token
         if isinstance(source, (str, os.PathLike)):
@@ -148,11 +151,12 @@ class Generator:
 
     def reset(self) -> None:
         """Forget all tokens, and take up any change to a given model."""
-        self._tokens, self._edits = [], self._edits + 1
-        if self._given is not None:
-            return self._adopt(self._given)
-        with self._without_gradients():
-            self._runner.truncate(0)
+        with self._lock:
+            self._tokens, self._edits = [], self._edits + 1
+            if self._given is not None:
+                return self._adopt(self._given)
+            with self._without_gradients():
+                self._runner.truncate(0)
 
     def feed(self, ids: Sequence[int] | Tensor) -> Tensor:
         """Append a list or a vector of token ids to the sequence.
@@ -168,9 +172,10 @@ class Generator:
             raise ValueError(
                 f"{op}: that makes {length} tokens, but the model's context is {self._context}; call reset"
             )
-        with self._without_gradients():
-            logits = self._next_logits(new)
-        return logits[0].clone()
+        with self._lock:
+            with self._without_gradients():
+                logits = self._next_logits(new)
+            return logits[0].clone()
 
     def _next_logits(self, new: list[int]) -> Tensor:
         if self._given is not None:
@@ -263,7 +268,7 @@ class Generator:
         ids = torch.tensor([sequence], dtype=torch.int64, device=self._model.device)
         for _ in range(count):
             # This is entered for each token, since the caller runs in between.
-            with self._without_gradients():
+            with self._lock, self._without_gradients():
                 logits = self._next_logits(sequence[-1:] if edits == self._edits else self._rewind(sequence, rules))
                 edits, scores = self._edits, logits[0].cpu().numpy()
                 token = self._best(scores)
