@@ -20,6 +20,7 @@ from . import (
     generation,
     gpu,
     kernels,
+    kv_cache,
     places,
     products,
     small_calls,
@@ -30,9 +31,10 @@ from .llama_bench import LlamaBench
 PARTS = {
     part.__name__: part
     for part in (
-        *(products.matmuls, products.beside_ggml, products.outer_grids),
+        *(products.matmuls, products.beside_ggml, products.batches, products.outer_grids),
         *(small_calls.small_calls, gpu.gpu),
         *(generation.generation, generation.generation_memory, generation.model_generate),
+        *(kv_cache.attention, kv_cache.cache_accuracy),
         *(kernels.quantize, kernels.dequantize, encoders.encoders),
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),

@@ -188,6 +188,27 @@ def beside_ggml(options) -> Iterator[str]:
         yield from _table(f"Milliseconds (ggml's), {len(dense)} x {dense.shape[1]}", rows)
 
 
+def batches(options) -> Iterator[str]:
+    """A few formats at every batch size, beside dense torch."""
+    dense, sizes = weight(), (1, 2, 4, 8, 16, 32, 64, 256)
+    weights = {
+        name: _copies(torch.cat([bt.quantize(dense[:DISTINCT_ROWS], name).bfloat16()] * (ROWS // DISTINCT_ROWS)))
+        for name in ("q4_0", "q4_k", "q6_k", "q8_0", "nf4", "mxfp8_e4m3")
+    }
+    halves, rows = _copies(dense.bfloat16()), defaultdict(list)
+    for batch in sizes:
+        x = torch.randn(batch, COLUMNS).bfloat16()
+        calls = {name: in_turn(partial(F.linear, x, q) for q in each) for name, each in weights.items()}
+        for name in ("q4_0", "q4_k", "q6_k"):
+            calls[f"{name}, q8_0 activations"] = in_turn(partial(linear_in_q8_0, x, q) for q in weights[name])
+        calls["*torch bfloat16*"] = in_turn(partial(F.linear, x, each) for each in halves)
+        calls["*torch float32*"] = partial(F.linear, x.float(), dense)
+        for name, time in _times(calls).items():
+            rows[name].append(rounded(time))
+    yield f"\n| Milliseconds, at batch | {' | '.join(map(str, sizes))} |\n{'|---' * (len(sizes) + 1)}|"
+    yield from (f"| {name} | {' | '.join(cells)} |" for name, cells in rows.items())
+
+
 def outer_grids(options) -> Iterator[str]:
     """NVFP4 with one outer scale, and with several along the contracted dim, as concatenation leaves them."""
     for dense in _shapes():

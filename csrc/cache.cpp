@@ -47,9 +47,9 @@ void for_each_row(const Pool& pool, Index batch, Index heads, Index tokens, Inde
 
 // The orthonormal Hadamard transform of each run of channels, whose length is the largest power of two that divides
 // `size`.
-void rotate(float* row, Index size) {
+void rotate(float* row, Index size, float gain = 1) {
     const Index run = size & -size;
-    const float norm = 1 / std::sqrt(float(run));
+    const float norm = gain / std::sqrt(float(run));
     const auto butterfly = [row](Index i, Index j) {
         const float sum = row[i] + row[j];
         row[j] = row[i] - row[j];
@@ -113,10 +113,11 @@ void store(const Kernels& kernels, const Pool& pool, const CacheLayer& layer, co
     for_each_row(pool, layer.batch, layer.groups, count, size, [&](Index b, Index g, Index t) {
         float* const row = staged.row(b, g, t);
         kernels.convert(from.type, row_of(from, b, g, t), Number::float32, row, size);
-        if (!is_keys || !layer.rotation.leading) return;
+        if (!layer.rotation.leading) return;
+        if (!is_keys) return layer.rotation.has_values ? rotate(row, size) : void();
         const float* const centre = centre_of(layer, b, g);
         for (Index c = 0; c < size; ++c) row[c] -= centre[c];
-        rotate(row, size);
+        rotate(row, size, layer.rotation.gain);
     });
     quantize(kernels, pool, side, slot, count, staged);
 }
@@ -156,7 +157,6 @@ void attend_rotated(const Kernels& kernels, const Pool& pool, const CacheLayer& 
     Attention early = a, late = a;
     early.total = dense;
     early.keys = {nullptr, layer.rotation.first_keys, position};
-    if (dense == a.total) return kernels.attention(pool, early);
 
     const Index sharing = a.heads / a.groups;
     const auto rows = [&a](Index size) { return Floats(a.batch, a.heads, a.length, size); };
@@ -177,18 +177,19 @@ void attend_rotated(const Kernels& kernels, const Pool& pool, const CacheLayer& 
     late.query = query.array, late.out = late_out.array, late.log_sum = late_sum.array, late.sinks = nullptr;
     late.keys.first += dense, late.values.first += dense, late.total -= dense, late.diagonal -= dense;
     if (late.mask.data) late.mask.data += dense * late.mask.stride[3];
-    kernels.attention(pool, late);
+    if (late.total) kernels.attention(pool, late);
 
     for_each_row(pool, a.batch, a.heads, a.length, a.value_size, [&](Index b, Index h, Index i) {
         const float first = dense ? *early_sum.row(b, h, i) : -INFINITY, sink = a.sinks ? a.sinks[h] : -INFINITY;
-        const float second = *late_sum.row(b, h, i) + *shifts.row(b, h, i);
+        const float second = late.total ? *late_sum.row(b, h, i) + *shifts.row(b, h, i) : -INFINITY;
         const float largest = std::max({-__FLT_MAX__, first, second, sink});
         const float shares[] = {std::exp(first - largest), std::exp(second - largest)};
         const float total = std::max(shares[0] + shares[1] + std::exp(sink - largest), 1.0f);
         float* const row = late_out.row(b, h, i);
         const float* const other = early_out.row(b, h, i);
-        for (Index c = 0; c < a.value_size; ++c) row[c] *= shares[1] / total;
+        for (Index c = 0; c < a.value_size; ++c) row[c] = late.total ? row[c] * (shares[1] / total) : 0;
         for (Index c = 0; dense && c < a.value_size; ++c) row[c] += other[c] * (shares[0] / total);
+        if (layer.rotation.has_values) rotate(row, a.value_size);
         kernels.convert(Number::float32, row, a.out.type, row_of(a.out, b, h, i), a.value_size);
     });
 }

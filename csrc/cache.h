@@ -25,6 +25,8 @@ struct KeyRotation {
     Array first_keys;     // float16 [batch, groups, leading, size], contiguous
     float* centres;       // [batch, groups, size]: the mean of the first keys but one, times `steady`
     const float* steady;  // [size]: 1 for the channels to centre, and otherwise 0
+    float gain;           // on the rotated keys, since quantizing shrinks them
+    bool has_values;      // whether all values are rotated too
 };
 
 struct CacheLayer {

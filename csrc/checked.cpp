@@ -243,7 +243,8 @@ Attention attention_of(const Tensor& query, const Index* key_shape, Index value_
 
 void bind_cache(CacheLayer& layer, const CheckedOperand* quantized_keys, const std::optional<Tensor>& keys,
                 const CheckedOperand* quantized_values, const std::optional<Tensor>& values,
-                const std::optional<std::tuple<Tensor, Tensor, Tensor>>& rotation, Index origin, nb::object owner) {
+                const std::optional<std::tuple<Tensor, Tensor, Tensor, float, bool>>& rotation, Index origin,
+                nb::object owner) {
     Index k[4], v[4];
     CacheLayer bound;
     bound.keys = cache_side(states_of("keys", quantized_keys, keys, k), k);
@@ -253,7 +254,7 @@ void bind_cache(CacheLayer& layer, const CheckedOperand* quantized_keys, const s
     bound.batch = k[0], bound.groups = k[1], bound.capacity = k[2], bound.key_size = k[3], bound.value_size = v[3];
     bound.origin = origin;
     if (rotation) {
-        const auto& [first_keys, centres, steady] = *rotation;
+        const auto& [first_keys, centres, steady, gain, has_values] = *rotation;
         require(quantized_keys && first_keys.ndim() == 4 && first_keys.shape(2) > 1, "a rotation",
                 "needs quantized keys, and two dense ones");
         bound.rotation.leading = k[2] = Index(first_keys.shape(2));
@@ -264,6 +265,7 @@ void bind_cache(CacheLayer& layer, const CheckedOperand* quantized_keys, const s
         const Array steady_array = array_of("steady", steady, Number::float32, k + 3, 1);
         require_contiguous(centre_array, k, 4);
         require_contiguous(steady_array, k + 3, 1);
+        bound.rotation.gain = gain, bound.rotation.has_values = has_values;
         bound.rotation.centres = reinterpret_cast<float*>(centre_array.data);
         bound.rotation.steady = reinterpret_cast<const float*>(steady_array.data);
     }

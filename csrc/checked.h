@@ -76,11 +76,11 @@ using Scoring = std::tuple<float, float, std::optional<Tensor>, std::optional<In
 Attention attention_of(const Tensor& query, const Index* key_shape, Index value_size, const Tensor& out,
                        const Scoring&);
 
-// Points a layer at other buffers, which `owner` keeps alive. `rotation` has the arrays of KeyRotation. Each quantized
+// Points a layer at other buffers, which `owner` keeps alive. `rotation` has the fields of KeyRotation. Each quantized
 // side then needs `set_cache_rule`.
 void bind_cache(CacheLayer& layer, const CheckedOperand* quantized_keys, const std::optional<Tensor>& keys,
                 const CheckedOperand* quantized_values, const std::optional<Tensor>& values,
-                const std::optional<std::tuple<Tensor, Tensor, Tensor>>& rotation, Index origin,
+                const std::optional<std::tuple<Tensor, Tensor, Tensor, float, bool>>& rotation, Index origin,
                 nanobind::object owner);
 void set_cache_rule(CacheLayer& layer, bool is_keys, Rule rule, int constant,
                     const std::vector<std::tuple<float, float, bool, float>>& trials);

@@ -304,7 +304,8 @@ class IntegerGemm {
     static BT_INLINE void dot_cell(const Ints* tile, const Record* x, Ints (&dots)[Rows][kVectors]) {
         BT_UNROLL
         for (int pass = kPasses - 1; pass >= 0; --pass) {
-            const Ints* const w = tile + pass % WeightLimbs * kVectors;
+            const Ints* w = tile + pass % WeightLimbs * kVectors;
+            asm volatile("" : "+r"(w));  // or the compiler would keep the weights from one pass to the next, and spill
             BT_UNROLL
             for (int r = 0; r < Rows; ++r) {
                 if (pass != 0) break;

@@ -61,7 +61,7 @@ class CacheLayer:
         keys: _Buffer | None,
         quantized_values: Operand | None,
         values: _Buffer | None,
-        rotation: tuple[_Buffer, ...] | None,
+        rotation: tuple[Any, ...] | None,
         origin: int,
         owner: object,
     ) -> None: ...

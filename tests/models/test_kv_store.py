@@ -91,6 +91,15 @@ def test_large_fixed_channels_cost_four_bit_keys_nothing(backend):
     assert torch.equal(restored[:, :, :LEADING], keys[:, :, :LEADING].half().float())
 
 
+@pytest.mark.parametrize("name", ["q4_0", "mxfp4", "q5_1"])
+def test_rotated_keys_keep_their_length_and_values_come_back(name):
+    keys = tokens(500)
+    restored, values = contents(filled(name, keys, keys, softcap=True))
+    error = (bt.quantize(keys, name, scale_rule="search") - keys).square().mean()
+    assert abs((restored * keys).sum() / keys.square().sum() - 1) < 0.6 * error
+    assert (values - keys).square().mean() < 1.1 * error
+
+
 def test_hidden_first_keys_that_are_not_finite_do_no_harm(backend):
     keys, mask = tokens(30), (torch.arange(30) >= 3).expand(2, 2, 1, 30)
     keys[:, :, :3] = math.nan

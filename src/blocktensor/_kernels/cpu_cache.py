@@ -19,11 +19,11 @@ def bind(
     keys: Tensor | Packed,
     values: Tensor | Packed,
     rules: Sequence[str],
-    rotation: Sequence[Tensor] | None,
+    rotation: tuple[Tensor, Tensor, Tensor, float, bool] | None,
     origin: int,
 ) -> None:
-    """`rules` has the scale rules of keys and values, and `rotation` the tensors of `KeyRotation` in csrc/cache.h."""
-    extras = None if rotation is None else tuple(map(to_dlpack, rotation))
+    """`rules` has the scale rules of keys and values, and `rotation` the fields of `KeyRotation` in csrc/cache.h."""
+    extras = None if rotation is None else (*map(to_dlpack, rotation[:3]), *rotation[3:])
     layer.bind(*_states(keys), *_states(values), extras, origin, (keys, values, rotation))
     for is_keys, states, rule in zip((True, False), (keys, values), rules, strict=True):
         if isinstance(states, Packed):

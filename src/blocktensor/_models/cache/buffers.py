@@ -79,12 +79,19 @@ class Buffers:
             states._holder, (batch, groups, count, size), strides, (position - self.origin) * size, self.dtype
         )
 
-    def dense_keys(self, position: int, count: int) -> Tensor:
+    def real_keys(self, position: int, count: int) -> Tensor:
         keys = self.view(self.keys, position, count)
         if self.rotation is not None:
             assert isinstance(keys, BlockTensor)
             keys = self.rotation.restore(keys.dequantize(torch.float32), position)
         return keys.to(self.dtype)
+
+    def real_values(self, position: int, count: int) -> Tensor:
+        values = self.view(self.values, position, count)
+        if self.rotation is not None and self.rotation.has_values:
+            assert isinstance(values, BlockTensor)
+            values = self.rotation.turn_values(values.dequantize(torch.float32))
+        return values.to(self.dtype)
 
     def _span(self, states: Tensor, position: int, count: int) -> Tensor | Packed:
         return stored(states).narrow(2, position - self.origin, count)
@@ -92,7 +99,7 @@ class Buffers:
     def append(self, keys: Tensor, values: Tensor, position: int) -> None:
         end = position + keys.shape[2]
         if self.rotation is not None:
-            keys = self.rotation.take(keys, position)
+            keys, values = self.rotation.take(keys, position), self.rotation.turn_values(values)
         for states, new in ((self.keys, keys), (self.values, values)):
             if not new.shape[2]:
                 continue

@@ -48,9 +48,9 @@ class Deferred(Tensor):
 
     def _resolve(self) -> Tensor:
         _, held, first, end = self._span
-        states = held.dense_keys(first, end - first) if self._is_keys else held.view(held.values, first, end - first)
+        states = (held.real_keys if self._is_keys else held.real_values)(first, end - first)
         batch, groups, *rest = states.shape
-        return states.to(held.dtype).unsqueeze(2).expand(batch, groups, self._repeats(), *rest).reshape(self.shape)
+        return states.unsqueeze(2).expand(batch, groups, self._repeats(), *rest).reshape(self.shape)
 
     def _repeats(self) -> int:
         return math.prod(self.shape[1:-2]) // self._span.buffers.keys.shape[1]

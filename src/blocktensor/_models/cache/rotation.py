@@ -5,7 +5,8 @@ centre is subtracted from the keys of each head, and a Hadamard rotation then sp
 Queries get the same rotation, which leaves their products with the keys as they were.
 
 The centre is the mean of the first few keys, which stay dense. That also protects the very first one, which draws much
-of the attention and is unlike all others. It is left out of the mean.
+of the attention and is unlike all others. It is left out of the mean. If the values have few bits as well,
+they are rotated too, and the output of attention is rotated back.
 """
 
 import math
@@ -16,7 +17,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ... import _kernels
+from ..._formats import SEARCH, Format
 from ..._kernels import Scoring
+from ..._packed import Packed
+from ..._tensor.layouts import layout_for
 
 LEADING = 8  # dense keys
 _HORIZON = 2048  # tokens, within which RoPE must turn a channel by less than half a circle for it to count as steady
@@ -49,10 +54,32 @@ def _rotate(rows: Tensor) -> Tensor:
         return rows @ _hadamard(rows.shape[-1], rows.device)
 
 
+@cache
+def gain_for(fmt: Format) -> float:
+    """What makes up for the shrinking of rotated keys, which are close to Gaussian.
+
+    A scale with the least squared error shortens a block, on average by its relative squared error. That would lower
+    the largest scores most, and so flatten the attention.
+    """
+    cpu = torch.device("cpu")
+    sample = torch.randn(64, 128, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device=cpu)
+    block = fmt.block_size[-1] if fmt.block_size else -1
+    packed, decoded = Packed.empty(layout_for("KVCache", fmt, sample.shape, (1, block)), cpu), torch.empty_like(sample)
+    _kernels.quantize(sample, packed, SEARCH)
+    _kernels.dequantize(packed, decoded)
+    return 1 / (1 - round(float((decoded - sample).square().sum() / sample.square().sum()), 4))
+
+
 class Rotation(NamedTuple):
     first_keys: Tensor  # float16 [B, G, LEADING, D]
     centres: Tensor  # float32 [B, G, 1, D]
     steady: Tensor  # float32 [D]: 1 for the channels to centre, and otherwise 0
+    gain: float  # on the rotated keys
+    has_values: bool  # whether all values are rotated too
+
+    def turn_values(self, values: Tensor) -> Tensor:
+        """Between values, or sums of them, and their stored form. It is its own inverse."""
+        return _rotate(values.float()) if self.has_values else values
 
     def take(self, keys: Tensor, position: int) -> Tensor:
         """Keep those of the new keys that stay dense, and return the others as they are to be quantized."""
@@ -61,8 +88,9 @@ class Rotation(NamedTuple):
             self.first_keys[:, :, position : position + dense] = keys[:, :, :dense]
             if position + dense == LEADING:
                 total = self.first_keys[:, :, 1:].sum(2, keepdim=True, dtype=torch.float32)
-                torch.mul(total, self.steady / (LEADING - 1), out=self.centres)
-        return _rotate(keys[:, :, dense:].float() - self.centres)
+                # The keys of padding may be NaN, which must not reach the tokens after them.
+                torch.mul(total.nan_to_num(0, 0, 0), self.steady / (LEADING - 1), out=self.centres)
+        return _rotate(keys[:, :, dense:].float() - self.centres) * self.gain
 
     def restore(self, rotated: Tensor, position: int) -> Tensor:
         """The keys that dequantized slots stand for. The first slot is that of `position`."""
@@ -87,7 +115,8 @@ class Rotation(NamedTuple):
         if scoring.sinks is not None:
             log_sums.append(scoring.sinks[:, None].expand_as(log_sums[0]))
         shares = torch.stack(log_sums).clamp(min=torch.finfo(torch.float32).min).softmax(0)
-        return torch.stack([out * share[..., None] for (out, _), share in zip(parts, shares, strict=False)]).sum(0)
+        weighted = [out * share[..., None] for (out, _), share in zip(parts, shares, strict=False)]
+        return self.turn_values(torch.stack(weighted).sum(0))
 
 
 # (query, keys or None for the stored ones, position, count, scoring) -> the output and the log-sum over those tokens

@@ -10,7 +10,7 @@ from ..._formats import INTEGER_SCALES, Format, dtype_name, get_format
 from ..._kernels import Scoring
 from ..._tensor import BlockTensor
 from .buffers import Buffers, CacheFormat, empty_states, has_few_bits, per_token, scale_rule, stored, token_bytes
-from .rotation import LEADING, Rope, Rotation, dense_count
+from .rotation import LEADING, Rope, Rotation, dense_count, gain_for
 
 if TYPE_CHECKING:
     from ..._native import CacheLayer
@@ -118,12 +118,14 @@ class Store:
         """Start empty, with room for a few tokens."""
         device, rotation = torch.device(device), None
         with torch.inference_mode(False):
-            if has_few_bits(self.key_format):
+            if isinstance(self.key_format, Format) and has_few_bits(self.key_format):
                 steady = [True] * key_size if self.rope is None else self.rope.steady_channels(key_size)
                 rotation = Rotation(
                     torch.zeros(batch, groups, LEADING, key_size, dtype=torch.float16, device=device),
                     torch.zeros(batch, groups, 1, key_size, dtype=torch.float32, device=device),
                     torch.tensor(steady, dtype=torch.float32, device=device) * (not self.softcap),
+                    gain_for(self.key_format),
+                    has_few_bits(self.value_format),
                 )
             self.length = 0
             self._install(Description(batch, groups, key_size, value_size, dtype, device), 0, _LEAST_CAPACITY, rotation)
@@ -144,7 +146,7 @@ class Store:
                 description = description._replace(batch=len(rows))
                 if rotation is not None:
                     first_keys, centres = (each.index_select(0, rows) for each in rotation[:2])
-                    rotation = Rotation(first_keys, centres, rotation.steady)
+                    rotation = rotation._replace(first_keys=first_keys, centres=centres)
             self._install(description, origin, capacity, rotation)
         for source, target in ((old.keys, self._held.keys), (old.values, self._held.values)):
             for before, after in zip(per_token(source), per_token(target), strict=True):
