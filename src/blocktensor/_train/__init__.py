@@ -1,0 +1,1 @@
+"""Training: recipes for quantized matmuls, and an optimizer with quantized state."""
