@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from blocktensor._distributed.wire import sums
 from blocktensor._grid import pieces
 from blocktensor._kernels import cpu, plans
 from blocktensor._models.generate import runner
@@ -18,6 +19,7 @@ def low_thresholds(piece=200):
     """Sends small tensors down the paths of large ones."""
     lowered = [
         (pieces, "PIECE", piece),
+        (sums, "PIECE", piece),
         (cpu, "_PANEL", piece),
         (products, "_SMALL_MATRIX", piece // 8),
         (plans, "_MOST_PLANS", 5),

@@ -16,6 +16,7 @@ from ._checkpoint import structure
 from ._distributed import wrappers
 from ._distributed.hooks import act_order as act_order_in_fsdp
 from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
+from ._distributed.wire import api as wire
 from ._models.files.structure import describe_model
 from ._models.hooks import offloading, safetensors_torch
 from ._models.tuning import optimizers, peft_hooks
@@ -44,6 +45,7 @@ def install() -> None:
     BlockTensor._dequantize_into = staticmethod(outputs.dequantize_into)
     ActOrderTensor._call_op = staticmethod(act_order.call_op)
     library.define_ops()
+    wire.define_op()
 
     pickling.add_methods()
     torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor, load_tensor])

@@ -44,13 +44,13 @@ def grid_facts(layout: Layout, owner: str = "the") -> Facts:
     }
 
 
-def _as_text(op: str, facts: Facts) -> dict[str, str]:
+def as_text(op: str, facts: Facts) -> dict[str, str]:
     return {"the call": op} | {name: str(value) for name, value in facts.items()}
 
 
 def digest(op: str, facts: Facts) -> int:
     """A hash of the call, as a positive number that fits an int64."""
-    text = ascii(sorted(_as_text(op, facts).items()))
+    text = ascii(sorted(as_text(op, facts).items()))
     return 1 + int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
 
 
@@ -88,8 +88,13 @@ def report_failure(error: Exception, groups: Groups) -> None:
 
 def disagreement(op: str, facts: Facts, groups: Groups) -> ValueError:
     """The error to raise once the digests are known to differ. This is a collective."""
+    return explain(op, _gather_reports(as_text(op, facts), groups))
+
+
+def explain(op: str, reports: dict[int, str | dict[str, str]]) -> ValueError:
+    """The error that names the first failure, or else the first difference, in the ranks' reports."""
     described = {}
-    for rank, report in sorted(_gather_reports(_as_text(op, facts), groups).items()):
+    for rank, report in sorted(reports.items()):
         if isinstance(report, str):
             return ValueError(f"{op}: the call failed on rank {rank} ({report}); correct it there")
         described[rank] = report

@@ -11,6 +11,8 @@ from .._distributed.mappers import (
 )
 from .._distributed.mesh import aggregate, distribute
 from .._distributed.rules.mode import rules
+from .._distributed.wire.api import all_reduce
+from .._distributed.wire.gradients import quantize_gradients
 
 __all__ = [
     "Composer",
@@ -21,6 +23,8 @@ __all__ = [
     "Shard2dMapper",
     "ShardMapper",
     "aggregate",
+    "all_reduce",
     "distribute",
+    "quantize_gradients",
     "rules",
 ]

@@ -1,0 +1,1 @@
+"""Sums of dense tensors that travel quantized."""
