@@ -95,7 +95,7 @@ void quantize(const Kernels& kernels, const Pool& pool, const CacheSide& side, I
     out.outer_grid[3] = {out.columns, out.columns, 0, 1};
     const std::vector<float> importance(side.moves.empty() ? 0 : std::size_t(out.columns + kImportanceSlack), 1.0f);
     kernels.quantize(pool, tokens.array, out, side.rule, side.constant,
-                     {side.moves.data(), Index(side.moves.size()), importance.data()});
+                     {side.moves.data(), Index(side.moves.size()), importance.data()}, nullptr);
 }
 
 void store(const Kernels& kernels, const Pool& pool, const CacheLayer& layer, const CacheSide& side, Index position,

@@ -286,6 +286,8 @@ void set_cache_rule(CacheLayer& layer, bool is_keys, Rule rule, int constant,
 void check_rule(const Operand& out, Rule rule, int constant, bool is_searched) {
     const Number scale = out.scale.type;
     const Element::Kind kind = out.element.kind;
+    require(0 <= constant && constant < (is_integer(scale) ? 128 : 1 << 23), "the rule's constant", "is out of range");
+    if (rule == Rule::cover) return require(!is_searched, "rule", "takes no search");
     const bool fits = rule == Rule::power_of_two   ? scale == Number::e8m0
                       : rule == Rule::two_level    ? scale == Number::e4m3
                       : rule == Rule::max_exponent ? scale == Number::exponent
@@ -299,7 +301,6 @@ void check_rule(const Operand& out, Rule rule, int constant, bool is_searched) {
     require((rule == Rule::asymmetric) == bool(out.zero_point.data) && has_offset == bool(out.offset.data), "rule",
             "does not fit the operand's parts");
     require(is_searched || (rule != Rule::fit && rule != Rule::fit_offset), "rule", "needs a search");
-    require(0 <= constant && constant < (is_integer(scale) ? 128 : 1 << 23), "the rule's constant", "is out of range");
 }
 
 }  // namespace bt

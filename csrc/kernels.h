@@ -29,6 +29,7 @@ enum class Rule {
     ggml_offset,
     fit,
     fit_offset,
+    cover,  // for any format
 };
 
 // The values of codes of up to 6 bits as integer multiples of one step, for the integer kernels.
@@ -132,6 +133,13 @@ struct Search {
     const float* importance = nullptr;  // per column, from 0 to 1, followed by kImportanceSlack more
 };
 
+// The noise of stochastic rounding. Element i of the values has the index first + dot(i, stride) in the whole tensor.
+struct Noise {
+    std::uint64_t seed;
+    Index first;
+    Index stride[kMaxRank];
+};
+
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*)(Index, Index, void*), void*);
 
 struct Pool {
@@ -159,7 +167,9 @@ struct RowOp;  // in rowwise.h
 struct Kernels {
     float (*amax)(const Pool&, const Array& values, Index count);
     // `constant` is the carry of Rule::power_of_two, or else the largest integer scale, if scales are integers.
-    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int constant, const Search&);
+    // Values are adjacent along a row, or along a column of at least kMaxLanes. Without noise, they round to nearest.
+    void (*quantize)(const Pool&, const Array& values, const Operand& out, Rule rule, int constant, const Search&,
+                     const Noise*);
     // Row i of `out` is row index[i] of the operand, or row i without an index.
     void (*dequantize)(const Pool&, const Operand&, const Index* index, Index rows, const Array& out);
     void (*matmul)(const Pool&, const Product&);

@@ -48,11 +48,25 @@ class CheckedKernels {
 
     void quantize(const Tensor& values, const CheckedOperand& out, Rule rule, int constant,
                   const std::vector<std::tuple<float, float, bool, float>>& trials,
-                  const std::optional<Tensor>& importance, int threads) const {
+                  const std::optional<Tensor>& importance,
+                  const std::optional<std::tuple<Index, Index, std::vector<Index>>>& noise, int threads) const {
         const Array array = dense_array("values", values, out.shape, out.rank);
         if (values.size() == 0) return;
         check_rule(out, rule, constant, !trials.empty());
-        require(array.stride[out.rank - 1] == Index(values.itemsize()), "values", "must be adjacent along a row");
+        const auto are_adjacent = [&](int dim) { return array.stride[dim] == Index(values.itemsize()); };
+        const int last = out.rank - 1;
+        require(are_adjacent(last) || (last && are_adjacent(last - 1) && out.shape[last - 1] >= kMaxLanes), "values",
+                "must be adjacent along a row, or along a long column");
+        Noise placed;
+        if (noise) {
+            const auto& [seed, first, strides] = *noise;
+            const auto is_valid = [](Index i) { return i >= 0; };
+            require(Index(strides.size()) == out.rank && first >= 0 &&
+                        std::all_of(strides.begin(), strides.end(), is_valid),
+                    "noise", "does not fit the values");
+            placed.seed = std::uint64_t(seed), placed.first = first;
+            std::copy(strides.begin(), strides.end(), placed.stride);
+        }
         std::vector<Move> moves;
         for (const auto& [scale, shift, from_best, step] : trials) moves.push_back({scale, shift, from_best, step});
         std::vector<float> weights(moves.empty() ? 0 : std::size_t(out.columns + kImportanceSlack), 1.0f);
@@ -63,7 +77,7 @@ class CheckedKernels {
         }
         nb::gil_scoped_release released;
         kernels_->quantize(pool(threads), array, out, rule, constant,
-                           {moves.data(), Index(moves.size()), weights.data()});
+                           {moves.data(), Index(moves.size()), weights.data()}, noise ? &placed : nullptr);
     }
 
     void dequantize(const CheckedOperand& op, const Tensor& out, int threads) const {
@@ -280,7 +294,8 @@ NB_MODULE(_native, m) {
         .value("max_exponent", Rule::max_exponent)
         .value("ggml_offset", Rule::ggml_offset)
         .value("fit", Rule::fit)
-        .value("fit_offset", Rule::fit_offset);
+        .value("fit_offset", Rule::fit_offset)
+        .value("cover", Rule::cover);
 
     nb::class_<Element>(m, "Element").def(nb::new_(&make_element));
 
@@ -306,7 +321,7 @@ NB_MODULE(_native, m) {
         .def(nb::init<const std::string&, std::uintptr_t>())
         .def("amax", &CheckedKernels::amax)
         .def("quantize", &CheckedKernels::quantize, "values"_a, "out"_a, "rule"_a, "constant"_a, "moves"_a,
-             "importance"_a.none(), "threads"_a)
+             "importance"_a.none(), "noise"_a.none(), "threads"_a)
         .def("dequantize", &CheckedKernels::dequantize)
         .def("copy_codes", &CheckedKernels::copy_codes)
         .def("take_columns", &CheckedKernels::take_columns)

@@ -21,7 +21,8 @@ enum class Path {
     dequantize_buffered,  // flag: some values went through a float32 buffer, not straight to the output
     decode_general,       // flag: some scales were expanded to one per element, by Decoder's general path
     quantize_tiles,
-    quantize_one_block,  // a tensor that is a single block
+    quantize_one_block,   // a tensor that is a single block
+    quantize_transposed,  // the values were adjacent along their columns
     scale_search,
     attention_rows,      // attention with lanes along the channels
     attention_panels,    // attention with lanes along the rows

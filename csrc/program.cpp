@@ -169,7 +169,7 @@ class Program {
         steps_.push_back([=, &out](const Run& run) {
             Array values;
             describe(values, run.rows(input));
-            run.kernels.quantize(run.pool, values, run.quantized(out, addresses), rule, constant, {});
+            run.kernels.quantize(run.pool, values, run.quantized(out, addresses), rule, constant, {}, nullptr);
         });
     }
 

@@ -42,10 +42,10 @@ alignas(64) Index path_counts[kPaths];
 
 PathCount take_path_count(int index) {
     static constexpr const char* kNames[] = {
-        "gemv_float",          "gemv_float8",      "gemv_integer",       "gemv_decoding",      "gemm_float32",
-        "gemm_bfloat16",       "gemm_integer",     "skinny_bfloat16",    "recomputed_rows",    "dequantize",
-        "dequantize_buffered", "decode_general",   "quantize_tiles",     "quantize_one_block", "scale_search",
-        "attention_rows",      "attention_panels", "attention_buffered",
+        "gemv_float",          "gemv_float8",    "gemv_integer",     "gemv_decoding",      "gemm_float32",
+        "gemm_bfloat16",       "gemm_integer",   "skinny_bfloat16",  "recomputed_rows",    "dequantize",
+        "dequantize_buffered", "decode_general", "quantize_tiles",   "quantize_one_block", "quantize_transposed",
+        "scale_search",        "attention_rows", "attention_panels", "attention_buffered",
     };
     static_assert(std::size(kNames) == kPaths);
     return {kNames[index], __atomic_exchange_n(&path_counts[index], 0, __ATOMIC_RELAXED)};

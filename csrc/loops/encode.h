@@ -41,12 +41,13 @@ struct Encoder {
     int constant;  // see Kernels::quantize
     Number scale_type;
     bool is_searched;  // if so, the factor is the scale itself, and each value gets the nearest code
+    bool has_zero_point, has_offset;
     SortedTable table;
 
-    bool has_offset() const { return rule == Rule::offset || rule == Rule::ggml_offset || rule == Rule::fit_offset; }
-
     // Integer scales and offsets are held as the floats that they equal.
-    bool has_integer_scales() const { return rule == Rule::fit_offset || scale_type == Number::int8; }
+    bool has_integer_scales() const {
+        return scale_type == Number::int8 || scale_type == Number::uint8 || scale_type == Number::low_nibble;
+    }
 
     // Returns the nearest integer that a scale or an offset can hold. NaN gives 0.
     BT_INLINE Floats to_integer_scale(Floats v) const {
@@ -124,15 +125,14 @@ struct Encoder {
                 const Floats scale = ((finite ? high : nan) - offset * outers.offset) / element.max;
                 return {to_integer_scale(scale / outers.scale), zero, offset};
             }
+            case Rule::cover:  // in stochastic.h
             case Rule::max_exponent: break;
         }
         return {to_floats(amax_bits >> 23), to_floats(amax_bits >> 23), zero};
     }
 
     // Whether `choose` tells positive from negative values. If not, `high` may be the largest magnitude and `low` zero.
-    bool needs_signs() const {
-        return has_offset() || rule == Rule::asymmetric || rule == Rule::ggml_signed || rule == Rule::fit;
-    }
+    bool needs_signs() const { return has_offset || has_zero_point || rule == Rule::ggml_signed || rule == Rule::fit; }
 
     // Encodes values as one code per byte, given the factor and the extra of each. `count` is rounded up to a multiple
     // of kEncoded. Meanwhile it prefetches `ahead_step` bytes per element from `ahead`.
@@ -214,10 +214,10 @@ struct Encoder {
         };
         const float steps = 1 / e.unit;
         if (is_searched) {
-            const auto scaled = [=, has_offset = has_offset()](Floats x, Floats scale, Index i) {
+            const auto scaled = [=, has_offset = has_offset](Floats x, Floats scale, Index i) {
                 return number((has_offset ? x - load<Floats>(extras + i) : x) / scale * steps);
             };
-            return rule == Rule::asymmetric ? each(scaled, shifted, finish) : each(scaled, nearest, finish);
+            return has_zero_point ? each(scaled, shifted, finish) : each(scaled, nearest, finish);
         }
         switch (rule) {
             case Rule::asymmetric: return each(times, shifted, finish);

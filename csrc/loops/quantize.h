@@ -17,6 +17,8 @@
 #include "encode.h"
 #include "rows.h"
 #include "search.h"
+#include "stochastic.h"
+#include "transposed.h"
 
 namespace bt::BT_ISA {
 namespace {
@@ -63,11 +65,13 @@ class TileQuantizer {
         return axis.block == 1 ? kChunk : min<Index>(max<Index>(kChunk / axis.block, 1), kMaxBlocks);
     }
 
-    TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder, const Search& search)
+    TileQuantizer(const Array& values, const Operand& out, const Encoder& encoder, const Search& search,
+                  const Noise* noise)
         : values_(values),
           op_(out),
           encoder_(encoder),
           search_(search),
+          noise_(noise),
           axis_(out.grid[out.rank - 1]),
           stride_(values.stride[out.rank - 1]) {}
 
@@ -84,7 +88,7 @@ class TileQuantizer {
         const Index tasks = divide_up(band.rows, per_task);
         auto in_parallel = [&](auto body) {
             for_each_task(pool, tasks, [&](Index task, int) {
-                TileQuantizer part(values_, op_, encoder_, search_);
+                TileQuantizer part(values_, op_, encoder_, search_, noise_);
                 part.select(band, 0, 1, task * per_task, min((task + 1) * per_task, band.rows));
                 body(part, static_cast<Index>(task));
             });
@@ -235,13 +239,16 @@ class TileQuantizer {
                 include(Constant<size / kLanes>{}, [&](int j) { return load<Ints>(x + i + j * kLanes); });
                 i += size;
             };
-            if (axis_.phase == 0 && axis_.block == 16) {
+            if (elementwise) {
+                BT_UNROLL_4
+                for (; i + kLanes <= count; ++slot) run(Constant<kLanes>{});
+            } else if (axis_.phase == 0 && axis_.block == 16) {
                 for (; i + 16 <= count; ++slot) run(Constant<16>{});
             } else if (axis_.phase == 0 && axis_.block == 32) {
                 for (; i + 32 <= count; ++slot) run(Constant<32>{});
             }
             const Index width = elementwise ? kLanes : axis_.block;
-            Index edge = elementwise ? kLanes : (first_block_ + slot + 1) * width - axis_.phase - first;
+            Index edge = elementwise ? i + kLanes : (first_block_ + slot + 1) * width - axis_.phase - first;
             for (; i < count; ++slot, i = edge, edge += width) {
                 const Index stop = min(edge, count);
                 for (; i + 128 <= stop; run(Constant<128>{})) {
@@ -277,13 +284,16 @@ class TileQuantizer {
                     else if (high[i] == 0) high[i] = -least_magnitude(band, first_block_ + b + i);
                 }
             }
-            const Choice choice = encoder_.choose(high, low, negative, outer(b));
+            const Choice choice = encoder_.rule == Rule::cover ? cover(encoder_, high, low, outer(b))
+                                                               : encoder_.choose(high, low, negative, outer(b));
             store(scales_ + b, choice.scale);
             store(factors_ + b, choice.factor);
             store(extras_ + b, choice.extra);
         }
         Buffer<float> addends;
         if (search_.count) improve(amax, addends);
+        const bool decodes = noise_ || encoder_.rule == Rule::cover;
+        if (decodes) decode_choices(addends);
         auto save = [&](const Array& part, Byte* to, Bounded<const float> values) {
             const Index stride = part.stride[op_.rank - 1];
             if (to) store_floats(part.type, to + first_block_ * stride, stride, blocks_, values);
@@ -293,8 +303,19 @@ class TileQuantizer {
         save(op_.scale, row.scale, scales_);
         save(op_.zero_point, row.zero_point, extras_);
         if (!share_bytes) save(op_.offset, row.offset, extras_);
-        if (op_.outer_offset.data)
+        if (op_.outer_offset.data || decodes)
             __builtin_memcpy(extras_, addends, std::size_t(round_up(blocks_, kLanes)) * sizeof(float));
+    }
+
+    void decode_choices(float* addends) {
+        // The nearest code of a block float is found from the stored exponent.
+        const bool keeps_exponent = !noise_ && op_.element.kind == Element::magnitude;
+        for (Index b = 0; b < blocks_; b += kLanes) {
+            const Choice choice =
+                decoded_choice(encoder_, load<Floats>(scales_ + b), load<Floats>(extras_ + b), outer(b));
+            store(factors_ + b, keeps_exponent ? choice.scale : choice.factor);
+            store(addends + b, choice.extra);
+        }
     }
 
     bool has_divisor() const { return op_.outer_divisor.data; }
@@ -387,15 +408,31 @@ class TileQuantizer {
         for_each_chunk([&](const Row& row, Index first, Index count) {
             const Byte* const next = row.dense + (first + end_ - begin_) * stride_;  // in the next tile
             BT_ASSERT(round_up(count, kEncoded) <= kChunk);
-            encoder_.encode(fetch(row, first, count), factors, extras, count, codes_, next, stride_);
+            const float* const x = fetch(row, first, count);
+            if (noise_) {
+                const Index step = noise_->stride[op_.rank - 1];
+                fill_noise(noise_->seed, index_of(row.index) + first * step, step, round_up(count, kEncoded), bits_);
+                encode_stochastic(encoder_, x, factors, extras, bits_, count, codes_, next, stride_);
+            } else {
+                encoder_.encode(x, factors, extras, count, codes_, next, stride_);
+            }
             pack_codes(codes_, count, op_.element.bits, row.codes, op_.start + first);
         });
+    }
+
+    // The index in the whole tensor of a row's first element.
+    Index index_of(Index row) const {
+        Index index = noise_->first;
+        for (int dim = op_.rank - 2; dim > 0; row /= op_.grid[dim--].size)
+            index += row % op_.grid[dim].size * noise_->stride[dim];
+        return index + row * noise_->stride[0];
     }
 
     const Array& values_;
     const Operand& op_;
     const Encoder& encoder_;
     const Search& search_;
+    const Noise* const noise_;
     const Axis axis_;
     const Index stride_;
     const Band* band_;
@@ -404,28 +441,44 @@ class TileQuantizer {
     Outer outers_[kSlots];  // one for each vector of blocks
     Buffer<float> staged_, scales_, factors_, extras_, spread_extras_;
     Buffer<Byte> codes_;
+    Buffer<std::uint16_t> bits_;  // of noise
     const Byte* staged_from_ = nullptr;
     Index staged_count_ = 0;
 };
 
 inline void quantize(const Pool& pool, const Array& values, const Operand& out, Rule rule, int constant,
-                     const Search& search) {
-    const Encoder encoder{out.element, rule, constant, out.scale.type, search.count > 0, SortedTable(out.element)};
+                     const Search& search, const Noise* noise) {
+    if (values.stride[out.rank - 1] != (values.type == Number::float32 ? 4 : 2)) {
+        count_path(Path::quantize_transposed);
+        return quantize(pool, TransposedCopy(pool, values, out).array, out, rule, constant, search, noise);
+    }
+    const Encoder encoder{out.element,
+                          rule,
+                          constant,
+                          out.scale.type,
+                          search.count > 0 || rule == Rule::cover,
+                          out.zero_point.data != nullptr,
+                          out.offset.data != nullptr,
+                          SortedTable(out.element)};
     const Axis& axis = out.grid[out.rank - 1];
-    const Index per_tile = TileQuantizer::blocks_per_tile(axis);
     Index bands = 1;
     for (int dim = 0; dim < out.rank - 1; ++dim) bands *= out.grid[dim].blocks;
     const bool is_one_block = bands == 1 && axis.blocks == 1 && out.rows > 1;
     count_path(is_one_block ? Path::quantize_one_block : Path::quantize_tiles);
     if (search.count) count_path(Path::scale_search);
-    if (is_one_block) return TileQuantizer(values, out, encoder, search).quantize_whole(pool, Band(out, 0));
+    if (is_one_block) return TileQuantizer(values, out, encoder, search, noise).quantize_whole(pool, Band(out, 0));
     // Two threads must not write one byte, so long rows are shared out only where blocks start on byte edges.
     const bool splits = (out.start - axis.phase) * out.element.bits % 8 == 0;
-    const Index per_piece = splits ? 32 * per_tile : axis.blocks;
+    Index per_tile = TileQuantizer::blocks_per_tile(axis);
+    // With a scale for each column there may be a single band, and narrower tiles then give each thread a part of it.
+    if (axis.block == 1 && bands < pool.threads)
+        per_tile = min(per_tile, round_up(divide_up(axis.blocks, pool.threads), 128));
+    const Index tiles_per_piece = per_tile * axis.block % 8 ? 32 : divide_up(32, out.rows / bands);
+    const Index per_piece = splits ? tiles_per_piece * per_tile : axis.blocks;
     const Index pieces = divide_up(axis.blocks, per_piece);
     const Index per_task = max<Index>(kTaskElements / (out.rows / bands * divide_up(axis.size, pieces)), 1);
     for_each_task(pool, divide_up(bands * pieces, per_task), [&](Index task, int) {
-        TileQuantizer quantize_tile(values, out, encoder, search);
+        TileQuantizer quantize_tile(values, out, encoder, search, noise);
         for (Index i = task * per_task; i < min((task + 1) * per_task, bands * pieces); ++i) {
             const Band band(out, i / pieces);
             const Index begin = i % pieces * per_piece;

@@ -33,6 +33,7 @@ BT_INLINE Index block_of(const Axis& axis, Index i) {
 // Where a row starts in each part of an operand, and in a dense array of the same shape.
 struct Row {
     Byte *codes, *scale, *zero_point, *offset, *outer_scale, *outer_divisor, *outer_offset, *dense;
+    Index index;
 
     BT_INLINE Row(const Operand& op, Index row, const Array* array = nullptr) : Row(op, row, array, op.rank) {}
     static BT_INLINE Row of_matrix(const Operand& op, Index row) { return Row(op, row, nullptr, 2); }
@@ -46,7 +47,8 @@ struct Row {
           outer_scale(op.outer_scale.data),
           outer_divisor(op.outer_divisor.data),
           outer_offset(op.outer_offset.data),
-          dense(array ? array->data : nullptr) {
+          dense(array ? array->data : nullptr),
+          index(row) {
         for (int dim = rank - 2; dim >= 0; --dim) {
             const Index i = dim ? row % op.grid[dim].size : row;
             const Index block = block_of(op.grid[dim], i);

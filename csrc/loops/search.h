@@ -133,7 +133,7 @@ class ScaleSearch {
         if (encoder_.has_integer_scales()) {
             const Floats scale = encoder_.to_integer_scale(round_even(stored * move.scale) + move.step);
             const Floats ratio = tile_.outer(b).scale / tile_.outer(b).offset;
-            if (encoder_.has_offset())
+            if (encoder_.has_offset)
                 extra = encoder_.to_integer_scale(extra + middle * (stored - scale) * ratio + move.shift);
             return set(b, scale, extra);
         }
@@ -146,7 +146,7 @@ class ScaleSearch {
         if (encoder_.rule == Rule::asymmetric)
             extra =
                 min(max(round_even(middle + (extra - middle) / move.scale) + move.shift, splat(e.min)), splat(e.max));
-        else if (encoder_.has_offset())
+        else if (encoder_.has_offset)
             extra = round_to(type, extra + middle * (stored - scale) + move.shift / 4 * scale);
         set(b, scale, extra);
     }
@@ -174,7 +174,7 @@ class ScaleSearch {
         const Floats high = splat(e.max);
         const Floats magic = splat(0x1.8p23f * e.unit);
         auto nearest = [=](Floats v, Floats zero) { return (min(max(v, low - zero), high - zero) + magic) - magic; };
-        if (encoder_.has_offset()) {
+        if (encoder_.has_offset) {
             return measure<Worst>([=](Floats x, Floats scale, Floats inverse, Floats offset) {
                 return x - (nearest((x - offset) * inverse, Floats{}) * scale + offset);
             });

@@ -106,6 +106,36 @@ def test_packed_bytes_travel(ranks):
     ranks.run(packed_bytes_travel, "3")
 
 
+def round_stochastically(mesh, record):
+    x = varied(11, 300)
+    x[3, 7] = 0
+
+    def rounded(values, seed=0, **options):
+        generator = torch.Generator().manual_seed(seed)
+        return bt.quantize(values, record, rounding="stochastic", generator=generator, **options)
+
+    options = [{}, {"block_size": (4, 16), "scale_rule": "published"}]
+    for index, placements in enumerate(placements_of(mesh)):
+        sharded = distribute_tensor(x, mesh, placements)
+        for each in options:  # The ranks' generators differ, and that of the first counts.
+            result = rounded(sharded, dist.get_rank(), **each)
+            assert_same_parts(result.full_tensor(), rounded(x, **each))
+        assert rounded(sharded, 1, out=result) is result
+        assert_same_parts(result.full_tensor(), rounded(x, 1, block_size=(4, 16)))
+        if index == 1:
+            search = {"scale_rule": "search", "importance": torch.arange(300.0)}
+            assert_same_parts(rounded(sharded, **search).full_tensor(), rounded(x, **search))
+    with pytest.raises(ValueError, match="rounding"):
+        bt.quantize(sharded, record, rounding="nearest" if dist.get_rank() else "stochastic")
+
+
+@pytest.mark.parametrize(
+    ("mesh", "name"), [("3", "nvfp4"), ("2", "q4_k"), pytest.param("2x2", "int4", marks=pytest.mark.slow)]
+)
+def test_stochastic_rounding_does_not_depend_on_the_mesh(ranks, mesh, name):
+    ranks.run(round_stochastically, mesh, name)
+
+
 def quantize_sharded(mesh, record):
     ties = varied(11, 75).bfloat16().float()
     ties[:, 33], ties[:, 40], ties[3] = -500, 500, 0

@@ -33,6 +33,7 @@ def main(names):
         q, backend.launching.launch = bt.quantize(dense, name), partial(compile_launch, name)
         with select.use(backend):
             bt.quantize(dense, name)
+            bt.quantize(dense, name, rounding="stochastic")
             F.embedding(torch.tensor([0]), q)
             q[:, 3:].clone().dequantize()
             for batch in (1, 16):

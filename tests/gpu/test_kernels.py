@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import blocktensor as bt
-from blocktensor._kernels import reference
+from blocktensor import _kernels
+from blocktensor._kernels import Noise, reference
 
 from ..helpers import ALL_FORMATS, DTYPES, ROOT, assert_same_bits, assert_same_parts, rebuilt, relative_error, varied
 from .conftest import DEVICE
@@ -150,3 +151,36 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     assert {tuple(line.split()[1:3]) for line in result.stdout.splitlines()} == {
         (kernel, f"sm_{capability}") for kernel in kernels.split() for capability in (80, 90)
     }
+
+
+@every_format
+@pytest.mark.covering(record=["nvfp4", "nf4", "q4_k"])
+def test_stochastic_rounding(record, on_triton):
+    x = varied(6, 150)
+    x[0, :40], x[1, 5], x[2] = 0, 99, x[2].abs() + 1
+    odd = x.clone()
+    odd[3, 5], odd[4, 140] = math.nan, -math.inf
+    cases = [(odd, {}), (x.bfloat16().view(2, 3, 150).mT[:, :9], {"block_size": (4, 2)}), (x[1], {})]
+    for values, options in cases + [(x, {"scale_rule": "published"})] * (record not in SEARCHING):
+        ours, theirs = (
+            call(
+                bt.quantize,
+                values,
+                record,
+                rounding="stochastic",
+                generator=torch.Generator().manual_seed(1),
+                **options,
+            )
+            for call in (on_triton, lambda function, *args, **kwargs: function(*args, **kwargs))
+        )
+        assert_same_parts(ours, theirs)
+
+
+def test_noise_beyond_2_to_the_32(on_triton):
+    def rounded(x):
+        out = bt.quantize(x, "q8_0")
+        _kernels.quantize(x, out._packed, "cover", None, Noise(torch.tensor(-5).to(x.device), 2**32 - 9, (2**33, 3)))
+        return out
+
+    x = varied(3, 64)
+    assert_same_parts(on_triton(rounded, x), rounded(x))

@@ -143,8 +143,8 @@ def test_the_extension_checks_dense_buffers():
     for call in (
         lambda: kernels.dequantize(operand, buffer(4, 63), 1),
         lambda: kernels.dequantize(operand, buffer(4, 64, dtype=torch.float64), 1),
-        lambda: kernels.quantize(buffer(3, 64), operand, _native.Rule.power_of_two, 0, [], None, 1),
-        lambda: kernels.quantize(buffer(4, 64), operand, _native.Rule.asymmetric, 0, [], None, 1),
+        lambda: kernels.quantize(buffer(3, 64), operand, _native.Rule.power_of_two, 0, [], None, None, 1),
+        lambda: kernels.quantize(buffer(4, 64), operand, _native.Rule.asymmetric, 0, [], None, None, 1),
         lambda: kernels.matmul(buffer(2, 63), operand, False, buffer(2, 4), None, 1, 1, 1),
         lambda: kernels.matmul(buffer(2, 64), operand, False, buffer(1, 4), None, 1, 1, 1),
         lambda: kernels.matmul(buffer(2, 64), operand, False, buffer(2, 4), buffer(3), 1, 1, 1),

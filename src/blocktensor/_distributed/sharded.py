@@ -6,7 +6,7 @@ Ranks exchange only the statistics of blocks that a cut runs through, and the la
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from .. import _kernels, _torch
-from .._formats import SEARCH, Format, check_rule, get_format
+from .._formats import SEARCH, Format, get_format, rule_for
 from .._grid import Axis, Box, Grid, counts, whole_grid
-from .._kernels.reference.rules import Blocks, encode_blocks
+from .._kernels import Noise
+from .._kernels.reference import encode_blocks
+from .._kernels.reference.rules import Blocks
 from .._ops.outputs import check_no_gradient, mark_written
-from .._ops.quantization import quantize
-from .._ops.writes.apply import check_writable
+from .._ops.quantization import checked_importance, choose_rule, noise_for, quantize, quantize_checked
+from .._ops.writes.apply import check_writable, write
 from .._packed import Layout, Packed
 from .._packed.blocks import reduce_blocks, window
 from .._tensor import BlockTensor
@@ -36,15 +38,22 @@ _NEED_WHOLE_BLOCKS = (SEARCH, "ggml_offset")  # the largest magnitude of each si
 
 
 def quantize_sharded(
-    tensor: DTensor, format: str | Format, block_size: Any, rule: str | None, importance: Any, out: Any = None
+    tensor: DTensor,
+    format: str | Format,
+    block_size: Any,
+    rule: str | None,
+    importance: Any,
+    out: Any,
+    draw_seed: Callable[[], Tensor | None],
 ) -> DTensor:
     """`quantize` for a DTensor.
 
-    The arguments are validated here, collectively, so that a bad one raises on all ranks.
+    The arguments are validated here, collectively, so that a bad one raises on all ranks. Every rank draws a seed for
+    stochastic rounding, and all use that of the mesh's first rank.
     """
     if is_traced(tensor.to_local()):
         raise ValueError(f"{_OP}: a compiled graph cannot quantize a DTensor; do it outside the compiled function")
-    coordinate(_OP, tensor.device_mesh)
+    mesh, place = tensor.device_mesh, coordinate(_OP, tensor.device_mesh)
     with agreed(_OP, tensor.device_mesh.get_all_groups()) as facts:
         check_dtype(_OP, "the tensor's dtype", tensor.dtype, "convert it first, for example with .float()")
         fmt = get_format(_OP, format)
@@ -55,7 +64,9 @@ def quantize_sharded(
             _check_out(out, tensor, layout, block_size is not None)
             facts |= placed_facts(_OP, out, "out's")
         scale_dtype = fmt.scale_dtype if out is None else out.to_local()._layout.scale_dtype
-        facts["the scale rule"] = rule = check_rule(_OP, fmt, scale_dtype, rule)
+        seed = draw_seed()
+        facts["the rounding"] = "nearest" if seed is None else "stochastic"
+        facts["the scale rule"] = rule = choose_rule(fmt, scale_dtype, rule, importance, seed)
         facts["importance"] = (
             placed_facts(_OP, importance) if isinstance(importance, DTensor) else importance is not None
         )
@@ -63,20 +74,25 @@ def quantize_sharded(
         importance = full_tensor(importance) if isinstance(importance, DTensor) else importance
         with agreed(_OP, tensor.device_mesh.get_all_groups()) as facts:
             facts |= _importance_facts(importance, tensor, fmt, rule)
+    if seed is not None:
+        seed = all_reduce(seed * (not any(place)), mesh, range(mesh.ndim), dist.ReduceOp.SUM)
 
     if out is not None and importance is None:
-        return write_sharded(out, tensor, rule)
+        return write_sharded(out, tensor, rule, seed)
     if out is not None:
-        out.to_local().copy_(_searched(tensor, out.placements, fmt, block_size, importance).to(out.dtype))
+        out.to_local().copy_(_searched(tensor, out.placements, fmt, block_size, importance, seed).to(out.dtype))
         mark_written(out)
         return out
     placements = [placement if type(placement) is Shard else Replicate() for placement in tensor.placements]
     if importance is not None:
-        local = _searched(tensor, placements, fmt, block_size, importance)
+        local = _searched(tensor, placements, fmt, block_size, importance, seed)
         return from_shard(local, tensor.device_mesh, placements, tensor.shape)
     tensor = redistribute(tensor, placements)
     return from_shard(
-        _StraightThrough.apply(tensor.to_local(), tensor, layout, rule), tensor.device_mesh, placements, tensor.shape
+        _StraightThrough.apply(tensor.to_local(), tensor, layout, rule, seed),
+        tensor.device_mesh,
+        placements,
+        tensor.shape,
     )
 
 
@@ -101,16 +117,19 @@ def _importance_facts(importance: Any, tensor: DTensor, fmt: Format, rule: str) 
     return {"the checksum of importance": hashlib.sha256(values.tobytes()).hexdigest()[:16]}
 
 
-def _searched(tensor: DTensor, placements: Sequence[Any], fmt: Format, block_size: Any, importance: Any) -> Tensor:
+def _searched(
+    tensor: DTensor, placements: Sequence[Any], fmt: Format, block_size: Any, importance: Any, seed: Tensor | None
+) -> Tensor:
     """This rank's shard of a search with importance, for which each rank gathers the whole tensor."""
     mesh = tensor.device_mesh
     gradients = [Partial() if type(placement) is Shard else Replicate() for placement in placements]
     values = full_tensor(tensor, gradients).clone()
-    whole = quantize(values, fmt, block_size=block_size, scale_rule=SEARCH, importance=importance)
+    importance = checked_importance(importance, values, fmt, SEARCH)
+    whole = quantize_checked(values, fmt, block_size, SEARCH, importance, None, seed)
     return window(whole, local_box(_OP, tensor.shape, mesh, placements)).clone()
 
 
-def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTensor:
+def write_sharded(out: DTensor, values: DTensor, rule: str | None = None, seed: Tensor | None = None) -> DTensor:
     """Round `values` into a quantized DTensor, as they would be rounded into the whole tensor.
 
     The ranks must already have agreed on the arguments.
@@ -133,7 +152,7 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
     )
     bounds = torch.stack([seen, -seen]) if shard.numel() else torch.stack([seen, seen]).fill_(-(1 << 62))
     highest, lowest = all_reduce(bounds, mesh, range(mesh.ndim), dist.ReduceOp.MAX)
-    rule = check_rule(_OP, shard.format, shard._layout.scale_dtype, rule)
+    rule = rule or rule_for(shard.format, shard._layout.scale_dtype)
     local = values.to_local()
     if torch.equal(highest, -lowest):  # otherwise the shards have grids of their own
         inner, *outer = highest.mT.tolist()
@@ -141,35 +160,44 @@ def write_sharded(out: DTensor, values: DTensor, rule: str | None = None) -> DTe
         for outer_block_size, outer_phase in outer:
             layout = with_outer_grid(_OP, layout, outer_block_size, outer_phase, divides=False)
         layout = layout._replace(scale_dtype=shard._layout.scale_dtype)
-        local = _StraightThrough.apply(local, values, layout, rule).to(shard.dtype)
-    shard.copy_(local)
+        local = _StraightThrough.apply(local, values, layout, rule, seed).to(shard.dtype)
+        shard.copy_(local)
+    elif seed is None:
+        shard.copy_(local)
+    else:
+        write(_OP, shard, _dense(local), rule=rule, noise=Noise.of(seed, out.shape).cut(box))
+        mark_written(shard)
     mark_written(out)  # a DTensor's version counter is not its shard's
     return out
 
 
+def _dense(shard: Tensor) -> Tensor:
+    values = shard.dequantize(torch.float32) if isinstance(shard, BlockTensor) else shard.detach()
+    return values.clone() if _torch.is_wrapper(values) else values  # cloning waits for an asynchronous collective
+
+
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, whole: DTensor, layout: Layout, rule: str) -> Tensor:
-        values = shard.dequantize(torch.float32) if isinstance(shard, BlockTensor) else shard.detach()
-        if _torch.is_wrapper(values):  # cloning waits for an asynchronous collective
-            values = values.clone()
+    def forward(ctx: Any, shard: Tensor, whole: DTensor, layout: Layout, rule: str, seed: Tensor | None) -> Tensor:
+        values = _dense(shard)
         return wrap(
-            _quantize_shard(values if values.ndim else values[None], whole, layout, rule),
+            _quantize_shard(values if values.ndim else values[None], whole, layout, rule, noise_for(seed, layout)),
             shard.dtype,
             scalar=not shard.ndim,
         )
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return gradient, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return gradient, None, None, None, None
 
 
-def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -> Packed:
+def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str, noise: Noise | None) -> Packed:
     mesh, dims = whole.device_mesh, cut_dims(whole.placements)
     mesh_dims = [mesh_dim for mesh_dim, dim in enumerate(dims) if dim is not None]
     box = local_box(_OP, layout.shape, mesh, whole.placements)
     boxes = [shard_box(layout.shape, dims, mesh.shape, place) for place in itertools.product(*map(range, mesh.shape))]
     out = Packed.empty(layout.cut(box), values.device)
+    own_noise = noise and noise.cut(box)
     has_outer_blocks = layout.format.outer_block_size is not None
     if has_outer_blocks or rule in _NEED_WHOLE_BLOCKS:
         # If a shard boundary runs through a block, each rank gathers the tensor, and rounds the blocks that it touches.
@@ -182,12 +210,12 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
                 Packed.empty(layout.cut(cover), values.device),
             )
             gathered = gathered.dequantize(torch.float32) if isinstance(gathered, BlockTensor) else gathered
-            _kernels.quantize(window(gathered, cover), wide, rule)
+            _kernels.quantize(window(gathered, cover), wide, rule, None, noise and noise.cut(cover))
             if values.numel():
                 out.copy_(wide.cut([(a - b, size) for (a, size), (b, _) in zip(box, cover, strict=True)]))
             return out
         if has_outer_blocks:
-            _kernels.quantize(values, out, rule)
+            _kernels.quantize(values, out, rule, None, own_noise)
             return out
     if layout.has_outer:
         amax = (
@@ -197,8 +225,8 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         )
         # Reduce the bits as integers: magnitudes keep their order, and NaN is largest. A float MAX could drop NaN.
         bits = all_reduce(amax.view(torch.int32) & _MAGNITUDE, mesh, mesh_dims, dist.ReduceOp.MAX)
-        _kernels.set_outer_scale(out, bits.view(torch.float32))
-    _kernels.encode(values, out, rule)
+        _kernels.set_outer_scale(out, bits.view(torch.float32), rule)
+    _kernels.encode(values, out, rule, None, own_noise)
 
     for dim, axis in enumerate(layout.grid):
         cut = _cut_blocks(axis, dim, boxes)
@@ -212,7 +240,7 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str) -
         for slab, row in zip(slabs, table, strict=True):
             slab.report(row)
         for slab, row in zip(slabs, all_reduce(table, mesh, mesh_dims, dist.ReduceOp.MAX), strict=True):
-            slab.encode(row, rule)
+            slab.encode(row, rule, noise)
     return out
 
 
@@ -262,7 +290,7 @@ class _Slab:
             positions = positions + inside.view([-1 if d == dim else 1 for d in range(len(extents))])
         return positions.clamp(max=_MAGNITUDE)
 
-    def encode(self, row: Sequence[Tensor] | Tensor, rule: str) -> None:
+    def encode(self, row: Sequence[Tensor] | Tensor, rule: str, noise: Noise | None) -> None:
         if self.values.numel() == 0:
             return
         high, low, *keys = (window(statistic, self.blocks) for statistic in row)
@@ -271,4 +299,4 @@ class _Slab:
         blocks.range = (-low.int().view(torch.float32), high.int().view(torch.float32))
         if keys:
             blocks.leads_negative = keys[0] & 1 == 1
-        encode_blocks(blocks, rule)
+        encode_blocks(blocks, rule, noise and noise.cut(list(zip(self.corner, self.values.shape, strict=True))))

@@ -1,12 +1,12 @@
 """`quantize` for the tensor subclasses of torch.distributed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from .._formats import Format
-from .._ops.quantization import quantize
+from .._ops.quantization import quantize_checked
 from .._ops.table import Table
 from .._tensor import BlockTensor
 
@@ -24,9 +24,10 @@ def _quantize_when_complete(
     rule: str | None,
     importance: Tensor | None,
     out: BlockTensor | None,
+    draw_seed: Callable[[], Tensor | None],
 ) -> BlockTensor:
     """Quantize the result of an asynchronous collective. Copying it waits for the collective to finish."""
-    return quantize(tensor.clone(), fmt, block_size=block_size, importance=importance, scale_rule=rule, out=out)
+    return quantize_checked(tensor.clone(), fmt, block_size, rule, importance, out, draw_seed())
 
 
 TABLE = Table(quantizers={"DTensor": _quantize_dtensor, "AsyncCollectiveTensor": _quantize_when_complete})

@@ -2,6 +2,7 @@
 
 from .elements import Element, element_type
 from .record import (
+    COVER,
     E8M0,
     FITTED,
     INT6,
@@ -20,6 +21,7 @@ from .record import (
 from .registry import formats, get_format, register_format
 
 __all__ = [
+    "COVER",
     "E8M0",
     "FITTED",
     "INT6",

@@ -55,6 +55,11 @@ class Element:
         return max(self.max, -self.min)
 
     @property
+    def symmetric_reach(self) -> float:
+        """The largest magnitude that both signs reach, or the only sign."""
+        return min(self.max, -self.min) if self.min < 0 < self.max else self.largest
+
+    @property
     def emax(self) -> int:
         """The exponent of the largest finite value."""
         return math.frexp(self.max)[1] - 1

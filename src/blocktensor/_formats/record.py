@@ -12,6 +12,7 @@ from .elements import Element, element_type, table_name
 E8M0 = torch.float8_e8m0fnu
 SEARCH = "search"  # a rule for every format, which starts from the format's own
 PUBLISHED = "published"  # stands for the format's own
+COVER = "cover"  # a rule for every format that clips no value, which stochastic rounding uses by default
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 # Block scales that are small integers under a float16 outer scale, as in ggml's K-quants, with the range of each.
@@ -189,6 +190,8 @@ def rule_for(fmt: Format, scale_dtype: torch.dtype) -> str:
 
 def rule_for_part(fmt: Format, rule: str) -> str:
     """The rule for blocks of which only some values are given. It depends on nothing but their extremes and zero."""
+    if rule == COVER:
+        return rule
     return fmt.scale_rule if fmt.scale_rule in FITTED else "offset" if rule == "ggml_offset" else rule
 
 

@@ -12,6 +12,7 @@ from .._packed import Layout, Packed
 from .._packed.blocks import block_window, reduce_blocks, window
 from .._packed.codec import outer_is_nested
 from . import reference
+from .noise import Noise
 from .plans import view_of
 from .reference import BitRun, Scoring
 from .reference.rules import outer_divisor, outer_factors, outer_reach
@@ -19,6 +20,7 @@ from .select import backend, backend_for, backend_info, cpu_backend, gpu_backend
 
 __all__ = [
     "BitRun",
+    "Noise",
     "Scoring",
     "attention",
     "backend",
@@ -67,18 +69,21 @@ def block_amax(values: Tensor, grid: Grid) -> Tensor:
     return amax
 
 
-def set_outer_scale(out: Packed, amax: Tensor) -> None:
+def set_outer_scale(out: Packed, amax: Tensor, rule: str | None = None) -> None:
     """Choose the outer scales for these largest magnitudes: one per outer block, or one for all."""
-    for name, factor in outer_factors(amax, out.layout.format).items():
+    for name, factor in outer_factors(amax, out.layout.format, rule).items():
         out.parts[name].copy_(factor)
     if out.layout.has_divisor:
         out.parts["outer_divisor"].fill_(1)
 
 
-def encode(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
+def encode(
+    values: Tensor, out: Packed, rule: str, importance: Tensor | None = None, noise: Noise | None = None
+) -> None:
     """Round `values` into `out` with fresh block scales, under the outer scale that `out` already has.
 
-    `importance` weights the errors of a search along the last dim, and may have any scale.
+    `importance` weights the errors of a search along the last dim, and may have any scale. With `noise`, rounding is
+    stochastic.
     """
     if not _has_values(values):
         return
@@ -88,20 +93,20 @@ def encode(values: Tensor, out: Packed, rule: str, importance: Tensor | None = N
         importance = importance.float().contiguous()
     if _would_be_copied(values) or (values.is_cpu and values.numel() > pieces.PIECE and values.stride(layout.dim) != 1):
         for box in pieces.boxes(layout.grid, layout.packed_last()):
-            kernel(
-                window(values, box), out.cut(box), rule, None if importance is None else window(importance, box[-1:])
-            )
+            weights = None if importance is None else window(importance, box[-1:])
+            kernel(window(values, box), out.cut(box), rule, weights, noise and noise.cut(box))
     else:
-        kernel(values, out, rule, importance)
+        kernel(values, out, rule, importance, noise)
 
 
-def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
+def quantize(
+    values: Tensor, out: Packed, rule: str, importance: Tensor | None = None, noise: Noise | None = None
+) -> None:
     """Round `values` into `out` with fresh scales."""
     if out.layout.has_outer and _has_values(values):
-        set_outer_scale(
-            out, block_amax(values, out.layout.outer_grid if outer_is_nested(out) else whole_grid(values.shape))
-        )
-    encode(values, out, rule, importance)
+        grid = out.layout.outer_grid if outer_is_nested(out) else whole_grid(values.shape)
+        set_outer_scale(out, block_amax(values, grid), rule)
+    encode(values, out, rule, importance, noise)
 
 
 def fill_with_zeros(out: Packed) -> None:
@@ -153,10 +158,10 @@ def attention(
         backend_for(out).attention(query, keys, values, out, scoring, log_sum)
 
 
-def quantize_small(values: Tensor, layout: Layout, rule: str) -> Packed | None:
+def quantize_small(values: Tensor, layout: Layout, rule: str, noise: Noise | None = None) -> Packed | None:
     """Allocate and quantize with little set-up, as activations need. Returns None for any but the usual case."""
     backend = cpu_backend()
-    return backend.quantize_small(values, layout, rule) if backend.instruction_set else None
+    return backend.quantize_small(values, layout, rule, noise) if backend.instruction_set else None
 
 
 def gather(packed: Packed, index: Tensor, out: Tensor) -> None:

@@ -16,6 +16,7 @@ from .._grid import pieces
 from .._grid.strided import Geometry, row_major_strides
 from .._packed import PARTS, Layout, Packed
 from . import reference
+from .noise import Noise
 from .plans import Plan, plan_for, plan_for_new, view_of
 from .reference.rules import MX_RULES, exponent_carry
 from .reference.trials import moves
@@ -32,6 +33,7 @@ _SCALE_KINDS = {
     **{dtype: _native.Number.int8 if low else _native.Number.uint8 for dtype, (low, _) in INTEGER_SCALES.items()},
 } | {NIBBLES: _native.Number.low_nibble}
 _BUFFERS = ("codes", *PARTS)
+_MAX_LANES = 16  # as in kernels.h
 
 
 def instruction_sets() -> list[str]:
@@ -60,6 +62,15 @@ def _rule(rule: str, element: str, scale_dtype: torch.dtype) -> tuple[_native.Ru
     if rule in MX_RULES:
         return _native.Rule.power_of_two, exponent_carry(rule, element_type(element))
     return _native.Rule[rule], INTEGER_SCALES.get(scale_dtype, (0, 0))[1]
+
+
+def _noise(noise: Noise | None) -> tuple[int, int, Sequence[int]] | None:
+    return noise and (int(noise.seed), noise.first, noise.strides)
+
+
+def _has_long_columns(values: Tensor) -> bool:
+    """Whether these are transposed matrices, with enough rows for the extension to transpose them in vectors."""
+    return values.ndim > 1 and values.stride(-2) == 1 and values.shape[-2] >= _MAX_LANES
 
 
 def _addresses(packed: Packed) -> list[int]:
@@ -144,13 +155,15 @@ class Backend:
         self._kernels = _native.Kernels(instruction_set, _torch.parallel_for_address())
 
     def amax(self, values: Tensor) -> Tensor:
+        if not values.is_contiguous():
+            values = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True))
         if not values.is_contiguous() or values.dtype not in _DENSE:
             return reference.amax(values)
         return values.new_full(
             (), self._kernels.amax(_readable(values.view(-1)), torch.get_num_threads()), dtype=torch.float32
         )
 
-    def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None) -> None:
+    def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None, noise: Noise | None) -> None:
         layout = out.layout
         order, trials = layout.packed_last(), moves(layout.format, layout.scale_dtype, rule)
         first_rule = first_guess(layout.format, layout.scale_dtype) if trials else rule
@@ -162,17 +175,25 @@ class Backend:
             and math.prod(min(axis.block, axis.size) for axis in layout.grid) > layout.grid[layout.dim].block
         )
         if (first_rule == "ggml_signed" and several_dims) or (is_reordered and importance is not None):
-            return reference.quantize(values, out, rule, importance)
-        values = values.permute(order) if is_reordered else values
-        if values.stride(-1) != 1:
+            return reference.quantize(values, out, rule, importance, noise)
+        if is_reordered:
+            values, noise = values.permute(order), noise and noise.permute(order)
+        if values.stride(-1) != 1 and not (values.dtype in _DENSE and _has_long_columns(values)):
             values = values.contiguous()
         weights = None if importance is None else to_dlpack(importance)
         native_rule, constant = _rule(first_rule, layout.format.element, layout.scale_dtype)
         self._kernels.quantize(
-            _readable(values), _operand(out), native_rule, constant, trials, weights, torch.get_num_threads()
+            _readable(values),
+            _operand(out),
+            native_rule,
+            constant,
+            trials,
+            weights,
+            _noise(noise),
+            torch.get_num_threads(),
         )
 
-    def quantize_small(self, values: Tensor, layout: Layout, rule: str) -> Packed | None:
+    def quantize_small(self, values: Tensor, layout: Layout, rule: str, noise: Noise | None) -> Packed | None:
         fmt, grid = layout.format, layout.grid
         is_usual = (
             0 < values.numel() <= pieces.PIECE
@@ -195,7 +216,9 @@ class Backend:
             _native_plan(plan, out).bind(_addresses(out)),
             _rule(rule, fmt.element, fmt.scale_dtype),
         )
-        self._kernels.quantize(to_dlpack(values), operand, native_rule, constant, (), None, torch.get_num_threads())
+        self._kernels.quantize(
+            to_dlpack(values), operand, native_rule, constant, (), None, _noise(noise), torch.get_num_threads()
+        )
         return out
 
     def linear_plan(self, base: Packed, view: Geometry) -> Plan:

@@ -68,12 +68,17 @@ class Noise(NamedTuple):
     def permute(self, order: Sequence[int]) -> "Noise":
         return self._replace(strides=tuple(self.strides[dim] for dim in order))
 
-    def bits(self, shape: Sequence[int]) -> Tensor:
-        """The noise of a piece of this shape, as int32 from 0 to 2^16 - 1."""
-        index, last = self.seed.new_full((), self.first), self.first
+    def indices(self, shape: Sequence[int]) -> Tensor:
+        """The index in the whole tensor of each element of a piece of this shape."""
+        index = self.seed.new_full((), self.first)
         for size, stride in zip(shape, self.strides, strict=True):
             index = index[..., None] + torch.arange(size, dtype=torch.int64, device=index.device) * stride
-            last += (size - 1) * stride
+        return index
+
+    def bits(self, shape: Sequence[int]) -> Tensor:
+        """The noise of a piece of this shape, as int32 from 0 to 2^16 - 1."""
+        index = self.indices(shape)
+        last = self.first + sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
         return _hash(_keys(self.seed, last >> 32 if last >> 32 == self.first >> 32 else index >> 32), index)
 
     def uniform(self, shape: Sequence[int]) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._packed import Packed
 from . import reference
+from .noise import Noise
 
 
 class Backend(Protocol):
@@ -23,8 +24,8 @@ class Backend(Protocol):
     def amax(self, values: Tensor) -> Tensor:
         """The largest magnitude, or NaN, as a float32 scalar."""
 
-    def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None) -> None:
-        """Fill the codes and per-block parts of `out`. Its outer scale is an input."""
+    def quantize(self, values: Tensor, out: Packed, rule: str, importance: Tensor | None, noise: Noise | None) -> None:
+        """Fill the codes and per-block parts of `out`. Its outer scale is an input. Without noise, round to nearest."""
 
     def dequantize(self, packed: Packed, out: Tensor) -> None: ...
 

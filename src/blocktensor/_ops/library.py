@@ -18,7 +18,7 @@ from .._tensor.operands import parse
 from . import recipes
 from .compute.linear import linear_in_graph
 from .declare import allocate
-from .quantization import quantize_checked
+from .quantization import noise_for, quantize_checked
 from .registry import require
 from .table import INSTALLED
 
@@ -67,14 +67,21 @@ def _linear_quantized(
 
 
 def _quantize(
-    values: Tensor, description: str, rule: str, importance: Tensor | None, *, is_fake: bool = False
+    values: Tensor,
+    description: str,
+    rule: str,
+    importance: Tensor | None,
+    seed: Tensor | None = None,
+    *,
+    is_fake: bool = False,
 ) -> list[Tensor]:
     result = parse(description)
     fits = values.shape == result.layout.shape[: result.rank]
     require(fits, "quantize", f"the values have shape {tuple(values.shape)}; pass shape {result.layout.shape}")
-    if not is_fake and importance is None and (packed := _kernels.quantize_small(values, result.layout, rule)):
+    noise = noise_for(seed, result.layout)
+    if not is_fake and importance is None and (packed := _kernels.quantize_small(values, result.layout, rule, noise)):
         return packed.tensors()
-    return _call("quantize", (values, result.layout, rule, result.dtype, importance), is_fake)
+    return _call("quantize", (values, result.layout, rule, result.dtype, importance, seed), is_fake)
 
 
 def _dequantize(
@@ -94,20 +101,21 @@ def _grouped_mm(
 
 
 def _quantize_new(values: Tensor, *args: Any) -> Tensor:
-    return quantize_checked(values, Format(*args[:5], *args[8:]), *args[5:8])
+    return quantize_checked(values, Format(*args[:5], *args[8:9]), *args[5:8], None, *args[9:])
 
 
 def _quantize_into(values: Tensor, *args: Any) -> None:
-    quantize_checked(values, Format(*args[:5], *args[9:]), *args[5:9])
+    quantize_checked(values, Format(*args[:5], *args[9:10]), *args[5:9], *args[10:])
 
 
 # `linear` takes a matrix: torch has flattened the leading dims of the input before the op is traced.
 _QUANTIZED = "Tensor codes, Tensor[] parts, str description"
 _QUANTIZED_INPUT = "Tensor input_codes, Tensor[] input_parts, str input_description"
+_SEED = "Tensor? seed=None"  # of stochastic rounding
 _ON_PLAIN_TENSORS: dict[str, Callable[..., Any]] = {
     f"linear(Tensor input, {_QUANTIZED}, Tensor? bias) -> Tensor": _linear,
     f"linear.quantized({_QUANTIZED_INPUT}, {_QUANTIZED}, Tensor? bias) -> Tensor": _linear_quantized,
-    "quantize.packed(Tensor values, str description, str rule, Tensor? importance) -> Tensor[]": _quantize,
+    f"quantize.packed(Tensor values, str description, str rule, Tensor? importance, {_SEED}) -> Tensor[]": _quantize,
     f"dequantize.packed({_QUANTIZED}, ScalarType dtype) -> Tensor": _dequantize,
     f"embedding(Tensor index, {_QUANTIZED}) -> Tensor": _embedding,
     f"grouped_mm(Tensor input, {_QUANTIZED}, Tensor offs) -> Tensor": _grouped_mm,
@@ -118,7 +126,7 @@ _QUANTIZE_ARGUMENTS = (
     "Tensor values, str name, str element, int[]? format_block_size, ScalarType scale_dtype, str format_rule, "
     "int[]? block_size, str? rule, Tensor? importance"
 )
-_OUTER_BLOCK = "int[]? format_outer_block_size=None"  # comes last, since exported programs may lack it
+_OPTIONAL = f"int[]? format_outer_block_size=None, {_SEED}"  # these come last, since exported programs may lack them
 
 
 def define_ops() -> None:
@@ -128,8 +136,8 @@ def define_ops() -> None:
     # These take or return BlockTensors. Dynamo and torch.export stop at them, and leave what is behind them to the
     # tracer that knows subclasses.
     for schema, function in (
-        (f"quantize({_QUANTIZE_ARGUMENTS}, {_OUTER_BLOCK}) -> Tensor", _quantize_new),
-        (f"quantize_into({_QUANTIZE_ARGUMENTS}, Tensor(a!) target, {_OUTER_BLOCK}) -> ()", _quantize_into),
+        (f"quantize({_QUANTIZE_ARGUMENTS}, {_OPTIONAL}) -> Tensor", _quantize_new),
+        (f"quantize_into({_QUANTIZE_ARGUMENTS}, Tensor(a!) target, {_OPTIONAL}) -> ()", _quantize_into),
     ):
         library.impl(library.define(schema), function, "CompositeImplicitAutograd")
     library.define("dequantize(Tensor tensor, ScalarType dtype) -> Tensor")  # BlockTensor's dispatch implements it

@@ -6,14 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._formats import COVER
 from ..._grid import pieces
 from ..._packed import Packed, bits
-from ..._packed.codec import decode
+from ..._packed.codec import decode, encode_saturating
 from ..._packed.places import codes_along
+from ..noise import Noise
 from .attend import Scoring as Scoring
 from .attend import attention as attention
-from .rules import Blocks, encode_blocks
+from .rules import RULES, Blocks
 from .search import encode_searched
+from .stochastic import cover, encode_stochastic
 from .trials import moves
 
 instruction_set: str | None = None
@@ -23,10 +26,27 @@ def amax(values: Tensor) -> Tensor:
     return torch.maximum(-values.amin(), values.amax()).abs().float()
 
 
-def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
+def quantize(
+    values: Tensor, out: Packed, rule: str, importance: Tensor | None = None, noise: Noise | None = None
+) -> None:
     blocks = Blocks(values.float(), out)
     trials = moves(out.layout.format, out.layout.scale_dtype, rule)
-    encode_searched(blocks, trials, importance) if trials else encode_blocks(blocks, rule)
+    if not trials:
+        return encode_blocks(blocks, rule, noise)
+    encode_searched(blocks, trials, importance)
+    if noise is not None:
+        out.store(encode_stochastic(blocks.values, out, noise))
+
+
+def encode_blocks(blocks: Blocks, rule: str, noise: Noise | None = None) -> None:
+    """Fill the target of `blocks`, by a rule that has a closed form."""
+    target = blocks.target
+    codes, parts = (None, cover(blocks)) if rule == COVER else RULES[rule](blocks)
+    for name, part in parts.items():
+        target.parts[name].copy_(part)
+    if noise is not None:
+        codes = encode_stochastic(blocks.values, target, noise)
+    target.store(encode_saturating(blocks.values, target) if codes is None else codes)
 
 
 def dequantize(packed: Packed, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..._formats import INTEGER_SCALES, Element, Format, element_type
+from ..._formats import COVER, INTEGER_SCALES, Element, Format, element_type
 from ..._packed import Packed
 from ..._packed.blocks import reduce_blocks, spread
 from ..._packed.codec import (
@@ -125,8 +125,12 @@ def outer_reach(fmt: Format) -> dict[str, float]:
     return {"outer_scale": most * element.max / 2, "outer_offset": -most}
 
 
-def outer_factors(amax: Tensor, fmt: Format) -> dict[str, Tensor]:
+def outer_factors(amax: Tensor, fmt: Format, rule: str | None = None) -> dict[str, Tensor]:
     """The outer parts under which the largest block scale just holds `amax`."""
+    if rule == COVER and fmt.scale_dtype in INTEGER_SCALES:
+        # Rounding the factors to float16 must lose no reach, and both signs must have it.
+        most = INTEGER_SCALES[fmt.scale_dtype][1] * fmt._element.symmetric_reach
+        amax = amax * ((1 + 2.0**-10) * (1 if fmt._extra_part else outer_reach(fmt)["outer_scale"] / most))
     wanted = {name: divide(amax, reach) for name, reach in outer_reach(fmt).items()}
     if fmt.scale_dtype in INTEGER_SCALES:
         return {name: _half_factor(factor) for name, factor in wanted.items()}
@@ -263,10 +267,3 @@ def _fit_offset(blocks: Blocks) -> dict[str, Tensor]:
 def guess_parts(blocks: Blocks, rule: str) -> dict[str, Tensor]:
     """The per-block parts from which a search starts."""
     return RULES[rule](blocks)[1] if rule in RULES else {"fit": _fit, "fit_offset": _fit_offset}[rule](blocks)
-
-
-def encode_blocks(blocks: Blocks, rule: str) -> None:
-    codes, parts = RULES[rule](blocks)
-    blocks.target.store(codes)
-    for name, part in parts.items():
-        blocks.target.parts[name].copy_(part)

@@ -6,14 +6,16 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._formats import dtype_name
+from ..._formats import COVER, dtype_name
 from ..._grid import Axis
 from ..._packed import Packed
 from ..._packed.blocks import reduce_blocks
-from ..._packed.codec import sorted_table
+from ..._packed.codec import block_offsets, decode_scale, outer_at_blocks, sorted_table
 from .. import reference
+from ..noise import Noise
 from ..reference import amax, copy_codes, move_bits, move_records, take, write_tiles
 from ..reference.rules import RULES, Blocks
+from ..reference.stochastic import cover, divisors
 from . import encode, launching
 from .attend import attention
 from .expand import dequantize, gather
@@ -65,11 +67,38 @@ class _Statistics(Blocks):
         return super().times(multiplier)
 
 
-def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None = None) -> None:
+def _published_factors(statistics: _Statistics, parts: dict[str, Tensor], rule: str) -> tuple[Tensor, Tensor | None]:
+    """For each block, the factor and the zero point or offset with which a published rule finds its codes."""
+    scale = parts["scale"].float()
+    extra = next((part.float() for name, part in parts.items() if name != "scale"), None)
+    factor = statistics.factor if statistics.factor is not None else scale.reciprocal() if rule == "offset" else scale
+    return factor, extra if statistics.origin is None else statistics.origin
+
+
+def _decoded_factors(target: Packed) -> tuple[Tensor, Tensor | None]:
+    """For each block, the divisor and the zero point or offset as they decode, which stochastic rounding needs."""
+    scale = decode_scale(target.parts["scale"], target.layout.scale_dtype)
+    if "outer_scale" in target.parts:
+        scale = scale * outer_at_blocks(target, "outer_scale")
+    if "outer_divisor" in target.parts:
+        scale = scale / outer_at_blocks(target, "outer_divisor")
+    extra = target.parts.get("zero_point", block_offsets(target))
+    if extra is not None and "outer_offset" in target.parts:
+        extra = extra * outer_at_blocks(target, "outer_offset")
+    return divisors(scale), None if extra is None else extra.float()
+
+
+def quantize(
+    values: Tensor, out: Packed, rule: str, importance: Tensor | None = None, noise: Noise | None = None
+) -> None:
     *others, last = (min(axis.block, axis.size) for axis in out.layout.permute(out.layout.packed_last()).grid)
     spans_matrices = math.prod(others[:-1]) > 1 or (rule == "ggml_signed" and math.prod(others) > 1)
-    if rule not in RULES or spans_matrices or not suits(values):
-        return reference.quantize(values, out, rule, importance)
+    has_kernel = rule in RULES or (rule == COVER and noise is not None)
+    if not has_kernel or spans_matrices or not suits(values):
+        return reference.quantize(values, out, rule, importance, noise)
+    order, done = out.layout.packed_last(), 0
+    if noise is not None:  # the index in the whole tensor at which each row starts, through all matrices
+        firsts = noise.permute(order[:-1]).indices([values.shape[dim] for dim in order[:-1]]).flatten()
     for target, matrix in matrices(out, values):
         (rows, axis), dtype, device = target.layout.grid, dtype_name(values.dtype), values.device
         axis, width = axis.tight(), min(triton.next_power_of_2(last), 1024)
@@ -78,18 +107,14 @@ def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None =
         launching.launch(encode.extremes, triton.cdiv(rows.size * axis.blocks, 1024 // width), device, *arguments)
 
         statistics = _Statistics(extremes, target)
-        parts = RULES[rule](statistics)[1]
+        parts = cover(statistics) if rule == COVER else RULES[rule](statistics)[1]
         for name, part in parts.items():
             target.parts[name].copy_(part)
-        scale, extra = (
-            parts["scale"].float(),
-            next((part.float() for name, part in parts.items() if name != "scale"), None),
-        )
-        factor = (
-            statistics.factor if statistics.factor is not None else scale.reciprocal() if rule == "offset" else scale
-        )
-        extra, element = extra if statistics.origin is None else statistics.origin, target.layout.format._element
-        per_block = (None if each is None else block_part(each, target.layout.grid) for each in (factor, extra))
+        factors = _published_factors(statistics, parts, rule) if noise is None else _decoded_factors(target)
+        placed = noise and (noise.seed, firsts[done:], noise.strides[order[-1]])
+        element, done = target.layout.format._element, done + rows.size
+        entries, codes, midpoints = sorted_table(element, device) if element.table else (None, None, None)
+        per_block = (None if each is None else block_part(each, target.layout.grid) for each in factors)
         programs = triton.cdiv(rows.size, 8) * triton.cdiv(target.codes.shape[1], 128)
         kind = kind_of(target.layout)[0]._replace(cell=1)
         launching.launch(
@@ -98,7 +123,8 @@ def quantize(values: Tensor, out: Packed, rule: str, importance: Tensor | None =
             device,
             dense_matrix(matrix),
             *per_block,
-            sorted_table(element, device)[1:] if element.table else None,
+            (codes, midpoints, entries) if element.table else None,
+            placed,
             codes_of(target),
             rows.size,
             kind,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .decode import load_float, load_part
+from .noise import noise_bits
 
 
 @triton.jit
@@ -69,7 +70,7 @@ def _aligned_codes(x, shared, KIND: tl.constexpr):
 @triton.jit
 def _table_codes(x, table, BITS: tl.constexpr):
     """A binary search among the midpoints of the sorted entries."""
-    codes, midpoints = table
+    codes, midpoints, _ = table
     place = tl.zeros(x.shape, tl.int32)
     for bit in tl.static_range(BITS):
         further = place + (1 << (BITS - 1 - bit))
@@ -107,11 +108,45 @@ def _codes(x, factor, extra, table, KIND: tl.constexpr, RULE: tl.constexpr):
 
 
 @triton.jit
+def _random_table_codes(x, table, bits, BITS: tl.constexpr):
+    codes, _, entries = table
+    place = tl.zeros(x.shape, tl.int32)
+    for bit in tl.static_range(BITS):
+        further = place + (1 << (BITS - 1 - bit))
+        place = tl.where(x >= tl.load(entries + further), further, place)
+    place = tl.minimum(place, (1 << BITS) - 2)
+    start = tl.load(entries + place)
+    is_up = x - start > bits.to(tl.float32) * (1 / 65536) * (tl.load(entries + place + 1) - start)
+    return tl.load(codes + place + is_up.to(tl.int32)).to(tl.int32)
+
+
+@triton.jit
+def _random_codes(x, scale, extra, table, bits, KIND: tl.constexpr):
+    """The reference's `encode_stochastic`."""
+    scaled = tl.div_rn(x - extra if KIND.extra == "offset" else x, scale)
+    if KIND.element == "table":
+        return _random_table_codes(tl.where(scaled == scaled, scaled, 0.0), table, bits, KIND.bits)
+    elif KIND.element == "int":
+        scaled *= 65536 / KIND.unit
+        whole = tl.maximum(tl.where(scaled < 67108864.0, scaled, 67108864.0), -67108864.0).to(tl.int32) + bits >> 16
+        if KIND.extra == "zero_point":
+            whole += extra.to(tl.int32)
+        return tl.minimum(tl.maximum(whole + KIND.bias, 0), (1 << KIND.bits) - 1) ^ KIND.flip
+    else:
+        size = tl.where(tl.abs(scaled) < KIND.max, tl.abs(scaled), KIND.max)
+        shifted = (size + tl.maximum(size, 2.0 ** (1 - KIND.bias))).to(tl.int32, bitcast=True)
+        codes = (shifted - (128 - KIND.bias << 23) >> 8 - KIND.bits + KIND.exponent_bits) + bits >> 16
+        sign = x.to(tl.int32, bitcast=True) >> 31 & 1 << (KIND.bits - 1)
+        return codes | (tl.where(codes > 0, sign, 0) if KIND.element == "magnitude" else sign)
+
+
+@triton.jit
 def encode(
     values,
     factors,
     extras,
     table,
+    noise,
     data,
     count,
     KIND: tl.constexpr,
@@ -136,7 +171,12 @@ def encode(
         x = load_float(values[0] + rows[:, None] * values[1] + column[None, :] * values[2], mask, TYPE)
         factor = load_part(factors, rows[:, None], column[None, :], mask, "float32")
         extra = factor if extras is None else load_part(extras, rows[:, None], column[None, :], mask, "float32")
-        byte |= tl.where(has_code, _codes(x, factor, extra, table, KIND, RULE) << (shift & 15) >> 8, 0)
+        if noise is None:
+            codes = _codes(x, factor, extra, table, KIND, RULE)
+        else:
+            index = tl.load(noise[1] + rows[:, None], mask=has_row, other=0) + column[None, :] * noise[2]
+            codes = _random_codes(x, factor, extra, table, noise_bits(tl.load(noise[0]), index), KIND)
+        byte |= tl.where(has_code, codes << (shift & 15) >> 8, 0)
         covered |= tl.where(has_code, ((1 << BITS) - 1) << (shift & 15) >> 8, 0) & 0xFF
     pointers = pointer + rows[:, None] * stride + places[None, :]
     old = tl.load(pointers, mask=has_row & (covered != 0) & (covered != 0xFF), other=0).to(tl.int32)

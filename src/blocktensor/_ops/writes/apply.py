@@ -7,6 +7,7 @@ is complete. Time and memory follow the elements written, unless the grid change
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from ..._grid import Box, Grid, counts, pieces, whole_grid
 from ..._grid.axis import Indices
 from ..._grid.refine import refines
 from ..._grid.strided import Geometry, place
+from ..._kernels import Noise
+from ..._kernels.reference.stochastic import encode_stochastic
 from ..._packed import OUTER_PARTS, Layout, Packed
 from ..._packed.blocks import window
 from ..._packed.views import view_packed
@@ -55,10 +58,18 @@ def _update(op: str, target: BlockTensor, change: Callable[[Packed], Packed]) ->
         holder.packed = after
 
 
-def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = None, rule: str | None = None) -> None:
+def write(
+    op: str,
+    target: BlockTensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    rule: str | None = None,
+    noise: Noise | None = None,
+) -> None:
     """Store `values`, which have the target's shape, where `mask` is set.
 
     Dense values are rounded to the format. Quantized values must have the target's format, and arrive bit for bit.
+    `noise`, which goes with no mask, makes the rounding stochastic.
     """
     if target.numel() == 0:
         return
@@ -67,7 +78,7 @@ def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = No
         check_writable(op, target)
         holder.unpadded = None
         # A graph can overwrite the holder's tensors, but cannot give the holder a new layout.
-        written = _WRITTEN(op, target, values, mask, rule)._holder.packed
+        written = _WRITTEN(op, target, values, mask, rule, *noise or ())._holder.packed
         for old, new in zip(holder.packed.tensors(), written.tensors(), strict=True):
             old.copy_(new)
         return
@@ -75,7 +86,7 @@ def write(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None = No
     def change(base: Packed) -> Packed:
         # A single value that is broadcast has no grid worth taking over.
         keeps_grid = isinstance(values, BlockTensor) and (holder.is_shared or not any(values.stride()))
-        after = _write(base, view, values, mask, rule, keeps_grid and target.numel() > 1)
+        after = _write(base, view, values, mask, rule, keeps_grid and target.numel() > 1, noise)
         if holder.was_refined and isinstance(values, BlockTensor) and has_values(values) and not holder.is_shared:
             return regrid.heal(after, view, values._layout)
         return after
@@ -156,12 +167,12 @@ def _has_outer_blocks(layout: Layout) -> bool:
     return math.prod(counts(layout.outer_grid)) != 1
 
 
-def stream(blocks: Packed, compute: Callable[[Box], Tensor], rule: str) -> None:
+def stream(blocks: Packed, compute: Callable[[Box], Tensor], rule: str, noise: Noise | None = None) -> None:
     """Encode whole blocks in place, a piece at a time."""
     layout = blocks.layout
     if _has_outer_blocks(layout):
         for box in pieces.boxes(layout.outer_grid, layout.packed_last()):
-            _kernels.quantize(compute(box), blocks.cut(box), rule)
+            _kernels.quantize(compute(box), blocks.cut(box), rule, None, noise and noise.cut(box))
         return
     boxes = list(pieces.boxes(layout.grid, layout.packed_last()))
     staged = blocks
@@ -171,9 +182,9 @@ def stream(blocks: Packed, compute: Callable[[Box], Tensor], rule: str) -> None:
             layout, blocks.codes, {n: p.clone() if n in OUTER_PARTS else p for n, p in blocks.parts.items()}
         )
         maxima = [_kernels.block_amax(piece, whole_grid(piece.shape)) for piece in map(compute, boxes)]
-        _kernels.set_outer_scale(staged, torch.stack(maxima).amax(0))
+        _kernels.set_outer_scale(staged, torch.stack(maxima).amax(0), rule)
     for box in boxes:
-        _kernels.encode(compute(box), staged.cut(box), rule)
+        _kernels.encode(compute(box), staged.cut(box), rule, None, noise and noise.cut(box))
     for name, part in staged.parts.items():
         if part is not blocks.parts[name]:
             blocks.parts[name].copy_(part)
@@ -223,7 +234,13 @@ def _widened(base: Packed, source: Layout) -> Packed:
 
 
 def _write(
-    base: Packed, view: Geometry, values: Tensor, mask: Tensor | None, rule: str | None, keeps_grid: bool = False
+    base: Packed,
+    view: Geometry,
+    values: Tensor,
+    mask: Tensor | None,
+    rule: str | None,
+    keeps_grid: bool = False,
+    noise: Noise | None = None,
 ) -> Packed:
     """Returns `base`, changed in place, or else a replacement on another grid, with `base` untouched.
 
@@ -237,11 +254,12 @@ def _write(
     if not isinstance(values, BlockTensor):
         rule, dense = rule or _own_rule(base), values.reshape(view.size)
         if blocks is not None:
-            _kernels.quantize(dense, blocks, rule)
+            _kernels.quantize(dense, blocks, rule, None, noise)
         elif not base.codes.is_meta:
-            return placing.write_view(
+            base = placing.write_view(
                 base, view, lambda box: (window(dense, box), mask_in(box)), mask is not None, rule
             )
+            return base if noise is None else _redraw(base, view, dense, noise)
         return base
     source = values._packed
     if source.codes.untyped_storage() is base.codes.untyped_storage():
@@ -261,6 +279,15 @@ def _write(
     return placing.write_view(base, view, lambda box: (wide.cut(box), mask_in(box)), mask is not None, None)
 
 
+def _redraw(base: Packed, view: Geometry, values: Tensor, noise: Noise) -> Packed:
+    """Round `values` again, stochastically, under the scales that writing them to nearest has settled."""
+    written = view_packed(base, view).clone()
+    for box in pieces.tiles(view.size, cost=pieces.INDEXED):
+        piece = written.cut(box)
+        piece.store(encode_stochastic(window(values, box).float(), piece, noise.cut(box)))
+    return placing.write_view(base, view, lambda box: (written.cut(box), None), False, None)
+
+
 def _adopt(shape: tuple[int, ...], view: Geometry, source: Packed) -> Packed:
     """A copy of `source` in the place of a whole base, of which `view` permutes the dims."""
     run_of, strides = place(shape, view).run_of, Geometry.row_major(view.size).stride
@@ -268,16 +295,18 @@ def _adopt(shape: tuple[int, ...], view: Geometry, source: Packed) -> Packed:
     return view_packed(source, Geometry(shape, inverse, 0)).clone()
 
 
-def _written_meta(op: str, target: BlockTensor, values: Tensor, mask: Tensor | None, rule: str | None) -> Result:
+def _written_meta(
+    op: str, target: BlockTensor, values: Tensor, mask: Tensor | None, rule: str | None, *noise: Any
+) -> Result:
     layout = target._holder.packed.layout
     return Result(layout.shape, target.dtype, layout)
 
 
 def _written_kernel(
-    op: str, target: BlockTensor, values: Tensor, mask: Tensor | None, rule: str | None, out: Packed
+    op: str, target: BlockTensor, values: Tensor, mask: Tensor | None, rule: str | None, *noise: Any, out: Packed
 ) -> None:
     out.copy_(target._holder.packed)
-    after = _write(out, target._geometry, values, mask, rule)
+    after = _write(out, target._geometry, values, mask, rule, noise=Noise(*noise) if noise else None)
     if after is not out:
         raise ArgumentValueError(
             f"{op}: this write has to change the tensor's grid, which a compiled graph cannot do; "

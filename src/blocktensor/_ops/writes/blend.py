@@ -218,7 +218,7 @@ class _Rounding:
         self.may_split = bool(self.splits_outer.any())
         fresh = Packed(layout, self.old.codes, {name: torch.empty_like(part) for name, part in old.items()})
         # The encoder needs a single outer scale in each block, so where the grids do not nest, all get the same.
-        _kernels.set_outer_scale(fresh, amax if is_nested else amax.amax())
+        _kernels.set_outer_scale(fresh, amax if is_nested else amax.amax(), self.rule)
         self.outer = {name: torch.where(self.keeps_outer, part, fresh.parts[name]) for name, part in old.items()}
 
     def _in_box(self, per_outer_block: Tensor, box: Box) -> Tensor:
