@@ -162,7 +162,8 @@ class Scratch {
     void* const data;
 };
 
-struct RowOp;  // in rowwise.h
+struct RowOp;     // in rowwise.h
+struct AdamStep;  // in adamw.h
 
 struct Kernels {
     float (*amax)(const Pool&, const Array& values, Index count);
@@ -177,6 +178,7 @@ struct Kernels {
     // Converts `count` adjacent numbers from one float type to another.
     void (*convert)(Number from_type, const void* from, Number to_type, void* to, Index count);
     void (*rowwise)(const Pool&, const RowOp&);
+    void (*adamw)(const Pool&, const AdamStep&);
 };
 
 namespace portable {

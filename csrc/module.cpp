@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "adamw.h"
 #include "checked.h"
 #include "moves.h"
 #include "paths.h"
@@ -256,6 +257,36 @@ class CheckedKernels {
         bt::attend_cached(*kernels_, pool(threads), layer, position, a);
     }
 
+    // The type, the rows, the size, block and phase of a row, the seed, and the addresses of an AdamTensor.
+    using AdamFields = std::tuple<Number, Index, Index, Index, Index, std::uint64_t, std::array<std::uintptr_t, 8>>;
+
+    // As in `linear`, the caller vouches for the buffers, since a model may have thousands of small parameters.
+    void adamw(const std::vector<AdamFields>& fields, const std::array<float, 7>& f, int bits, bool measures,
+               int threads) const {
+        require(bits == 8 || bits == 4, "moments", "must have 8 or 4 bits");
+        std::vector<AdamTensor> tensors;
+        tensors.reserve(fields.size());
+        for (const auto& [type, rows, size, block, phase, seed, at] : fields) {
+            require(rows > 0 && size > 0 && block % 2 == 0 && block <= kMaxMomentBlock && 0 <= phase && phase < block,
+                    "moments", "have a bad grid");
+            require(std::all_of(at.begin(), at.begin() + 6, [](std::uintptr_t address) { return address; }),
+                    "a parameter or its state", "has no memory");
+            tensors.push_back({type,
+                               reinterpret_cast<Byte*>(at[0]),
+                               reinterpret_cast<const Byte*>(at[1]),
+                               rows,
+                               {size, block, phase, (size + phase - 1) / block + 1},
+                               {reinterpret_cast<Byte*>(at[2]), reinterpret_cast<Byte*>(at[3])},
+                               {reinterpret_cast<float*>(at[4]), reinterpret_cast<float*>(at[5])},
+                               seed,
+                               reinterpret_cast<const Index*>(at[6]),
+                               reinterpret_cast<float*>(at[7])});
+        }
+        nb::gil_scoped_release released;
+        kernels_->adamw(pool(threads), {f[0], f[1], f[2], f[3], f[4], f[5], f[6], bits, measures, tensors.data(),
+                                        Index(tensors.size())});
+    }
+
   private:
     Pool pool(int threads) const { return {parallel_for_, std::max(threads, 1), has_bfloat16_}; }
 
@@ -331,6 +362,7 @@ NB_MODULE(_native, m) {
         .def("gather", &CheckedKernels::gather)
         .def("attention", &CheckedKernels::attention, "query"_a, "quantized_keys"_a.none(), "keys"_a.none(),
              "quantized_values"_a.none(), "values"_a.none(), "out"_a, "log_sum"_a.none(), "scoring"_a, "threads"_a)
+        .def("adamw", &CheckedKernels::adamw)
         .def("append", &CheckedKernels::append)
         .def("attend_cached", &CheckedKernels::attend_cached)
         // No overloads: nanobind would try the arguments twice, and the first try uses up a DLPack capsule.

@@ -14,6 +14,7 @@ namespace bt::BT_ISA {
 namespace {
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+BT_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 
 BT_INLINE float sum_lanes(Floats v) {
     __m128 sum = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

@@ -21,6 +21,7 @@ namespace bt::BT_ISA {
 namespace {
 
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+BT_INLINE Floats square_root(Floats v) { return _mm512_sqrt_ps(v); }
 
 BT_INLINE float sum_lanes(Floats v) {
     const auto eight = __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +

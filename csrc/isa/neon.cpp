@@ -1,6 +1,7 @@
 // The kernels for NEON. The set's own header must come first: see Note [One namespace per instruction set].
 #include "neon.h"
 
+#include "../loops/adamw.h"
 #include "../loops/attention.h"
 #include "../loops/dequantize.h"
 #include "../loops/matmul.h"
@@ -9,6 +10,6 @@
 
 namespace bt::BT_ISA {
 
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert, rowwise};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert, rowwise, adamw};
 
 }  // namespace bt::BT_ISA

@@ -13,6 +13,7 @@ BT_INLINE Floats fma(Floats a, Floats b, Floats c) {
     return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 
+BT_INLINE Floats square_root(Floats v) { return Floats(vsqrtq_f32(float32x4_t(v))); }
 BT_INLINE float sum_lanes(Floats v) { return vaddvq_f32(float32x4_t(v)); }
 
 template <class T>

@@ -2,6 +2,7 @@
 // instruction set].
 #include "portable.h"
 
+#include "../loops/adamw.h"
 #include "../loops/attention.h"
 #include "../loops/dequantize.h"
 #include "../loops/matmul.h"
@@ -10,6 +11,6 @@
 
 namespace bt::BT_ISA {
 
-const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert, rowwise};
+const Kernels kernels = {amax, quantize, dequantize, matmul<kIsa>, attention, convert, rowwise, adamw};
 
 }  // namespace bt::BT_ISA

@@ -12,6 +12,11 @@ namespace {
 BT_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 BT_INLINE float sum_lanes(Floats v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 
+// Correctly rounded.
+BT_INLINE Floats square_root(Floats v) {
+    return Floats{__builtin_sqrtf(v[0]), __builtin_sqrtf(v[1]), __builtin_sqrtf(v[2]), __builtin_sqrtf(v[3])};
+}
+
 // Loads kLanes integers of type T, which is a byte of either signedness or an unsigned 16-bit integer.
 template <class T>
 BT_INLINE Ints widen(const Byte* from) {

@@ -1,3 +1,5 @@
 """Training in low precision. See docs/training.md."""
 
-__all__: list[str] = []
+from ._train.adamw import AdamW
+
+__all__ = ["AdamW"]

@@ -97,6 +97,15 @@ def table_name(values: Iterable[float]) -> str:
     return f"table({','.join(str(np.float32(value)) for value in _table(numbers).table)})"
 
 
+def _mu_law(bits: int, mantissa_bits: int, is_signed: bool) -> Element:
+    """Floats from 1 upward, moved down so that they start at zero, or one step above it if there is no sign."""
+    steps = 1 << mantissa_bits
+    floats = [math.ldexp(1 + code % steps / steps, code // steps) for code in range(1 << (bits - is_signed))]
+    if is_signed:
+        return _table(sign * (value - 1) for sign in (1, -1) for value in floats)
+    return _table(value - 1 + 1 / steps for value in floats)
+
+
 _NF4 = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
     *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
@@ -107,6 +116,10 @@ _SPECIAL = {
     "nf4": _table(_NF4),
     "bnb_fp4": _table(value / 12 for value in (0, 0.0625, 8, 12, 4, 6, 2, 3, 0, -0.0625, -8, -12, -4, -6, -2, -3)),
     "iq4": _table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    "mu8": _mu_law(8, 4, is_signed=True),
+    "mu4": _mu_law(4, 1, is_signed=True),
+    "umu8": _mu_law(8, 4, is_signed=False),
+    "umu4": _mu_law(4, 1, is_signed=False),
     "e4m3": Element("float", 8, bias=7, exponent_bits=4, nonfinite="nan"),
     "e5m2": Element("float", 8, bias=15, exponent_bits=5, nonfinite="ieee"),
     "int8": Element("int", 8, bias=128, flip=0x80),

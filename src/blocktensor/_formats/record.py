@@ -47,7 +47,7 @@ class _Rule(NamedTuple):
 
 
 _FLOAT_ELEMENT = r"e\dm\d"
-_TABLE = r"nf4|bnb_fp4|iq4|table\(.*\)"
+_TABLE = r"nf4|bnb_fp4|iq4|u?mu[48]|table\(.*\)"
 _RULES = {
     "floor": _Rule(rf"{_FLOAT_ELEMENT}|fixed8|int\d", (E8M0,)),
     "ceil": _Rule(rf"{_FLOAT_ELEMENT}|fixed8|int\d", (E8M0,)),

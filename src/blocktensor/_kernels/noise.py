@@ -49,6 +49,11 @@ def _hash(keys: Tensor, index: Tensor) -> Tensor:
     return ((x ^ x >> 15) >> (index & 1) * BITS & (1 << BITS) - 1).int()
 
 
+def noise_at(seed: Tensor, index: Tensor) -> Tensor:
+    """The noise of the elements with these int64 indices, as int32 from 0 to 2^16 - 1."""
+    return _hash(_keys(seed, index >> 32), index)
+
+
 class Noise(NamedTuple):
     """A seed, and where a piece lies in the whole tensor: its element `i` has the index `first + dot(i, strides)`."""
 
