@@ -1,5 +1,9 @@
-"""Four processes that are started once, and run many test cases on meshes of 2, 3, 4 and 2 x 2 of them."""
+"""Four processes that are started once, and run many test cases on meshes of 2, 3, 4 and 2 x 2 of them.
 
+They talk over loopback. With `RANK_HOSTS=namespace:interface,...` they are dealt out to those network namespaces.
+"""
+
+import ctypes
 import datetime
 import multiprocessing.connection
 import os
@@ -24,8 +28,19 @@ _PRELOADED = [
 ]
 
 
+def _enter_host(rank):
+    """Returns the network interface to use there."""
+    if "RANK_HOSTS" not in os.environ:
+        return "lo"
+    hosts = os.environ["RANK_HOSTS"].split(",")
+    namespace, interface = hosts[rank % len(hosts)].split(":")
+    with open(f"/run/netns/{namespace}") as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0, f"cannot enter {namespace}"
+    return interface
+
+
 def _serve(rank, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = _enter_host(rank)
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", init_method=f"file://{store}", rank=rank, world_size=4, timeout=datetime.timedelta(seconds=_SECONDS)

@@ -21,7 +21,7 @@ from .helpers import FORMATS, ROOT, run
 from .tiny_models import save_tiny_model
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-SHARDING = ROOT / "docs/sharding.md"
+ON_RANKS = [ROOT / "docs/sharding.md", ROOT / "docs/collectives.md"]
 HUB_OWNER = "HuggingFaceTB/"
 FENCED = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
@@ -36,9 +36,9 @@ def scripts(needs_hub):
         sections = [snippets(section) for section in page.read_text().split("\n## ")]
         with_hub = [section for section in sections if any(HUB_OWNER in code for _, code in section)]
         others = [snippet for section in sections if section not in with_hub for snippet in section]
-        if page == SHARDING:  # its Python runs on several ranks, below
+        if page in ON_RANKS:  # its Python runs on several ranks, below
             others = [snippet for snippet in others if snippet[0] == "sh"]
-        marks = [pytest.mark.slow] if page == SHARDING else []
+        marks = [pytest.mark.slow] if page in ON_RANKS else []
         for script in filter(None, with_hub if needs_hub else [others]):
             yield pytest.param(script, id=page.name, marks=marks)
 
@@ -82,8 +82,9 @@ def run_on_a_rank(mesh, script):
 
 
 @pytest.mark.xdist_group("ranks")
-def test_the_sharding_snippets_run_on_four_ranks(ranks):
-    ranks.run(run_on_a_rank, "4", [snippet for snippet in snippets(SHARDING.read_text()) if snippet[0] == "python"])
+@pytest.mark.parametrize("page", ON_RANKS, ids=lambda page: page.name)
+def test_the_sharding_snippets_run_on_four_ranks(ranks, page):
+    ranks.run(run_on_a_rank, "4", [snippet for snippet in snippets(page.read_text()) if snippet[0] == "python"])
 
 
 @pytest.mark.slow

@@ -15,7 +15,17 @@ from . import _moved, _torch
 from ._checkpoint import structure
 from ._distributed import wrappers
 from ._distributed.hooks import act_order as act_order_in_fsdp
-from ._distributed.hooks import collectives, dtensor_calls, fsdp, gathered, padding, replicas, state_dict
+from ._distributed.hooks import (
+    collectives,
+    dtensor_calls,
+    fsdp,
+    gathered,
+    padding,
+    plain,
+    replicas,
+    resharding,
+    state_dict,
+)
 from ._distributed.wire import api as wire
 from ._models.files.structure import describe_model
 from ._models.hooks import offloading, safetensors_torch
@@ -33,7 +43,7 @@ from ._tensor.act_order import ActOrderTensor, load_tensor
 _WITH_TABLES = (
     *(outputs, quantization, apply, linear, act_order, functions),
     *(views, copies, joins, pads, takes, products, attention, reductions, lookups, assignments, scatters),
-    *(collectives, dtensor_calls, gathered, act_order_in_fsdp, padding, wrappers),
+    *(collectives, plain, resharding, dtensor_calls, gathered, act_order_in_fsdp, padding, wrappers),
 )
 
 
@@ -56,6 +66,7 @@ def install() -> None:
     fsdp.add_methods()
     state_dict.wrap_broadcast()
     replicas.wrap_broadcast()
+    resharding.wrap_steps()
     wrapt.register_post_import_hook(
         partial(_torch.key_dtensor_caches_by_shards, BlockTensor), "torch.distributed.tensor"
     )

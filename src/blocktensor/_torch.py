@@ -272,6 +272,8 @@ def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:
     DTensor hashes only its own spec, so ranks with different phases, and runs with different formats, would share a
     graph. Its hash stays the same for all other shards. An older torch has no such hash: it pickles the whole DTensor,
     shard included. If a newer one lacks it, we cannot tell what the key holds, so compiling raises.
+
+    The rank is part of the key too, because it decides the layout of a redistributed shard.
     """
     dtensor = module.DTensor
     stock_hash, stock_flatten = getattr(dtensor, "_stable_hash_for_caching", None), dtensor.__tensor_flatten__
@@ -279,8 +281,10 @@ def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:
     if stock_hash is not None:
 
         def hash_with_shard(self: Any) -> str:
-            is_ours = type(self._local_tensor) is shard_type
-            return stock_hash(self) + (self._local_tensor._stable_hash_for_caching() if is_ours else "")
+            if type(self._local_tensor) is not shard_type:
+                return stock_hash(self)
+            rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+            return f"{stock_hash(self)}{self._local_tensor._stable_hash_for_caching()}{rank}"
 
         dtensor._stable_hash_for_caching = hash_with_shard
     elif torch.__version__ >= "2.13":
@@ -295,6 +299,45 @@ def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:
             return stock_flatten(self)
 
         dtensor.__tensor_flatten__ = flatten_or_refuse
+
+
+def wrap_redistribution_steps(to_whole: Callable[..., Any], to_other_dim: Callable[..., Any]) -> None:
+    """Wrap how DTensor gathers a shard, and moves it to another dim. Each wrapper gets the stock method first.
+
+    Without these methods DTensor's collectives still carry quantized shards, but with more traffic, and eagerly only.
+    """
+
+    def install(module: Any) -> None:
+        for name, wrapper in (("_to_replicate_tensor", to_whole), ("_to_new_shard_dim", to_other_dim)):
+            if stock := getattr(module.Shard, name, None):
+                setattr(module.Shard, name, _wrapped_method(stock, wrapper))
+
+    wrapt.register_post_import_hook(install, "torch.distributed.tensor")
+
+
+def _wrapped_method(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return update_wrapper(lambda *args, **kwargs: wrapper(stock, *args, **kwargs), stock)
+
+
+def functional_sum(func: Any) -> str | None:
+    """The name of a functional collective that takes a tensor and a reduction first, and its group last."""
+    name = getattr(func, "_qualified_op_name", "")
+    return _FUNCTIONAL_SUMS.get(name) if isinstance(name, str) else None
+
+
+_FUNCTIONAL_SUMS = {
+    "_c10d_functional::all_reduce": "all_reduce",
+    "_c10d_functional::reduce_scatter_tensor": "reduce_scatter",
+}
+
+
+def call_under_mode(mode: Any, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run a function that a mode is handling, with the mode on for the calls inside it, if this torch can."""
+    redispatch = _optional("overrides.redispatch_function")
+    if redispatch is None:
+        return func(*args, **kwargs)
+    with mode:
+        return redispatch(func, types, args, kwargs)
 
 
 def process_group(group: Any) -> Any:

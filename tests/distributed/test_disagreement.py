@@ -327,16 +327,12 @@ def refusals(mesh):
         pair, double = [q.clone(), q.clone()], torch.cat([q, q])
         for call, *args in (
             (dist.gather, q, None if rank else pair, 0, group),
-            (dist.all_gather, pair, q, group),
-            (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor, double, q, group),
             (dist.all_to_all, pair, [q, q], group),
             (dist.all_to_all_single, double.clone(), double, None, None, group),
             (dist.reduce, q, 0, dist.ReduceOp.SUM, group),
             (dist.all_reduce, q, dist.ReduceOp.SUM, group),
             (dist.reduce_scatter, q, pair, dist.ReduceOp.SUM, group),
             (dist.reduce_scatter, q.dequantize(), pair, dist.ReduceOp.SUM, group),
-            (dist.recv if rank else dist.send, q, 1 - rank, group),
-            (dist.irecv if rank else dist.isend, q, 1 - rank, group),
             *([(receive, q, 1 - rank, 0, group.group_name)] if receive else []),
             (torch.ops._c10d_functional.broadcast_, q, 0, group.group_name),
             (torch.ops._c10d_functional.all_reduce_, q, "sum", group.group_name),

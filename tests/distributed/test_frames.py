@@ -33,6 +33,7 @@ def test_the_variables_that_are_read_from_torchs_frames():
         (distribute_tensor, "is_leaf device_mesh placements src_data_rank"),
         (redistribute_local_tensor, "local_tensor current_spec target_spec transform_info optimized_transform_infos"),
         (torch.distributed.scatter, "_ensure_all_tensors_same_dtype"),
+        (torch.distributed.all_gather, "_ensure_all_tensors_same_dtype"),
         (torch.distributed.reduce_scatter, "_ensure_all_tensors_same_dtype"),
         (FSDPParam.all_gather_inputs.fget, "self _orig_size fsdp_pre_all_gather"),
     ):

@@ -9,9 +9,11 @@ import gguf
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import blocktensor as bt
@@ -325,3 +327,81 @@ def ddp_corners(mesh):
 
 def test_sparse_gradients_and_mistakes(ranks):
     ranks.run(ddp_corners, "2")
+
+
+def partial_sums(mesh):
+    group = mesh.get_group()
+    every = terms(group, 64, 65)
+    expected, own = summed(group, every), every[group.rank()]
+    total, mean = (DTensor.from_local(own, mesh, [Partial(kind)]) for kind in ("sum", "avg"))
+    with btd.rules(wire="q8_0"):
+        assert torch.equal(total.full_tensor(), expected)
+        assert torch.equal(btd.aggregate(total), expected)
+        assert torch.equal(total.relu().full_tensor(), expected.relu())
+        assert total.tolist() == expected.tolist()
+        assert 1e-4 < error(mean.full_tensor(), every.mean(0)) < 0.01
+        for dim in (0, 1):
+            with bytes_sent() as sizes:
+                shards = total.redistribute(placements=[Shard(dim)])
+            assert 0.25 < sum(sizes) / ring_bytes(own.numel(), group) < 0.28
+            assert 1e-4 < error(shards.full_tensor(), every.sum(0)) < 0.01
+        quantized = DTensor.from_local(bt.quantize(own, "mxfp8"), mesh, [Partial()])
+        assert torch.equal(quantized.full_tensor(), summed(group, bt.quantize(every, "mxfp8").dequantize()))
+
+        columns = btd.distribute(every[0], mesh, btd.ShardMapper(1))
+        with bytes_sent() as sizes:
+            torch.testing.assert_close(columns.var(1).full_tensor(), every[0].var(1))
+            torch.testing.assert_close(columns.sum().full_tensor(), every[0].sum())
+            torch.testing.assert_close(funcol.all_reduce(own, "sum", group) + 0, every.sum(0))
+            assert (DTensor.from_local(torch.ones(99).long(), mesh, [Partial()]).full_tensor() == group.size()).all()
+            with btd.rules():
+                torch.testing.assert_close(total.relu().full_tensor(), every.sum(0).relu())
+                torch.testing.assert_close(total.full_tensor(), every.sum(0))
+        assert sizes == []
+    torch.testing.assert_close(total.full_tensor(), every.sum(0))
+    assert torch.equal(own, terms(group, 64, 65)[group.rank()])
+
+    with btd.rules(wire="q4_0" if group.rank() else "q8_0"):
+        for call in (total.relu, total.full_tensor):
+            with pytest.raises(ValueError, match="the wire is q4_0 on rank 1"):
+                call()
+    with pytest.raises(ValueError, match="rules: unknown format 'q9'"):
+        btd.rules(wire="q9")
+
+
+def test_partial_sums_travel_quantized_and_nothing_else_does(ranks):
+    ranks.run(partial_sums, "3")
+
+
+def on_two_mesh_dims(mesh):
+    every = terms(dist.group.WORLD, 20, 33)
+    total = DTensor.from_local(every[dist.get_rank()], mesh, [Partial(), Partial()])
+    with btd.rules(wire="q8_0"):
+        results = total.full_tensor(), total.redistribute(placements=[Shard(1), Replicate()]).full_tensor()
+    for result in results:
+        assert_same_on_all_ranks(result, dist.group.WORLD)
+        assert 1e-4 < error(result, every.sum(0)) < 0.012
+
+
+def test_a_sum_over_two_mesh_dims(ranks):
+    ranks.run(on_two_mesh_dims, "2x2")
+
+
+def tensor_parallel(mesh):
+    twin, x = network()[:3], torch.randn(64, 70, requires_grad=True)
+    model = copy.deepcopy(twin)
+    bt.parallelize(model, mesh, plan={"0": "colwise", "2": "rowwise"})
+    with btd.rules(wire="q8_0"):
+        result = model(x)
+        with bytes_sent() as sizes:
+            (gradient,) = torch.autograd.grad(result.square().sum(), x, retain_graph=True)
+        result.square().sum().backward()
+    assert 1e-4 < error(result, twin(x)) < 0.01
+    assert error(gradient, *torch.autograd.grad(twin(x).square().sum(), x)) < 0.015
+    assert torch.equal(x.grad, gradient)
+    if hasattr(torch.overrides, "redispatch_function"):
+        assert 0.25 < sum(sizes) / (2 * ring_bytes(x.numel(), mesh.get_group())) < 0.28
+
+
+def test_a_tensor_parallel_model_sums_over_the_wire_in_both_passes(ranks):
+    ranks.run(tensor_parallel, "2")

@@ -178,6 +178,21 @@ def test_the_cache_key_of_the_real_dtensor_is_wrapped():
     assert DTensor._stable_hash_for_caching.__module__ == _torch.__name__
 
 
+def test_the_steps_of_a_redistribution_are_wrapped():
+    from torch.distributed.tensor import Shard
+
+    shared = ["self", "local_tensor", "mesh", "mesh_dim", "current_logical_shape"]
+    for method, more in ((Shard._to_replicate_tensor, []), (Shard._to_new_shard_dim, ["new_shard_dim"])):
+        assert method.__code__.co_filename == _torch.__file__
+        assert list(inspect.signature(method).parameters) == shared + more
+
+
+def test_the_functional_sums_are_recognized():
+    ops = torch.ops._c10d_functional
+    funcs = (ops.all_reduce, ops.reduce_scatter_tensor, ops.wait_tensor, torch.add)
+    assert [*map(_torch.functional_sum, funcs)] == ["all_reduce", "reduce_scatter", None, None]
+
+
 def test_forward_hooks_are_found():
     module, hooks = torch.nn.ReLU(), [lambda *args: None for _ in range(4)]
     everywhere = torch.nn.modules.module

@@ -8,16 +8,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .._grid.axis import chunk_span
 from .._grid.strided import row_major_strides
 from .._tensor.core import stride_order
 from .agreement import Facts, format_facts, tensor_facts
-
-
-def chunk_span(size: int, parts: int, index: int) -> tuple[int, int]:
-    """The start and size of a chunk, cut as `torch.chunk` cuts, with empty ones at the end."""
-    step = -(-size // parts)
-    start = min(index * step, size)
-    return start, min(step, size - start)
 
 
 def cut_dims(placements: Sequence[Placement]) -> list[int | None]:

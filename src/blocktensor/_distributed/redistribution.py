@@ -13,14 +13,14 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .._tensor import BlockTensor
 from .agreement import format_facts
-from .hooks.messages import all_gather_tensors
+from .hooks.messages import all_gather_tensors, resharded
 from .placements import cut_dims, from_shard
 
 
 def redistribute(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     """Like `tensor.redistribute`. The ranks must already have agreed on the tensor's shape, format and placements."""
     if _has_quantized_shards(tensor) and (mesh_dims := _mesh_dims_to_gather(tensor.placements, placements)):
-        tensor = _Gather.apply(tensor, mesh_dims)
+        tensor = _Gather.apply(tensor, mesh_dims, cut_dims(placements))
     return tensor.redistribute(placements=placements)
 
 
@@ -56,20 +56,28 @@ def _mesh_dims_to_gather(source: Sequence[Placement], target: Sequence[Placement
 
 
 class _Gather(torch.autograd.Function):
-    """Replicates a DTensor over some of the mesh dims that cut it."""
+    """Undoes the cuts of some mesh dims.
+
+    If one of them is to cut a dim that no other cuts, before or after, an all-to-all makes that cut in the same step.
+    """
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, mesh_dims: Sequence[int]) -> DTensor:
+    def forward(ctx: Any, tensor: DTensor, mesh_dims: Sequence[int], new_dims: Sequence[int | None]) -> DTensor:
         ctx.placements = tensor.placements
         mesh, placements, dims = tensor.device_mesh, list(tensor.placements), cut_dims(tensor.placements)
         shard: Any = tensor.to_local()
         facts = format_facts(shard) | {"the dtype": shard.dtype, "the whole shape": tuple(tensor.shape)}
         for mesh_dim in reversed(mesh_dims):
-            pieces: list[Tensor] = [*all_gather_tensors("redistribute", shard, mesh.get_group(mesh_dim), lambda: facts)]
-            shard = torch.cat([piece for piece in pieces if piece.numel()] or pieces, dims[mesh_dim] or 0)
+            group, dim, new_dim = mesh.get_group(mesh_dim), dims[mesh_dim] or 0, new_dims[mesh_dim]
+            if new_dim is not None and new_dim not in dims and new_dims.count(new_dim) == 1:
+                shard = resharded("redistribute", shard, dim, new_dim, group, lambda: facts)
+                placements[mesh_dim] = Shard(new_dim)
+                continue
+            pieces: list[Tensor] = [*all_gather_tensors("redistribute", shard, group, lambda: facts)]
+            shard = torch.cat([piece for piece in pieces if piece.numel()] or pieces, dim)
             placements[mesh_dim] = Replicate()
         return from_shard(shard, mesh, placements, tensor.shape)
 
     @staticmethod
-    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None]:
-        return gradient.redistribute(placements=ctx.placements), None
+    def backward(ctx: Any, gradient: DTensor) -> tuple[DTensor, None, None]:
+        return gradient.redistribute(placements=ctx.placements), None, None

@@ -69,6 +69,13 @@ class Axis(NamedTuple):
 Grid = tuple[Axis, ...]
 
 
+def chunk_span(size: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and size of a chunk, cut as `torch.chunk` cuts, with empty ones at the end."""
+    step = -(-size // parts)
+    start = min(index * step, size)
+    return start, min(step, size - start)
+
+
 def counts(grid: Grid) -> tuple[int, ...]:
     """The shape of the scales."""
     return tuple(axis.blocks for axis in grid)

@@ -10,42 +10,40 @@ from torch import Tensor
 
 from ... import _torch
 from ..._errors import ArgumentTypeError, ArgumentValueError
+from ..._grid.axis import chunk_span
 from ..._ops.registry import aten, written_tensors
 from ..._ops.structural.views import view
 from ..._ops.table import Handler, Table
 from ..._ops.writes.apply import check_writable
 from ..._tensor import BlockTensor
+from ..._tensor.core import is_traced
 from ..._tensor.printing import summarize
 from ..._torch import OpOverload
 from ..agreement import Facts, agreed, tensor_facts
 from . import dtensor_calls, frames, gathered, messages
 from .messages import Header
 from .receiving import receive
+from .resharding import RESHARD
 
 TABLE = Table()
 
 
-def gather_pieces(op: str, tensor: BlockTensor, group: dist.ProcessGroup, **arguments: int) -> list[BlockTensor]:
-    """Every rank's tensor, without padding. The ranks must agree on `arguments`."""
-    call = frames.redistribution()
-    if call is not None:
-        dtensor_calls.check_redistribution(call, tensor)
-
-    def describe() -> Facts:
-        return {**(dtensor_calls.redistribution_facts(call) if call else {}), **tensor_facts(tensor), **arguments}
-
-    return messages.all_gather_tensors(op, tensor, group, describe)
-
-
-def _all_gather(func: OpOverload, tensor: BlockTensor, group_size: int, group: Any) -> BlockTensor:
+def _all_gather(func: OpOverload, tensor: BlockTensor, group_size: int, name: Any) -> BlockTensor:
     rows: Any = tensor if tensor.ndim else tensor[None]
-    return gathered.stack(gather_pieces("all_gather", rows, _torch.process_group(group)), rows.shape)
+    group = _torch.process_group(name)
+    if is_traced(rows):
+        return RESHARD(rows, 0, len(rows) * group_size, None, group.group_name)
+    pieces = messages.all_gather_tensors("all_gather", rows, group, dtensor_calls.describer(rows))
+    return gathered.stack(pieces, rows.shape)
 
 
 def _all_to_all(func: OpOverload, tensor: BlockTensor, gather_dim: int, shard_dim: int, name: Any) -> Any:
-    group = _torch.process_group(name)
-    pieces = gather_pieces("all_to_all", tensor, group, gather_dim=gather_dim, shard_dim=shard_dim)
-    return gathered.join(pieces, tensor.shape, gather_dim).chunk(group.size(), shard_dim)[group.rank()].clone()
+    op, group = "all_to_all", _torch.process_group(name)
+    describe = dtensor_calls.describer(tensor, gather_dim=gather_dim, shard_dim=shard_dim)
+    headers, shape = messages.exchange_headers(op, tensor, group, describe), list(tensor.shape)
+    shape[shard_dim] = chunk_span(shape[shard_dim], group.size(), group.rank())[1]
+    pieces = messages.all_to_all(messages.unpadded(tensor)._packed, headers, shard_dim % tensor.ndim, group)
+    return gathered.join(pieces, shape, gather_dim % tensor.ndim)
 
 
 def _already_complete(func: OpOverload, tensor: BlockTensor) -> Any:
@@ -138,6 +136,10 @@ def _refuse_unseen_inputs(piece: BlockTensor) -> Any:
             raise ArgumentTypeError(
                 "scatter: the pieces are quantized but the output is dense; quantize it, or dequantize() the pieces"
             )
+        case "all_gather":
+            raise ArgumentTypeError(
+                "all_gather: quantized outputs need a quantized input, and torch 2.13; pass that, or dense tensors"
+            )
         case "reduce_scatter":
             raise _cannot_carry("reduce_scatter")
     return NotImplemented
@@ -145,8 +147,7 @@ def _refuse_unseen_inputs(piece: BlockTensor) -> Any:
 
 def _cannot_carry(op: str) -> ArgumentTypeError:
     return ArgumentTypeError(
-        f"{op}: this collective cannot carry a quantized tensor; use broadcast, scatter or a DTensor, or dequantize() "
-        "first"
+        f"{op}: this collective cannot carry a quantized tensor; use a DTensor, or dequantize() first"
     )
 
 

@@ -4,6 +4,7 @@ The collectives that these run see only one mesh dim, and shards that are alread
 look like 96, and an error in one row of a mesh would leave the other rows waiting. So we look up the call's arguments.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -33,7 +34,7 @@ def _before_distribute_tensor(tensor: BlockTensor) -> Any:
     return NotImplemented
 
 
-def redistribution_facts(call: frames.Redistribution) -> Facts:
+def _redistribution_facts(call: frames.Redistribution) -> Facts:
     from ..placements import check_shard
 
     if call.shard is not None:
@@ -45,13 +46,26 @@ def redistribution_facts(call: frames.Redistribution) -> Facts:
     }
 
 
-def check_redistribution(call: frames.Redistribution, shard: BlockTensor) -> None:
+def _check_redistribution(call: frames.Redistribution, shard: BlockTensor) -> None:
     """Compare over all the mesh dims that are gathered. With only one, the exchange of headers does that."""
     pairs = enumerate(zip(call.source, call.target, strict=True))
     gathered = [dim for dim, (old, new) in pairs if old != new and not (old.is_replicate() or old.is_partial())]
     if len(gathered) > 1 and not is_traced(shard):
         with agreed("redistribute", [call.mesh.get_group(dim) for dim in gathered]) as facts:
-            facts |= redistribution_facts(call) | format_facts(shard) | {"the dtype": shard.dtype}
+            facts |= _redistribution_facts(call) | format_facts(shard) | {"the dtype": shard.dtype}
+
+
+def describer(shard: BlockTensor, with_shape: bool = True, **arguments: int) -> Callable[[], Facts]:
+    """What the ranks must agree on in a collective, with the facts of the redistribution that it may be a step of."""
+    call = frames.redistribution()
+    if call is not None:
+        _check_redistribution(call, shard)
+
+    def describe() -> Facts:
+        own = tensor_facts(shard) if with_shape else format_facts(shard) | {"the dtype": shard.dtype}
+        return {**(_redistribution_facts(call) if call else {}), **own, **arguments}
+
+    return describe
 
 
 TABLE.shortcut(Tensor.is_leaf.__get__, _before_distribute_tensor)  # type: ignore[attr-defined]

@@ -92,7 +92,7 @@ def scatter_output() -> Tensor | None:
     return None if variables is None else variables["tensor"]
 
 
-def fsdp_parameter_shape() -> tuple[int, ...] | None:
-    """The whole shape of the parameter whose all-gather hook FSDP2 is calling, which the hook is not told."""
+def fsdp_parameter() -> tuple[object, tuple[int, ...] | None]:
+    """FSDP2's record of the parameter whose all-gather hook it is calling, and the whole shape, or else two Nones."""
     variables = _enclosing("all_gather_inputs")
-    return None if variables is None else tuple(variables["self"]._orig_size)
+    return (None, None) if variables is None else (variables["self"], tuple(variables["self"]._orig_size))

@@ -17,14 +17,15 @@ from torch import Tensor
 
 from ... import _torch
 from ..._formats import dtype_name, dtype_named
-from ..._grid import counts
+from ..._grid import Box, counts
+from ..._grid.axis import chunk_span
 from ..._packed import Layout, Packed
 from ..._packed.memory import prefer_huge_pages
 from ..._tensor import BlockTensor
 from ..._tensor.core import is_traced, wrap
 from ..agreement import FAILED, Facts, digest, disagreement, report_failure
 
-_HEADER_BYTES = 392
+HEADER_BYTES = 392
 _DIGEST_BYTES = 8
 _ALIGNMENT = 4  # of each part in a payload
 
@@ -103,14 +104,14 @@ def encode(op: str, header: Header) -> bytes:
         _tables[element] = header.layout.format.element
     fields = [((name, element, *rest), *layout), header.shape, dtype_name(header.dtype), int(header.may_refuse)]
     data = json.dumps(fields, separators=(",", ":")).encode()
-    if len(data) > _HEADER_BYTES:
+    if len(data) > HEADER_BYTES:
         raise ValueError(
-            f"{op}: the tensor's grid takes over {_HEADER_BYTES} bytes to describe; flatten some of its dims"
+            f"{op}: the tensor's grid takes over {HEADER_BYTES} bytes to describe; flatten some of its dims"
         )
-    return data.ljust(_HEADER_BYTES)
+    return data.ljust(HEADER_BYTES)
 
 
-def _decode(data: bytes) -> Header:
+def decode(data: bytes) -> Header:
     record, shape, dtype, may_refuse = json.loads(data)
     record[0][1] = _tables.get(record[0][1], record[0][1])
     return Header(Layout.from_record(record), tuple(shape), dtype_named(dtype), bool(may_refuse))
@@ -133,10 +134,10 @@ def all_gather_bytes(data: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 def broadcast_headers(op: str, headers: Sequence[Header] | None, root: int, group: dist.ProcessGroup) -> list[Header]:
     """The root's list, which has a header per rank. The other ranks pass None."""
-    data = bytes(group.size() * _HEADER_BYTES) if headers is None else b"".join(encode(op, each) for each in headers)
+    data = bytes(group.size() * HEADER_BYTES) if headers is None else b"".join(encode(op, each) for each in headers)
     rows = _as_tensor(data, group).view(group.size(), -1)
     dist.broadcast(rows, group=group, group_src=root)
-    return [_decode(row) for row in _as_bytes(rows)]
+    return [decode(row) for row in _as_bytes(rows)]
 
 
 class _Exchanges(threading.local):
@@ -153,8 +154,8 @@ def exchange_headers(
     _exchanges.begun += 1
     if is_traced(tensor):
         raise ValueError(
-            f"{op}: a compiled graph cannot send a quantized tensor, whose grid is known only on arrival; "
-            "redistribute it outside the compiled function"
+            f"{op}: a compiled graph cannot send a quantized tensor whose grid is known only on arrival; "
+            "call it outside the compiled function"
         )
     with failing_together(group):
         facts = describe()
@@ -164,7 +165,7 @@ def exchange_headers(
     rows = _exchange(digest(op, facts), header, group)
     if len({row[:_DIGEST_BYTES] for row in rows}) > 1:
         raise disagreement(op, facts, [group])
-    return [_decode(row[_DIGEST_BYTES:]) for row in rows]
+    return [decode(row[_DIGEST_BYTES:]) for row in rows]
 
 
 def all_gather_tensors(
@@ -176,6 +177,40 @@ def all_gather_tensors(
     return [header.read(row) for header, row in zip(headers, rows, strict=True)]
 
 
+def chunk_box(layout: Layout, dim: int, length: int, parts: int, index: int) -> Box:
+    """A chunk of `length` along one dim, less the padding that `layout` leaves out."""
+    start, size = chunk_span(length, parts, index)
+    start, end = (min(edge, layout.shape[dim]) for edge in (start, start + size))
+    return [(start, end - start) if d == dim else (0, n) for d, n in enumerate(layout.shape)]
+
+
+def all_to_all(data: Packed, headers: Sequence[Header], dim: int, group: dist.ProcessGroup) -> list[BlockTensor]:
+    """This rank's chunk along `dim` of every rank's data. A chunk's layout follows from its owner's header."""
+
+    def box(header: Header, rank: int) -> Box:
+        return chunk_box(header.layout, dim, header.shape[dim], group.size(), rank)
+
+    def chunk(header: Header, rank: int) -> Header:
+        return header._replace(layout=header.layout.cut(box(header, rank)))
+
+    own = headers[group.rank()]
+    leaving, arriving = [chunk(own, rank) for rank in range(group.size())], [chunk(h, group.rank()) for h in headers]
+    sent_sizes, sizes = ([header.nbytes for header in side] for side in (leaving, arriving))
+    sent, received = new_payload(sum(sent_sizes), data.device).zero_(), new_payload(sum(sizes), data.device)
+    for rank, (header, payload) in enumerate(zip(leaving, sent.split(sent_sizes), strict=True)):
+        header.view(payload).copy_(data.cut(box(own, rank)))
+    dist.all_to_all_single(received, sent, sizes, sent_sizes, group)
+    return [header.read(payload) for header, payload in zip(arriving, received.split(sizes), strict=True)]
+
+
+def resharded(
+    op: str, shard: BlockTensor, dim: int, new_dim: int, group: dist.ProcessGroup, describe: Callable[[], Facts]
+) -> Tensor:
+    """This rank's shard along `new_dim`, of a tensor that is cut along `dim`. `describe` is as for the headers."""
+    pieces = all_to_all(unpadded(shard)._packed, exchange_headers(op, shard, group, describe), new_dim, group)
+    return torch.cat([piece for piece in pieces if piece.numel()] or [*pieces], dim)
+
+
 @contextmanager
 def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
     """If the body raises before it reaches `exchange_headers`, tell the ranks that wait there."""
@@ -184,7 +219,7 @@ def failing_together(group: dist.ProcessGroup) -> Iterator[None]:
         yield
     except Exception as error:
         if _exchanges.begun == begun:
-            _exchange(FAILED, bytes(_HEADER_BYTES), group)
+            _exchange(FAILED, bytes(HEADER_BYTES), group)
             report_failure(error, [group])
         raise
 

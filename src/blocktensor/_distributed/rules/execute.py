@@ -18,7 +18,7 @@ from ...spmd._ops import REDUCTION_KINDS
 from ..agreement import Groups, agreed
 from ..placements import check_shard, coordinate, from_shard, local_box, placed_facts
 from ..redistribution import redistribute
-from . import statistics
+from . import statistics, wire
 from .calls import Call
 
 _TORCH_KINDS = {"sum": "sum", "avg": "avg", "max": "max", "min": "min", "prod": "product", "any": "max", "all": "min"}
@@ -62,10 +62,15 @@ def redistributed(tensor: DTensor, placements: Sequence[Placement], by_whole_mes
     if tuple(placements) == tuple(tensor.placements):
         return tensor
     sends = [old != new and not old.is_replicate() for old, new in zip(tensor.placements, placements, strict=True)]
+    summing = None if torch.compiler.is_compiling() else wire.innermost.get()
     if any(sends) and (groups := groups_to_agree(tensor.device_mesh)):
         with agreed("rules", groups if by_whole_mesh else list(itertools.compress(groups, sends))) as facts:
             facts |= placed_facts("rules", tensor) | {"the list of new placements": list(placements)}
-    return redistribute(tensor, placements)
+            facts["the wire"] = summing and summing.fmt and summing.fmt.name
+    if summing is None or summing.fmt is None:
+        return redistribute(tensor, placements)
+    with summing:
+        return redistribute(tensor, placements)
 
 
 def _spec(tensor: DTensor) -> spmd.DistSpec:

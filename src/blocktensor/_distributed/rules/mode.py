@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.overrides import TorchFunctionMode
 
+from ..._formats import Format, get_format
 from ..._ops.declare import tensors_in
 from ..._ops.outputs import check_no_gradient, deliver, mark_written
 from ..._ops.writes.apply import check_writable
@@ -18,6 +19,7 @@ from ..placements import placed_facts
 from ..sharded import write_sharded
 from . import calls
 from .execute import execute, groups_to_agree, local_as, redistributed, run_on_meta
+from .wire import Wire, handling, innermost
 
 # These return a value to Python, so they need the whole tensor.
 _NEED_THE_VALUE = frozenset(
@@ -26,10 +28,21 @@ _NEED_THE_VALUE = frozenset(
 
 
 class _Rules(TorchFunctionMode):
+    def __init__(self, fmt: Format | None) -> None:
+        super().__init__()
+        self.wire = Wire(fmt)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or innermost.get() is not None:
+            return self._run(func, args, kwargs or {})
+        if self.wire.takes(func):
+            return self.wire.__torch_function__(func, types, args, kwargs)
+        with handling(self.wire):
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         rest = {key: value for key, value in kwargs.items() if key != "out"}
         meshes = {tensor.device_mesh for tensor in tensors_in([*args, *rest.values()]) if isinstance(tensor, DTensor)}
         if len(meshes) != 1:
@@ -95,10 +108,13 @@ def _store(op: str, result: DTensor, out: Tensor) -> Tensor:
     return out
 
 
-def rules() -> TorchFunctionMode:
+def rules(wire: str | Format | None = None) -> TorchFunctionMode:
     """Return a context manager in which torch calls on DTensors follow the plans of `blocktensor.spmd`.
 
     It applies to quantized and dense DTensors. Calls that have no rule are left to DTensor, and calls on other tensors
     are not affected.
+
+    Args:
+        wire: A format in which Partial sums travel, as in `all_reduce`. The default leaves them dense.
     """
-    return _Rules()
+    return _Rules(None if wire is None else get_format("rules", wire))

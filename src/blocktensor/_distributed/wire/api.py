@@ -9,8 +9,9 @@ from torch import Tensor
 from ... import _torch
 from ..._formats import Format, get_format
 from ..._tensor.core import check_dtype
+from .. import link
 from ..agreement import Facts
-from . import link, sums
+from . import sums
 
 _OP = "all_reduce"
 _libraries: list[torch.library.Library] = []  # torch drops a library's ops when it is collected

@@ -10,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ... import _torch
 from ..._formats import Format, get_format
-from . import link, sums
+from .. import link
+from . import sums
 
 _OP = "quantize_gradients"
 

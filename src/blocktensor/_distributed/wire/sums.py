@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._formats import Format
+from ..link import Exchange, exchange
 from .codec import codec_for, granule
-from .link import Exchange, exchange
 
 T = TypeVar("T")
 

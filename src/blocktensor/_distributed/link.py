@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..agreement import FAILED, Facts, as_text, digest, explain
-from ..pending import Pending
+from .agreement import FAILED, Facts, as_text, digest, explain
+from .pending import Pending
 
 TAG = 0x62740000
 _REPORT_BYTES = 1 << 14  # enough for the definition of a format with a table
