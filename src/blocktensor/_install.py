@@ -3,6 +3,7 @@
 No other module changes anything outside itself when it is imported.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from types import ModuleType
@@ -38,6 +39,8 @@ from ._ops.table import INSTALLED
 from ._ops.writes import apply
 from ._tensor import BlockTensor, pickling
 from ._tensor.act_order import ActOrderTensor, load_tensor
+from ._train import layers as training_layers
+from ._train import products as training_products
 
 # Where several have a shortcut for one torch function, they are tried in this order.
 _WITH_TABLES = (
@@ -56,6 +59,7 @@ def install() -> None:
     ActOrderTensor._call_op = staticmethod(act_order.call_op)
     library.define_ops()
     wire.define_op()
+    training_products.define_ops()
 
     pickling.add_methods()
     torch.serialization.add_safe_globals([pickling.load_holder, pickling.load_tensor, load_tensor])
@@ -64,6 +68,7 @@ def install() -> None:
     register_optimizer_step_pre_hook(optimizers.warn_of_quantized_parameters)
 
     fsdp.add_methods()
+    wrapt.register_post_import_hook(partial(_torch.extend_fsdp_gathers, _find_gatherer), _torch.FSDP_PARAMETERS)
     state_dict.wrap_broadcast()
     replicas.wrap_broadcast()
     resharding.wrap_steps()
@@ -78,6 +83,14 @@ def install() -> None:
     wrapt.register_post_import_hook(offloading.install, "accelerate.utils.modeling")
     wrapt.register_post_import_hook(safetensors_torch.install, "safetensors.torch")
     wrapt.register_post_import_hook(peft_hooks.install, "peft")
+
+
+def _find_gatherer(module: torch.nn.Module, name: str, shape: Sequence[int]) -> object:
+    if not isinstance(module, training_layers.Converted):
+        return None
+    from ._train.gathering import gatherer_for  # it imports DTensor
+
+    return gatherer_for(module, name, shape)
 
 
 def _register_with_transformers(module: object) -> None:

@@ -68,6 +68,8 @@ def _cannot_rule_out() -> bool:
 without_torch_function = _required("_C.DisableTorchFunctionSubclass")
 without_dispatch = _required("_C._DisableTorchDispatch")
 
+no_torch_function = _required("_C._disabled_torch_function_impl")  # for a subclass that has only dispatch
+
 _count_modes = _required("_C._len_torch_dispatch_stack")
 _COMPOSITE = _required("_C.DispatchKey.CompositeImplicitAutograd")
 
@@ -109,6 +111,11 @@ def cpu_has(feature: str) -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of in-place writes, by which autograd notices that a saved tensor has changed."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def make_wrapper(
@@ -264,6 +271,46 @@ def wrap_coalesced_broadcast(wrapper: Callable[[Callable[..., None]], Callable[.
     if torch.distributed.is_available():
         stock = _required("distributed._broadcast_coalesced")
         vars(torch.distributed)["_broadcast_coalesced"] = update_wrapper(wrapper(stock), stock)
+
+
+def extend_fsdp_gathers(find_hooks: Callable[[torch.nn.Module, str, Sequence[int]], Any], module: Any) -> None:
+    """Give all-gather hooks to plain parameters. `module` defines FSDP2's record of a parameter.
+
+    FSDP2 looks for hooks on the shard, which would have to be a subclass in the optimizer and in checkpoints too. Here
+    only FSDP2 sees them, on an alias. `find_hooks(owner, name, shape)` returns None, or an object with the hooks as
+    `before` and `after`. It is asked only about parameters that are cut by rows, and then gathered in the usual way.
+    """
+    record = getattr(module, "FSDPParam", None)
+    if record is None or not (hasattr(record, "_init_extensions") and hasattr(record, "_sharded_local_tensor")):
+        return  # the parameters then travel dense, with the same results
+    stock_init, stock_shard = record._init_extensions, record._sharded_local_tensor.fget
+
+    def choose_hooks(self: Any) -> None:
+        """This runs in `fully_shard`, and again before the first forward pass."""
+        owner, after_forward = self._module_info, self.post_forward_mesh_info
+        is_usual = (
+            type(stock_shard(self)) is Tensor
+            and not (self.is_dtensor or self.offload_to_cpu or owner.shared_modules)
+            and self.fsdp_placement.dim == 0
+            and getattr(self.mesh_info, "shard_mesh_size", 1) > 1
+            and (after_forward is None or after_forward == self.mesh_info)
+        )
+        self.blocktensor_hooks = find_hooks(owner.module, owner.param_name, self._orig_size) if is_usual else None
+        stock_init(self)
+
+    def shard_with_hooks(self: Any) -> Tensor:
+        shard, hooks = stock_shard(self), getattr(self, "blocktensor_hooks", None)
+        if hooks is None:
+            return shard
+        alias = shard.detach()
+        alias.fsdp_pre_all_gather = lambda mesh: hooks.before(shard.detach().to(self.param_dtype or shard.dtype), mesh)
+        alias.fsdp_post_all_gather = hooks.after
+        return alias
+
+    record._init_extensions, record._sharded_local_tensor = choose_hooks, property(shard_with_hooks)
+
+
+FSDP_PARAMETERS = "torch.distributed.fsdp._fully_shard._fsdp_param"  # the module for `extend_fsdp_gathers`
 
 
 def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:

@@ -85,3 +85,14 @@ def attention_implementation(config: Any) -> str | None:
 def ignore_on_load(model: Any, pattern: str) -> None:
     """Keep tensors whose names match out of the report of unexpected ones."""
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), pattern}
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """The activation between the two projections of stacked experts."""
+    return experts._apply_gate(gate_and_up)
+
+
+def normalize_experts(experts: Any, outputs: Tensor, index: Tensor) -> Tensor:
+    """The norm that a few architectures apply to each expert's output. `index` names the expert of each row."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(outputs, index) if has_norm else outputs
