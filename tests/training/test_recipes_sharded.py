@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("ranks")
 
 
 def layers(recipe):
-    """On three or four ranks, every shard cuts blocks. Some start inside a byte, and the last layer leaves one empty."""
+    """On three or four ranks, shards cut blocks. Some start inside a byte, and the last layer leaves one empty."""
     torch.manual_seed(0)
     return train.convert(nn.Sequential(nn.Linear(70, 141), nn.Tanh(), Conv1D(45, 141), nn.Linear(45, 2)), recipe)
 

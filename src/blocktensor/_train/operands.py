@@ -103,7 +103,7 @@ def parse(description: str) -> Quantizer:
     fields = json.loads(description)
     if fields["version"] != VERSION:
         raise ValueError(
-            f"{_OP}: it was made in version {fields['version']!r}, but this release reads {VERSION}; upgrade blocktensor"
+            f"{_OP}: it has version {fields['version']!r}, but this release reads {VERSION}; upgrade blocktensor"
         )
     fmt, block_size = format_from_record(fields["format"]), tuple(fields["block_size"])
     return Quantizer(fmt, block_size, fields["rule"], is_stochastic(description), fields["rotation"])

@@ -117,7 +117,7 @@ def _weight_gradient(
     *,
     is_fake: bool = False,
 ) -> Tensor:
-    """`gradient.T @ input` for each expert, in the weight's shape. `saved` is the dense input, or comes from `_save`."""
+    """`gradient.T @ input` for each expert, in the weight's shape. `saved` is the dense input, or from `_save`."""
     out = gradient.new_empty(shape, dtype=dtype)
     if is_fake or not out.numel():
         return out

@@ -71,7 +71,7 @@ class Recipe:
 
     @staticmethod
     def named(name: str) -> "Recipe":
-        """Return the built-in recipe "mxfp8", "nvfp4", "fp8" or "int8", to read or to vary with `dataclasses.replace`."""
+        """Return a built-in recipe, such as "nvfp4", to read or to vary with `dataclasses.replace`."""
         return get_recipe("Recipe.named", name)
 
 
