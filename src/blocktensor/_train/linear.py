@@ -23,7 +23,7 @@ def _seed(like: Tensor, *descriptions: str) -> Tensor | None:
 
 
 def _project(
-    rows: Tensor,
+    input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     ends: Tensor | None,
@@ -45,7 +45,7 @@ def _project(
         stack = weight if weight.ndim == 3 else weight[None]
         stack = stack.mT if sums_rows else stack
     return torch.ops.blocktensor.train_project(
-        rows, stack, bias, ends, _seed(rows, *pair), pair[0], description, outputs, is_flipped, dtype
+        input, stack, bias, ends, _seed(input, *pair), pair[0], description, outputs, is_flipped, dtype
     )
 
 
@@ -53,7 +53,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        rows: Tensor,
+        input: Tensor,
         weight: Tensor,
         bias: Tensor | None,
         saved: Tensor | None,
@@ -64,9 +64,9 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         # The weight is in memory anyway, so it is cheaper to quantize it in the backward pass than to keep a copy.
         ctx.save_for_backward(weight, saved, ends)
-        ctx.recipe, ctx.is_transposed, ctx.input_dtype = recipe, is_transposed, rows.dtype
+        ctx.recipe, ctx.is_transposed, ctx.input_dtype = recipe, is_transposed, input.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        return _project(rows, weight, bias, ends, recipe[0], is_transposed, False, dtype)
+        return _project(input, weight, bias, ends, recipe[0], is_transposed, False, dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -82,24 +82,24 @@ class _Linear(torch.autograd.Function):
                 gradient, saved, ends, seed, *for_weight, weight.shape, ctx.is_transposed, weight.dtype
             )
         if ctx.needs_input_grad[2]:
-            of_bias = gradient.sum(0, dtype=ctx.bias_dtype)
+            of_bias = gradient[None].flatten(0, -2).sum(0, dtype=ctx.bias_dtype)
         return of_input, of_weight, of_bias, None, None, None, None, None
 
 
-def _save(input: Tensor, rows: Tensor, ends: Tensor | None, seed: Tensor | None, description: str) -> Tensor:
+def _save(input: Tensor, ends: Tensor | None, seed: Tensor | None, description: str) -> Tensor:
     """What the weight's gradient needs of the input.
 
     Dense layers that read one input, as q, k and v do, save it once between them. So the last result is remembered,
     for as long as autograd holds it. A compiled graph merges equal calls by itself.
     """
     if description == DENSE:
-        return rows.detach()
+        return input.detach()
     if torch.compiler.is_compiling() or ends is not None or seed is not None or not input.requires_grad:
-        return torch.ops.blocktensor.train_save(rows.detach(), ends, seed, description)
+        return torch.ops.blocktensor.train_save(input.detach(), ends, seed, description)
     key = (_torch.version_of(input), description)
     if getattr(_last, "key", None) == key and _last.input() is input and (saved := _last.saved()) is not None:
         return saved
-    saved = torch.ops.blocktensor.train_save(rows.detach(), None, None, description)
+    saved = torch.ops.blocktensor.train_save(input.detach(), None, None, description)
     _last.key, _last.input, _last.saved = key, weakref.ref(input), weakref.ref(saved)
     return saved
 
@@ -132,11 +132,10 @@ def linear(
         raise TypeError(f"{_OP}: the input is {input.dtype}, but the weight is {weight.dtype}; convert one of them")
     if input.device != weight.device:
         raise ValueError(f"{_OP}: the input is on {input.device}, but the weight is on {weight.device}; move one")
-    rows = input.dequantize() if isinstance(input, BlockTensor) else input
-    rows = rows[None] if rows.ndim == 1 else rows.flatten(0, -2)
+    if isinstance(input, BlockTensor):
+        input = input.dequantize()
     # This is drawn even without gradients, because reentrant checkpointing runs its first pass so.
-    seed, saved = _seed(rows, recipe[2][1]), None
+    seed, saved = _seed(input, recipe[2][1]), None
     if weight.requires_grad and torch.is_grad_enabled():
-        saved = _save(input, rows, ends, seed, recipe[2][1])
-    out = _Linear.apply(rows, weight, bias, saved, ends, recipe, is_transposed, dtype or input.dtype)
-    return out.view(*input.shape[:-1], out.shape[-1])
+        saved = _save(input, ends, seed, recipe[2][1])
+    return _Linear.apply(input, weight, bias, saved, ends, recipe, is_transposed, dtype or input.dtype)

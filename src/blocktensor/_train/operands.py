@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats import Format, check_rule, get_format
+from .._formats import COVER, Format, check_rule, get_format
 from .._grid import counts
 from .._kernels.noise import Noise
 from .._packed import Layout, Packed
@@ -41,11 +41,12 @@ def _describe(operand: Operand | None) -> str:
         return DENSE
     fmt = get_format(_OP, operand.format)
     layout = layout_for(_OP, fmt, (_ANY_SIZE, _ANY_SIZE), operand.block_size)
+    clips_nothing = operand.rounding == "stochastic" and operand.scale_rule is None  # as in `quantize`
     fields = {
         "version": VERSION,
         "format": layout.record()[0],
         "block_size": [-1 if axis.block >= _ANY_SIZE else axis.block for axis in layout.grid],
-        "rule": check_rule(_OP, fmt, fmt.scale_dtype, operand.scale_rule),
+        "rule": COVER if clips_nothing else check_rule(_OP, fmt, fmt.scale_dtype, operand.scale_rule),
         "rounding": operand.rounding,
         "rotation": operand.rotation,
     }

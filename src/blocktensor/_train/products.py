@@ -4,6 +4,7 @@ A linear layer is a stack of one expert. For a real stack, the tokens are sorted
 each expert's run. Every expert is quantized as a layer of its own. Tokens after the last end belong to no expert.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -18,6 +19,11 @@ from .._packed import Packed
 from .operands import DENSE, carve, parse
 
 _libraries: list[torch.library.Library] = []  # torch drops a library's ops when it is collected
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    """The ops flatten the tokens themselves, since FSDP2 can lose its hook on an output that is a view."""
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _runs(ends: Tensor | None, tokens: int) -> Iterator[tuple[int, slice]]:
@@ -50,8 +56,8 @@ def _read_weight(data: Tensor, description: str, outputs: int, inputs: int, is_f
     if not is_flipped:
         return carve(parse(description).layout(outputs, inputs), data)[0]
     weight = carve(parse(description).layout(inputs, outputs), data)[0].permute((1, 0))
-    # The integer kernels need codes that are packed along the dim that is summed.
-    return weight.clone(weight.layout._replace(dim=1)) if weight.layout.format.element == "int8" else weight
+    # Packed along the dim that is summed, it takes the same kernel as a fresh copy, and so gives the same bits.
+    return weight.clone(weight.layout._replace(dim=1))
 
 
 def _project(
@@ -72,13 +78,13 @@ def _project(
 
     `weight` is dense, or has a row of bytes for each expert. With `is_flipped`, those hold the transpose.
     """
-    tokens, inputs = input.shape
-    out = input.new_empty((tokens, outputs), dtype=dtype)
+    result = input.new_empty((*input.shape[:-1], outputs), dtype=dtype)
     if is_fake or not outputs:
-        return out
+        return result
+    input, out, done = _rows(input), _rows(result), 0
+    tokens, inputs = input.shape
     if not inputs:
-        return out.zero_() if bias is None else out.copy_(bias)
-    done = 0
+        return result.zero_() if bias is None else result.copy_(bias)
     for expert, run in _runs(ends, tokens):
         if weight.dtype == torch.uint8:
             right: Tensor | Packed = _read_weight(weight[expert], weight_description, outputs, inputs, is_flipped)
@@ -88,17 +94,20 @@ def _project(
         done = run.stop
     if done < tokens:
         out[done:] = 0
-    return out
+    return result
 
 
 def _save(
     input: Tensor, ends: Tensor | None, seed: Tensor | None, description: str, *, is_fake: bool = False
 ) -> Tensor:
     """The input as the weight's gradient needs it: quantized along each expert's tokens, in one buffer."""
-    (tokens, inputs), quantizer = input.shape, parse(description)
+    tokens, inputs, quantizer = math.prod(input.shape[:-1]), input.shape[-1], parse(description)
     size = quantizer.capacity(inputs, tokens, 0 if ends is None else ends.shape[0] - 1)
     rest = saved = input.new_zeros((size,), dtype=torch.uint8)
-    for expert, run in () if is_fake or not inputs else _runs(ends, tokens):
+    if is_fake or not inputs:
+        return saved
+    input = _rows(input)
+    for expert, run in _runs(ends, tokens):
         out, rest = carve(quantizer.layout(inputs, run.stop - run.start), rest)
         quantizer(input[run].t(), None if seed is None else seed + expert, out)
     return saved
@@ -122,6 +131,7 @@ def _weight_gradient(
     if is_fake or not out.numel():
         return out
     matrices, inputs = out.view(-1, *shape[-2:]), shape[-2 if is_transposed else -1]
+    gradient, saved = _rows(gradient), _rows(saved) if input_description == DENSE else saved
     runs = dict(_runs(ends, len(gradient)))
     for expert, matrix in enumerate(matrices):
         if (run := runs.get(expert)) is None:

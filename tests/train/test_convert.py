@@ -29,7 +29,7 @@ def converted(model):
 
 def loss_and_gradients(model, call=None):
     model.zero_grad()
-    loss = (call or model)(IDS, labels=IDS, use_cache=False).loss
+    loss = (model if call is None else call)(IDS, labels=IDS, use_cache=False).loss
     loss.backward()
     return [loss.detach(), torch.cat([each.grad.flatten() for each in model.parameters()])]
 

@@ -48,7 +48,7 @@ def expected(x, weight, gradient, recipe):
 def results(model, x, gradient, call=None):
     x = x.detach().requires_grad_()
     model.zero_grad()
-    out = (call or model)(x)
+    out = (model if call is None else call)(x)
     out.backward(gradient)
     return [out.detach(), x.grad, *(each.grad for each in model.parameters())]
 
@@ -261,6 +261,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_any_number_of_tokens(fresh_compiler):
     model = network(without_noise("nvfp4"), dropout=0)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -271,10 +272,13 @@ def test_one_compiled_graph_serves_any_number_of_tokens(fresh_compiler):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "most"), [("int8", 0.55), ("nvfp4", 0.3)])
-def test_inductor_saves_one_quantized_copy(name, most, fresh_compiler):
+@pytest.mark.parametrize(
+    ("name", "most", "compiler"), [("int8", 0.55, "inductor"), ("nvfp4", 0.3, "aot_eager_decomp_partition")]
+)
+def test_a_compiled_graph_saves_one_quantized_copy(name, most, compiler, fresh_compiler):
+    """The second backend has inductor's partitioner, without the half minute that its random kernels take to build."""
     model, x = train.convert(Branches(128), name), torch.randn(2, 64, 128, requires_grad=True)
-    compiled, gradient = torch.compile(model, fullgraph=True), torch.randn(2, 64, 128)
+    compiled, gradient = torch.compile(model, backend=compiler, fullgraph=True), torch.randn(2, 64, 128)
     assert 0 < saved_bytes(compiled, x) <= most * x.nbytes / 2
     first, second, eager = (results(model, x, gradient, call) for call in (compiled, compiled, model))
     assert_near(first[:1], eager[:1])

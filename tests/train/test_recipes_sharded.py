@@ -39,12 +39,12 @@ def follows_one_process(mesh, model, single, inputs, loss=lambda model, x: summe
         own = loss(model, inputs[mesh.get_rank()])
         own.backward()
         losses = [loss(single, x) for x in inputs[: mesh.size()]]
-        (sum(losses) / mesh.size()).backward()
+        sum(losses).backward()
         torch.testing.assert_close(own, losses[mesh.get_rank()], rtol=1e-6, atol=0)
         with torch.no_grad():
             for mine, theirs in zip(model.parameters(), single.parameters(), strict=True):
                 gradient = mine.grad.full_tensor() if hasattr(mine, "full_tensor") else mine.grad
-                assert relative_error(gradient, theirs.grad) < tolerance
+                assert relative_error(gradient, theirs.grad / mesh.size()) < tolerance
                 mine -= 0.01 * mine.grad.sign()
                 theirs.copy_(mine.full_tensor() if hasattr(mine, "full_tensor") else mine)
                 mine.grad = theirs.grad = None
