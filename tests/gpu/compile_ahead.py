@@ -11,6 +11,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import blocktensor as bt
+from blocktensor import train
 from blocktensor._kernels import select
 from blocktensor._kernels import triton as backend
 
@@ -39,6 +40,10 @@ def main(names):
             for batch in (1, 16):
                 F.linear(dense[:batch], q, dense[0])
             dense[:16] @ q
+            if number < 6:
+                parameter = torch.nn.Parameter(dense)
+                parameter.grad = dense
+                train.AdamW([parameter], state_bits=(8, 4)[number % 2]).step()
             if number == 0:
                 F.scaled_dot_product_attention(dense[:1, :64], q[:, :64], dense[:, :64])
 

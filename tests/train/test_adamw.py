@@ -12,47 +12,9 @@ import blocktensor as bt
 from blocktensor import train
 
 from ..helpers import ROOT
+from .optimizers import MOMENTS, SHAPES, assert_same, gradient, parameters, run, snapshot
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-# Whole and partial blocks, odd rows, short rows that share blocks, a scalar, and nothing.
-SHAPES = [(3, 256), (2, 160), (5, 131), (300,), (4, 20, 3, 3), (40, 5), (1,), (), (0, 40), (3, 0)]
 both_widths = pytest.mark.parametrize("bits", [8, 4])
-
-
-def parameters(shapes=SHAPES, dtype=torch.float32, device="cpu"):
-    generator = torch.Generator().manual_seed(1)
-    return [nn.Parameter(torch.randn(shape, generator=generator).to(device, dtype)) for shape in shapes]
-
-
-def gradient(shape, step):
-    """Magnitudes differ between elements, and stay alike from step to step, as they do in a model."""
-    spread = torch.randn(shape, generator=torch.Generator().manual_seed(0)).mul(0.5).exp()
-    return torch.randn(shape, generator=torch.Generator().manual_seed(step + 1)) * spread
-
-
-def run(optimizer, steps, place=lambda values, parameter: values.to(parameter)):
-    for step in steps:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = place(gradient(parameter.shape, step), parameter)
-        optimizer.step()
-    return optimizer
-
-
-def snapshot(optimizer, whole=lambda tensor: tensor):
-    """Every parameter, with the codes and scales of its moments."""
-    found = []
-    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-        state = optimizer.state[parameter]
-        found.append({"parameter": whole(parameter.detach()).cpu().clone(), "step": state["step"]})
-        for name in MOMENTS if parameter.numel() else ():
-            moment = whole(state[name])
-            found[-1][name] = (moment.codes.cpu().clone(), moment.scale.cpu().clone())
-    return found
-
-
-def assert_same(got, wanted):
-    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def relative_error(got, wanted):
@@ -111,6 +73,15 @@ def test_the_kernels_give_the_references_bytes(bits, dtype, instruction_set):
 @both_widths
 def test_threads_share_many_tensors(bits, two_threads):
     shapes = [(70, 300), *[(100,)] * 20, (200, 128), (3, 40)]
+    got = snapshot(run(train.AdamW(parameters(shapes), state_bits=bits), range(2)))
+    with bt.backend("reference"):
+        torch.set_num_threads(1)
+        assert_same(got, snapshot(run(train.AdamW(parameters(shapes), state_bits=bits), range(2))))
+
+
+@both_widths
+def test_the_reference_works_in_pieces(bits, small_pieces):
+    shapes = [(2, 131), (1, 20, 3, 3)]
     got = snapshot(run(train.AdamW(parameters(shapes), state_bits=bits), range(2)))
     with bt.backend("reference"):
         assert_same(got, snapshot(run(train.AdamW(parameters(shapes), state_bits=bits), range(2))))
@@ -327,6 +298,6 @@ def test_a_bad_parameter_stops_the_step_before_it_starts(kind):
         bad.grad = bad.grad.to_sparse()
     if kind == "resized":
         bad.data = torch.ones(8, 32)
-    with pytest.raises((TypeError, ValueError), match="AdamW: a (parameter|gradient)"):
+    with pytest.raises((TypeError, ValueError), match=r"AdamW: a (parameter|gradient)"):
         train.AdamW([good, bad]).step()
     assert_same(good, parameters([(40,)])[0])

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from . import reference
 from .reference.adamw import Factors, Moments, Update
 from .reference.adamw import adamw as _reference_adamw
 from .select import backend_for
@@ -37,8 +38,12 @@ def adamw(updates: Sequence[Update], factors: Factors, measures: bool = False) -
 
 def _kernel(parameter: Tensor) -> Callable[[Sequence[Update], Factors, bool], None]:
     backend = backend_for(parameter)
-    if backend.instruction_set is None:
+    if backend is reference:
         return _reference_adamw
+    if backend.instruction_set is None:
+        from .triton.adamw import adamw as triton_adamw
+
+        return triton_adamw
     from . import cpu, cpu_adamw
 
     assert isinstance(backend, cpu.Backend)

@@ -3,7 +3,7 @@
 A moment changes by less than one code in most steps, and rounding to nearest would undo each such change. So moments
 are rounded stochastically. Their elements are mu-law codes: a code is the leading bits of the float32
 `magnitude + bias`. Noise that is added below those bits carries into them with just the probability that makes the
-rounding unbiased. csrc/loops/adamw.h and triton/adamw.py give the same bytes.
+rounding unbiased. csrc/loops/adamw.h and triton/optimizer.py give the same bytes.
 """
 
 import math
@@ -27,7 +27,10 @@ _ONE = 0x3F800000
 
 
 class Factors(NamedTuple):
-    """`m = beta1 * m + gain1 * g`, `v = beta2 * v + gain2 * g^2` and `p = decay * p - rate * m / (sqrt(v) + epsilon)`."""
+    """The numbers of one step, with the bias corrections folded in.
+
+    `m = beta1 * m + gain1 * g`, `v = beta2 * v + gain2 * g^2` and `p = decay * p - rate * m / (sqrt(v) + epsilon)`.
+    """
 
     beta1: float
     gain1: float
