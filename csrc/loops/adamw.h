@@ -1,8 +1,9 @@
 // One step of AdamW on quantized moments, in one pass over memory.
 //
-// A block's new scales depend on all its new moments. So a first loop decodes the moments, updates them and the
-// parameter, and leaves them in the L1 cache, and a second loop encodes them. The elements are mu-law codes: a code is
-// the leading bits of the float32 `magnitude + bias`, so that neither loop needs a table or a search.
+// A block's new scales depend on all its new moments. So a first loop decodes and updates the moments, and leaves them
+// in the L1 cache. A second loop updates the parameter and encodes them, which hides the latency of the root and the
+// division. The elements are mu-law codes: a code is the leading bits of the float32 `magnitude + bias`, so that
+// neither loop needs a table or a search.
 #pragma once
 
 #include "../adamw.h"
@@ -11,8 +12,8 @@
 namespace bt::BT_ISA {
 namespace {
 
-constexpr int kCodeRun = 4 * kLanes;    // the codes that fill a vector, at one per byte
-constexpr Index kAdamTask = 128;        // blocks
+constexpr int kCodeRun = 4 * kLanes;     // the codes that fill a vector, at one per byte
+constexpr Index kAdamTask = 128;         // blocks
 constexpr float kLeastPeak = 0x1p-100f;  // keeps decaying moments clear of subnormal numbers, which are slow
 static_assert(kMaxMomentBlock % kCodeRun == 0);
 
@@ -62,14 +63,15 @@ struct MomentCodes {
         Ints signs[4], magnitudes[4], seconds[4];
         BT_UNROLL
         for (int i = 0; i < 4; ++i) {
-            const Ints carry = (load_noise(noise + i * kLanes) << (kShift - kNoiseBits)) +
-                               ((1 << (kShift - kNoiseBits - 1)) - kOne);
+            const Ints carry =
+                (load_noise(noise + i * kLanes) << (kShift - kNoiseBits)) + ((1 << (kShift - kNoiseBits - 1)) - kOne);
             signs[i] = load<Ints>(m + i * kLanes);
             magnitudes[i] = (Ints(abs(Floats(signs[i])) * inverse[0] + kBias[0]) + carry) >> kShift;
             // Moved down by 128, so that saturation turns the values below the smallest code into that code.
             seconds[i] = ((Ints(load<Floats>(v + i * kLanes) * inverse[1] + kBias[1]) + carry) >> kShift) - 128;
         }
-        pack(m_codes, Words(saturate_to_chars(magnitudes)) | (Words(saturate_to_chars(signs)) & 0x80808080) >> (8 - Bits));
+        pack(m_codes,
+             Words(saturate_to_chars(magnitudes)) | (Words(saturate_to_chars(signs)) & 0x80808080) >> (8 - Bits));
         pack(v_codes, Words(saturate_to_chars(seconds)) ^ 0x80808080);
     }
 };
@@ -80,74 +82,74 @@ BT_INLINE std::uint32_t max_lane(Words v) {
     else return max_lane<Distance / 2>(max(v, pick<Swapped<Distance>>(v, v)));
 }
 
-// One block. `count` is a multiple of kCodeRun.
 struct AdamBlock {
     Byte* parameter;
     const Byte* gradient;
     Byte* codes[2];
     Index count;
-    Index first;   // the index of its first element in the whole tensor
     Index number;  // its place among the scales
 };
 
-// Replaces both moments by zero wherever one is not finite, so that they cannot spoil the scales of their neighbours.
-inline void drop_nonfinite(float* m, float* v, Index count, std::uint32_t* peaks) {
+struct alignas(64) BlockMoments {
+    float m[kMaxMomentBlock], v[kMaxMomentBlock];
+};
+
+// Copies the moments with zeros wherever one is not finite, so that it cannot spoil the scales of its neighbours.
+inline void drop_nonfinite(const BlockMoments& from, Index count, BlockMoments& to, std::uint32_t* peaks) {
     peaks[0] = peaks[1] = 0;
     BT_ROLLED
     for (Index i = 0; i < count; ++i) {
-        if (!is_finite(m[i]) || !is_finite(v[i]) || v[i] < 0) m[i] = v[i] = 0;
-        peaks[0] = max(peaks[0], load<std::uint32_t>(m + i) & 0x7FFFFFFF);
-        peaks[1] = max(peaks[1], load<std::uint32_t>(v + i) & 0x7FFFFFFF);
+        const bool is_sound = is_finite(from.m[i]) && is_finite(from.v[i]) && from.v[i] >= 0;
+        to.m[i] = is_sound ? from.m[i] : 0;
+        to.v[i] = is_sound ? from.v[i] : 0;
+        peaks[0] = max(peaks[0], load<std::uint32_t>(to.m + i) & 0x7FFFFFFF);
+        peaks[1] = max(peaks[1], load<std::uint32_t>(to.v + i) & 0x7FFFFFFF);
     }
 }
 
-// `noise` is that of the block's elements.
+template <Number Type>
+BT_INLINE void prefetch_run(const Byte* at) {
+    BT_UNROLL
+    for (int byte = 0; byte < kCodeRun * Tag<Type>::size; byte += 64) prefetch_ahead(at + byte);
+}
+
+// The block's length must be a multiple of kCodeRun. `noise` is that of its elements.
 template <Number Type, int Bits>
 void update_block(const AdamStep& step, const AdamTensor& tensor, const AdamBlock& block, const std::uint16_t* noise) {
     using Codes = MomentCodes<Bits>;
     constexpr int kSize = Tag<Type>::size;
-    alignas(64) float m[kMaxMomentBlock], v[kMaxMomentBlock];
-    alignas(64) Byte unpacked[2][kMaxMomentBlock];
+    // Local copies, which the stores below cannot alias.
     const Index count = block.count;
     Byte* const parameter = block.parameter;
     const Byte* const gradient = block.gradient;
-    const Byte* const m_codes = Codes::unpack(block.codes[0], count, unpacked[0]);
-    const Byte* const v_codes = Codes::unpack(block.codes[1], count, unpacked[1]);
+    Byte* const codes[] = {block.codes[0], block.codes[1]};
 
-    // The bits of magnitudes are in their order, and those of NaN and infinity are the largest.
-    Words m_peak{}, v_peak{};
+    alignas(64) Byte unpacked[2][kMaxMomentBlock];
+    const Byte* const m_codes = Codes::unpack(codes[0], count, unpacked[0]);
+    const Byte* const v_codes = Codes::unpack(codes[1], count, unpacked[1]);
     const float m_scale = tensor.scale[0][block.number] * step.beta1, gain1 = step.gain1;
     const float v_scale = tensor.scale[1][block.number] * step.beta2, gain2 = step.gain2;
-    const float decay = step.decay, rate = step.rate, epsilon = step.epsilon;
+    BlockMoments exact, sound;
+    Words m_peak{}, v_peak{};  // the bits of magnitudes are in their order, with infinity and NaN on top
     for (Index run = 0; run < count; run += kCodeRun) {
-        BT_UNROLL
-        for (int byte = 0; byte < kCodeRun * kSize; byte += 64) {
-            prefetch_ahead(parameter + run * kSize + byte);
-            prefetch_ahead(gradient + run * kSize + byte);
-        }
+        prefetch_run<Type>(gradient + run * kSize);
         BT_UNROLL
         for (int lane = 0; lane < kCodeRun; lane += kLanes) {
             const Index i = run + lane;
             const Floats g = load_vector<Type>(gradient + i * kSize);
-            const Floats first = Codes::first(m_codes + i) * m_scale + g * gain1;
-            const Floats second = Codes::second(v_codes + i) * v_scale + g * g * gain2;
-            store(m + i, first);
-            store(v + i, second);
-            m_peak = max(m_peak, Words(abs(first)));
-            v_peak = max(v_peak, Words(second));
-            const Floats change = first * rate / (square_root(second) + epsilon);
-            const Floats value = load_vector<Type>(parameter + i * kSize) * decay - change;
-            if constexpr (Type == Number::bfloat16) {
-                // A NaN here has come from bfloat16 or from the processor, so its low bits are clear and cannot carry.
-                narrow<std::uint16_t>(parameter + i * kSize, Ints(Words(Ints(value) + load_noise(noise + i)) >> 16));
-            } else {
-                store_vector<Type>(parameter + i * kSize, value);
-            }
+            const Floats m = Codes::first(m_codes + i) * m_scale + g * gain1;
+            const Floats v = Codes::second(v_codes + i) * v_scale + g * g * gain2;
+            store(exact.m + i, m);
+            store(exact.v + i, v);
+            m_peak = max(m_peak, Words(abs(m)));
+            v_peak = max(v_peak, Words(v));
         }
     }
 
     std::uint32_t peaks[] = {max_lane(m_peak), max_lane(v_peak)};
-    if (max(peaks[0], peaks[1]) >= 0x7F800000) drop_nonfinite(m, v, count, peaks);
+    const bool is_sound = max(peaks[0], peaks[1]) < 0x7F800000;
+    if (!is_sound) drop_nonfinite(exact, count, sound, peaks);
+    const BlockMoments& kept = is_sound ? exact : sound;
     Floats inverse[2];
     BT_UNROLL
     for (int k = 0; k < 2; ++k) {
@@ -156,21 +158,37 @@ void update_block(const AdamStep& step, const AdamTensor& tensor, const AdamBloc
             float& shared = tensor.peaks[k * tensor.rows * tensor.axis.blocks + block.number];
             peak = shared = max(peak, shared);
         }
-        if (step.measures) continue;
-        tensor.scale[k][block.number] = peak / Codes::kTop[k];
         // A little too small, so that no rounding error lifts the peak above the largest code.
         inverse[k] = splat(Codes::kTop[k] * 0x1.fffff8p-1f / peak);
+        if (!step.measures) tensor.scale[k][block.number] = peak / Codes::kTop[k];
     }
     if (step.measures) return;
-    Byte* const out[] = {block.codes[0], block.codes[1]};
-    for (Index i = 0; i < count; i += kCodeRun)
-        Codes::encode(m + i, v + i, inverse, noise + i, out[0] + i * Bits / 8, out[1] + i * Bits / 8);
+
+    const float decay = step.decay, rate = step.rate, epsilon = step.epsilon;
+    for (Index run = 0; run < count; run += kCodeRun) {
+        prefetch_run<Type>(parameter + run * kSize);
+        BT_UNROLL
+        for (int lane = 0; lane < kCodeRun; lane += kLanes) {
+            const Index i = run + lane;
+            const Floats change = load<Floats>(exact.m + i) * rate / (square_root(load<Floats>(exact.v + i)) + epsilon);
+            const Floats value = load_vector<Type>(parameter + i * kSize) * decay - change;
+            if constexpr (Type == Number::bfloat16) {
+                // A NaN here has come from bfloat16 or from the processor, so its low bits are clear and cannot carry.
+                narrow<std::uint16_t>(parameter + i * kSize, Ints(Words(Ints(value) + load_noise(noise + i)) >> 16));
+            } else {
+                store_vector<Type>(parameter + i * kSize, value);
+            }
+        }
+        const Index byte = run * Bits >> 3;
+        Codes::encode(kept.m + run, kept.v + run, inverse, noise + run, codes[0] + byte, codes[1] + byte);
+    }
 }
 
 // A block of any length, which starts `lead` codes into a byte, goes through copies that are padded with zeros.
-// Padding has the smallest moments that a block can have, so it does not change the peaks.
+// Padding has the smallest moments that a block can have, so it does not change the peaks. `first` is the index of
+// the first element in the whole tensor.
 template <Number Type, int Bits>
-void update_padded(const AdamStep& step, const AdamTensor& tensor, const AdamBlock& block, Index lead) {
+void update_padded(const AdamStep& step, const AdamTensor& tensor, const AdamBlock& block, Index first, Index lead) {
     constexpr int kSize = Tag<Type>::size;
     alignas(64) Byte parameter[kMaxMomentBlock * kSize], gradient[kMaxMomentBlock * kSize], codes[2][kMaxMomentBlock];
     alignas(64) std::uint16_t noise[kMaxMomentBlock + kPairSlack] = {};
@@ -189,8 +207,8 @@ void update_padded(const AdamStep& step, const AdamTensor& tensor, const AdamBlo
         stage(codes[k], padded, 0, block.codes[k], bytes);
         clear_spare_bits(codes[k]);
     }
-    fill_noise(tensor.seed, block.first, 1, block.count, Bounded<std::uint16_t>(noise) + lead);
-    update_block<Type, Bits>(step, tensor, {parameter, gradient, {codes[0], codes[1]}, padded, 0, block.number}, noise);
+    fill_noise(tensor.seed, first, 1, block.count, Bounded<std::uint16_t>(noise) + lead);
+    update_block<Type, Bits>(step, tensor, {parameter, gradient, {codes[0], codes[1]}, padded, block.number}, noise);
     if (step.measures) return;
     __builtin_memcpy(block.parameter, parameter + lead * kSize, block.count * kSize);
     for (int k = 0; k < 2; ++k) {
@@ -214,14 +232,14 @@ void update_blocks(const AdamStep& step, const AdamTensor& tensor, Index begin, 
                               tensor.gradient + element * Tag<Type>::size,
                               {tensor.codes[0] + byte, tensor.codes[1] + byte},
                               min((place + 1) * axis.block - axis.phase, axis.size) - column,
-                              tensor.row_index ? tensor.row_index[row] + column : element,
                               number};
+        const Index first = tensor.row_index ? tensor.row_index[row] + column : element;
         const Index lead = place ? 0 : start;
-        if (step.measures || lead || block.count % kCodeRun) {
-            update_padded<Type, Bits>(step, tensor, block, lead);
+        if (lead || block.count % kCodeRun) {
+            update_padded<Type, Bits>(step, tensor, block, first, lead);
         } else {
             alignas(64) std::uint16_t noise[kMaxMomentBlock + kPairSlack];
-            fill_noise(tensor.seed, block.first, 1, block.count, noise);
+            fill_noise(tensor.seed, first, 1, block.count, noise);
             prefetch_ahead(block.codes[0], 1024), prefetch_ahead(block.codes[1], 1024);
             update_block<Type, Bits>(step, tensor, block, noise);
         }
@@ -240,7 +258,8 @@ inline void adamw(const Pool& pool, const AdamStep& step) {
     const Scratch scratch((step.count + 1) * sizeof(Index));
     Index* const firsts = static_cast<Index*>(scratch.data);  // the number of blocks before each tensor
     firsts[0] = 0;
-    for (Index i = 0; i < step.count; ++i) firsts[i + 1] = firsts[i] + step.tensors[i].rows * step.tensors[i].axis.blocks;
+    for (Index i = 0; i < step.count; ++i)
+        firsts[i + 1] = firsts[i] + step.tensors[i].rows * step.tensors[i].axis.blocks;
 
     const auto run = [&](Index task) {
         const Index begin = task * kAdamTask, end = begin + kAdamTask;

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "../../csrc/adamw.h"
 #include "../../csrc/element.h"
 #include "../../csrc/sets.h"
 
@@ -398,6 +399,45 @@ const char* try_attention(const Kernels& kernels) {
     return nullptr;
 }
 
+const char* try_adamw(const Kernels& kernels) {
+    const int bits = below(2) ? 8 : 4;
+    const Number type = below(2) ? Number::float32 : Number::bfloat16;
+    const Index rows = 1 + below(3), size = below(2) ? 64 * (1 + below(5)) : 1 + below(300);
+    const Index block = below(2) ? kMaxMomentBlock : 2 * (1 + below(64)), phase = below(2) ? 0 : below(block);
+    const Axis axis{size, block, phase, (size + phase - 1) / block + 1};
+    const Index width = bits == 8 ? size : (phase % 2 + size + 1) / 2;
+    const auto before = generator;
+    std::vector<Byte> results[2];
+    for (const Kernels* each : {&kernels, &portable::kernels}) {
+        generator = before;
+        Matrix parameter(rows, size, type), gradient(rows, size, type);
+        Matrix m(rows, width, Number::uint8), v(rows, width, Number::uint8);
+        Matrix m_scale(rows, axis.blocks, Number::float32), v_scale(rows, axis.blocks, Number::float32);
+        Matrix peaks(2 * rows, axis.blocks, Number::float32);
+        const auto floats = [](Matrix& matrix) { return reinterpret_cast<float*>(matrix.array.data); };
+        const AdamTensor tensor{type,
+                                parameter.array.data,
+                                gradient.array.data,
+                                rows,
+                                axis,
+                                {m.array.data, v.array.data},
+                                {floats(m_scale), floats(v_scale)},
+                                generator(),
+                                nullptr,
+                                below(2) ? floats(peaks) : nullptr};
+        parameter.randomize();
+        for (const bool measures : {false, true, false}) {
+            gradient.randomize();
+            each->adamw({nullptr, 1, false},
+                        {0.9f, 0.1f, 0.99f, 0.01f, 0.999f, 0.01f, 1e-8f, bits, measures, &tensor, 1});
+        }
+        std::vector<Byte>& result = results[!results[0].empty()];
+        for (const Matrix* matrix : {&parameter, &m, &v, &m_scale, &v_scale, &peaks})
+            result.insert(result.end(), matrix->array.data, matrix->array.data + matrix->bytes);
+    }
+    return results[0] == results[1] ? nullptr : "the optimizer";
+}
+
 }  // namespace
 
 // Usage: check ROUNDS. Prints the name of each set that has passed.
@@ -412,6 +452,7 @@ int main(int, char** arguments) {
         for (int round = 0; round < std::stoi(arguments[1]); ++round) {
             const char* fault = (round % 2 ? try_random_operand : try_one)(set.kernels, set.has_bfloat16);
             if (!fault && round % 2) fault = try_attention(set.kernels);
+            if (!fault && round % 4 == 0) fault = try_adamw(set.kernels);
             if (fault) {
                 std::fprintf(stderr, "%s: %s differs in round %d\n", set.name.c_str(), fault, round);
                 return 1;

@@ -42,5 +42,3 @@ def snapshot(optimizer, whole=lambda tensor: tensor):
 
 def assert_same(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
-
-

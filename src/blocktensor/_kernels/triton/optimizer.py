@@ -29,7 +29,15 @@ def _peak(values, peaks, place, has_block):
 
 @triton.jit
 def _encode(
-    values, peak, noise, codes, mask, BITS: tl.constexpr, MANTISSA: tl.constexpr, SIGNED: tl.constexpr, TOP: tl.constexpr
+    values,
+    peak,
+    noise,
+    codes,
+    mask,
+    BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    SIGNED: tl.constexpr,
+    TOP: tl.constexpr,
 ):
     """`codes` points to the first byte of each block."""
     inverse = tl.div_rn(tl.full(peak.shape, TOP * (1 - 2.0**-22), tl.float32), peak)
