@@ -49,6 +49,7 @@ def gathers(mesh, record):
 
 def sends(mesh, record):
     group, rank, count = mesh.get_group(), dist.get_rank(), mesh.size()
+    messages._tables.clear()  # a receiver need not have sent this format before
     q = bt.quantize(varied(count, 5, 99).bfloat16(), record)
     for tensor in (q[0], q[1, 1:, 21:].t(), q[0, 0, 0], q[0, :0]):
         target = blank(tensor)

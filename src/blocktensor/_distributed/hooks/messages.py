@@ -100,7 +100,7 @@ def payload_of(tensor: BlockTensor, size: int) -> Tensor:
 def encode(op: str, header: Header) -> bytes:
     (name, element, *rest), *layout = header.layout.record()
     if header.layout.format._element.kind == "table":
-        element = f"#{digest(op, {'table': element}):x}"
+        element = f"#{digest('table', {'values': element}):x}"
         _tables[element] = header.layout.format.element
     fields = [((name, element, *rest), *layout), header.shape, dtype_name(header.dtype), int(header.may_refuse)]
     data = json.dumps(fields, separators=(",", ":")).encode()
