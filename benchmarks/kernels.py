@@ -1,4 +1,4 @@
-"""Dequantizing one large weight, and quantizing it beside torchao."""
+"""Dequantizing one large weight, and quantizing it: beside torchao, stochastically, and along its other dim."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -17,6 +17,14 @@ def quantize(options) -> Iterator[Row]:
     dense = weight()
     (time,) = race(partial(bt.quantize, dense, "mxfp4"))
     yield Row("quantize from float32", "mxfp4", time, "torchao", _torchao_time(dense, lambda make: make))
+    for name in ("mxfp8", "nvfp4", "int8", "nf4"):
+        nearest = partial(bt.quantize, dense, name)
+        ours, theirs = race(partial(nearest, rounding="stochastic"), nearest)
+        yield Row("quantize stochastically", name, ours, "rounding to nearest", theirs)
+    along_rows = partial(bt.quantize, dense, "mxfp8")
+    theirs, *times = race(along_rows, partial(along_rows, block_size=(32, 1)), partial(bt.quantize, dense.t(), "mxfp8"))
+    for work, time in zip(("quantize along columns", "quantize a transposed view"), times, strict=True):
+        yield Row(work, "mxfp8", time, "quantizing along rows", theirs)
 
 
 def dequantize(options) -> Iterator[Row]:

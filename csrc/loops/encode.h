@@ -206,8 +206,10 @@ struct Encoder {
         const auto finish = [=](Chars code, Chars) {
             return (Bytes(min(max(code, ~highest), highest)) + Bytes(sign_bit)) ^ Byte(e.flip);
         };
-        const auto nearest = [magic = Ints(splat(0x1.8p23f)) - centre](Floats v, Floats, Index) {
-            return Ints(min(max(v, splat(-1024.0f)), splat(1024.0f)) + 0x1.8p23f) - magic;
+        // The bound is no constant, because GCC would clamp to a constant with a comparison and a blend.
+        const Floats most = splat(float(2 << e.bits));
+        const auto nearest = [=, least = -most, magic = Ints(splat(0x1.8p23f)) - centre](Floats v, Floats, Index) {
+            return Ints(min(max(v, least), most) + 0x1.8p23f) - magic;
         };
         const auto shifted = [=](Floats v, Floats, Index i) {
             return nearest(v, v, i) + truncate(load<Floats>(extras + i));

@@ -130,7 +130,7 @@ inline void encode_stochastic(const Encoder& encoder, const float* values, const
     const auto finish = [=, flip = Byte(e.flip)](Chars code, Chars) {
         return (Bytes(min(max(code, ~highest), highest)) + Bytes(sign_bit)) ^ flip;
     };
-    const Floats most = splat(0x1p26f);
+    const Floats most = splat(float(2 << (e.bits + kNoiseBits)));  // saturates under any zero point
     const auto whole = [=, least = -most, steps = 0x1p16f / e.unit](Floats x, Index i) {
         return carried(truncate(max(min(scaled(x, i) * steps, most), least)), i);
     };

@@ -261,8 +261,16 @@ const char* try_one(const Kernels& kernels, bool has_bfloat16) {
         const Move moves[] = {{0.9f, 0, false, -1}, {1, is_byte ? 0.0f : 1, true, 1}};
         const std::vector<float> importance(columns + kImportanceSlack, 0.5f);
         const Search search{moves, below(3) ? 0 : 2, importance.data()};
-        portable::kernels.quantize(kPlain, values.array, expected, format.rule, 0, search, nullptr);
-        kernels.quantize(pool, values.array, actual, format.rule, 0, search, nullptr);
+        const Noise placed{generator(), (Index(1) << 32) - below(2000), {columns + below(2), 1 + below(2)}};
+        const Noise* const noise = below(2) ? &placed : nullptr;
+        const Rule rule = search.count || below(2) ? format.rule : Rule::cover;
+        Array source = values.array;
+        if (rows >= kMaxLanes && !below(3)) {  // reads the same memory as a transposed matrix
+            source.stride[0] = values.array.stride[1];
+            source.stride[1] = rows * source.stride[0];
+        }
+        portable::kernels.quantize(kPlain, source, expected, rule, 0, search, noise);
+        kernels.quantize(pool, source, actual, rule, 0, search, noise);
         for (std::size_t i = 0; i < actual.parts.size(); ++i) {
             if (!(*actual.parts[i] == *expected.parts[i])) return "quantize";
         }
