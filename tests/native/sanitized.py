@@ -23,6 +23,7 @@ FUNCTIONS = [
     "test_memory_may_move_between_calls",
     "test_work_shared_between_threads",
     "test_row_gather",
+    "test_indices_beyond_2_to_the_32",
     "test_the_extension_checks_attention",
     "test_any_grid_and_strides",
     "test_joins_that_shift_codes_and_repeat_scales",

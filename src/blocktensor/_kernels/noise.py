@@ -2,7 +2,7 @@
 
 A stream of random numbers would make the result depend on who rounds which elements, and in what order. So the noise
 is a hash of a 64-bit seed and of the element's row-major index in the whole tensor. csrc/loops/noise.h and
-triton/noise.py compute the same bits.
+triton/encode.py compute the same bits.
 
 Vector units multiply 32-bit integers quickly, and 64-bit ones slowly. The index is therefore split. Its high half and
 the seed go through SplitMix64, which gives two keys for a segment of 2^32 elements. Its low half counts along a Weyl

@@ -101,7 +101,8 @@ def _grouped_mm(
 
 
 def _quantize_new(values: Tensor, *args: Any) -> Tensor:
-    return quantize_checked(values, Format(*args[:5], *args[8:9]), *args[5:8], None, *args[9:])
+    options = (*args[5:8], None, *args[9:])  # there is no `out`
+    return quantize_checked(values, Format(*args[:5], *args[8:9]), *options)
 
 
 def _quantize_into(values: Tensor, *args: Any) -> None:
