@@ -328,7 +328,8 @@ def key_dtensor_caches_by_shards(shard_type: type, module: Any) -> None:
     if stock_hash is not None:
 
         def hash_with_shard(self: Any) -> str:
-            if type(self._local_tensor) is not shard_type:
+            is_ours = type(self._local_tensor) is shard_type
+            if not is_ours:
                 return stock_hash(self)
             rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
             return f"{stock_hash(self)}{self._local_tensor._stable_hash_for_caching()}{rank}"
