@@ -192,6 +192,12 @@ def test_closures_frozen_parameters_and_version_counters():
         stale.backward()
 
 
+def test_a_parameter_that_is_listed_twice_is_updated_once():
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = train.AdamW(parameters([(40,)]) * 2)
+    assert_same(snapshot(run(optimizer, range(2)))[:1], snapshot(run(train.AdamW(parameters([(40,)])), range(2))))
+
+
 @pytest.mark.slow
 def test_a_compiled_step():
     optimizer = train.AdamW(parameters(SHAPES[:2]))

@@ -35,7 +35,7 @@ def placed_like(values, parameter):
 
 
 def distributed(values, mesh, placements):
-    return [nn.Parameter(distribute_tensor(each.detach(), mesh, placements, src_data_rank=None)) for each in values]
+    return [nn.Parameter(distribute_tensor(each.detach().clone(), mesh, placements, src_data_rank=None)) for each in values]
 
 
 def compare_shards(optimizer, whole):
@@ -134,11 +134,38 @@ def resume(mesh, bits, folder):
     assert_same(snapshot(optimizer), snapshot(whole)) if mesh is None else compare_shards(optimizer, whole)
 
 
-@pytest.mark.parametrize(("bits", "first", "second"), [(8, "2", "3"), (4, "3", "4")])
+@pytest.mark.parametrize(("bits", "first", "second"), [pytest.param(8, "2", "3", marks=pytest.mark.slow), (4, "3", "4")])
 def test_a_checkpoint_resumes_on_another_world_size(ranks, tmp_path, bits, first, second):
     ranks.run(save, first, bits, tmp_path)
     ranks.run(resume, second, bits, tmp_path)
     resume(None, bits, tmp_path)
+
+
+def change_placements(mesh, bits, folder):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    model = nn.ParameterList(distributed(parameters(SHAPES), mesh, [Shard(1), Shard(1)]))
+    optimizer = run(train.AdamW(model.parameters(), lr=0.01, state_bits=bits), range(2), placed_like)
+    dcp.async_save(get_state_dict(model, optimizer, options=options)[1], checkpoint_id=folder).result()
+    whole = run(train.AdamW(parameters(SHAPES), lr=0.01, state_bits=bits), range(2))
+    warnings.simplefilter("ignore", bt.GridWarning)
+
+    def resumed(bits):
+        model = nn.ParameterList(distributed(whole.param_groups[0]["params"], mesh, [Shard(0), Shard(1)]))
+        optimizer = train.AdamW(model.parameters(), state_bits=bits)
+        state = get_optimizer_state_dict(model, optimizer, options=options)
+        dcp.load(state, checkpoint_id=folder)
+        set_optimizer_state_dict(model, optimizer, state, options=options)
+        return optimizer
+
+    with pytest.raises(ValueError, match="keep the state_bits"):
+        resumed(12 - bits)
+    compare_shards(run(resumed(bits), [2], placed_like), run(whole, [2]))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.slow
+def test_a_checkpoint_resumes_on_other_placements(ranks, tmp_path, bits):
+    ranks.run(change_placements, "2x2", bits, tmp_path)
 
 
 def full_state(mesh, bits, broadcasts):

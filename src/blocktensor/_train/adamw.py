@@ -210,14 +210,15 @@ class AdamW(Optimizer):
     def _update(self) -> None:
         # All parameters are checked before any of them changes.
         batches: dict[tuple[int, int, torch.device], list[Update]] = defaultdict(list)
-        states, written, shared = [], [], []
+        states: dict[int, dict[str, Any]] = {}
+        written, shared = [], []
         position = -1
         for number, group in enumerate(self.param_groups):
             _check_options(group)
             bits = group["state_bits"]
             for parameter in group["params"]:
                 position += 1
-                if (gradient := parameter.grad) is None:
+                if (gradient := parameter.grad) is None or id(parameter) in states:  # a list may name it twice
                     continue
                 state, slot = self.state[parameter], self._slots.get(id(parameter))
                 local = parameter.to_local() if slot and slot.shard else parameter
@@ -242,7 +243,7 @@ class AdamW(Optimizer):
                     step = int(state["step"]) + 1
                     update = Update(local, gradient, slot.storage.moments, state["seed"] << 40 | step, peaks)
                     batches[number, step, slot.device].append(update)
-                states.append(state)
+                states[id(parameter)] = state
                 written.append(parameter)
 
         work = [(updates, _factors(self.param_groups[number], step)) for (number, step, _), updates in batches.items()]
@@ -255,7 +256,7 @@ class AdamW(Optimizer):
             share_peaks(shared)
         for updates, factors in work:
             adamw(updates, factors)
-        for state in states:
+        for state in states.values():
             state["step"] += 1
         torch.autograd.graph.increment_version(written)
 
