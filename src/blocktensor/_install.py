@@ -75,6 +75,7 @@ def install() -> None:
     wrapt.register_post_import_hook(
         partial(_torch.key_dtensor_caches_by_shards, BlockTensor), "torch.distributed.tensor"
     )
+    _torch.stage_by_pickling(BlockTensor)
 
     # Importing transformers or peft takes seconds, so these wait until someone does.
     wrapt.register_post_import_hook(_register_with_transformers, "transformers.quantizers.auto")

@@ -266,6 +266,24 @@ def wrap_state_dict_broadcast(wrapper: Callable[[Callable[..., None]], Callable[
     wrapt.register_post_import_hook(install, "torch.distributed.checkpoint.state_dict")
 
 
+def stage_by_pickling(cls: type[Tensor]) -> None:
+    """Let `async_save` copy tensors of `cls` by their parts. It would read a wrapper's storage, which has no memory."""
+
+    def install(module: Any) -> None:
+        stock: Any = getattr(getattr(module, "StateDictStager", None), "_offload_tensor", None)
+
+        def offload(stager: Any, tensor: Tensor, memo: dict[int, Any], **options: Any) -> Any:
+            if not isinstance(tensor, cls):
+                return stock(stager, tensor, memo, **options)
+            load, fields = tensor.__reduce_ex__(4)
+            return load(*stager.deepcopy_with_tensor_offload(fields, memo, **options))
+
+        if stock is not None:
+            module.StateDictStager._offload_tensor = update_wrapper(offload, stock)
+
+    wrapt.register_post_import_hook(install, "torch.distributed.checkpoint._state_dict_stager")
+
+
 def wrap_coalesced_broadcast(wrapper: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
     """Wrap the function with which DistributedDataParallel copies one rank's parameters and buffers to the others."""
     if torch.distributed.is_available():

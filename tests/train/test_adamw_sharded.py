@@ -35,7 +35,9 @@ def placed_like(values, parameter):
 
 
 def distributed(values, mesh, placements):
-    return [nn.Parameter(distribute_tensor(each.detach().clone(), mesh, placements, src_data_rank=None)) for each in values]
+    return [
+        nn.Parameter(distribute_tensor(each.detach().clone(), mesh, placements, src_data_rank=None)) for each in values
+    ]
 
 
 def compare_shards(optimizer, whole):
@@ -134,7 +136,9 @@ def resume(mesh, bits, folder):
     assert_same(snapshot(optimizer), snapshot(whole)) if mesh is None else compare_shards(optimizer, whole)
 
 
-@pytest.mark.parametrize(("bits", "first", "second"), [pytest.param(8, "2", "3", marks=pytest.mark.slow), (4, "3", "4")])
+@pytest.mark.parametrize(
+    ("bits", "first", "second"), [pytest.param(8, "2", "3", marks=pytest.mark.slow), (4, "3", "4")]
+)
 def test_a_checkpoint_resumes_on_another_world_size(ranks, tmp_path, bits, first, second):
     ranks.run(save, first, bits, tmp_path)
     ranks.run(resume, second, bits, tmp_path)
@@ -145,7 +149,10 @@ def change_placements(mesh, bits, folder):
     options = StateDictOptions(flatten_optimizer_state_dict=True)
     model = nn.ParameterList(distributed(parameters(SHAPES), mesh, [Shard(1), Shard(1)]))
     optimizer = run(train.AdamW(model.parameters(), lr=0.01, state_bits=bits), range(2), placed_like)
-    dcp.async_save(get_state_dict(model, optimizer, options=options)[1], checkpoint_id=folder).result()
+    saving = dcp.async_save(get_state_dict(model, optimizer, options=options)[1], checkpoint_id=folder)
+    for state in optimizer.state.values():
+        state["exp_avg"].to_local().scale.zero_()  # the checkpoint has a copy
+    saving.result()
     whole = run(train.AdamW(parameters(SHAPES), lr=0.01, state_bits=bits), range(2))
     warnings.simplefilter("ignore", bt.GridWarning)
 
