@@ -28,6 +28,7 @@ SEEDS, STEPS = (0, 1, 2), example.STEPS
 WIRE = "q8_0 wire"
 PEERS = {"8-bit state, bitsandbytes": "bitsandbytes", "8-bit state, torchao": "torchao"}
 RUNS = ("dense", *RECIPES, "8-bit state", *PEERS, "4-bit state", WIRE)
+COLUMNS = ("Run", "Held-out loss", "Above dense", "For each seed", "Unconverted", "Step", "Saved", "Optimizer state")
 SMOOTHING = 20  # steps that a point of the plot averages
 
 
@@ -108,6 +109,9 @@ def _run(name, seed, steps, path, rank=0, store=None):
         batch = text[: example.BATCH * (example.CONTEXT + 1)].view(example.BATCH, -1).clone()
         result = {"losses": losses, "final": example.held_out_loss(model, held_out), "step": statistics.median(times)}
         result |= {"saved": saved_bytes(model, batch), "state": _state_bytes(optimizer)}
+        plain = example.Transformer()
+        plain.load_state_dict(model.state_dict())
+        result["unconverted"] = example.held_out_loss(plain, held_out) if name in RECIPES else result["final"]
         path.with_suffix(".part").write_text(json.dumps(result))
         path.with_suffix(".part").replace(path)
 
@@ -145,6 +149,24 @@ def _plot(results):
     save_plot(figure, "training.svg")
 
 
+def _cells(runs, dense):
+    def mean(key):
+        return statistics.mean(run[key] for run in runs)
+
+    def gaps(key):
+        return [run[key] / other["final"] - 1 for run, other in zip(runs, dense, strict=True)]
+
+    return [
+        f"{mean('final'):.4f}",
+        f"{statistics.mean(gaps('final')):+.2%}",
+        ", ".join(f"{gap:+.2%}" for gap in gaps("final")),
+        f"{statistics.mean(gaps('unconverted')):+.2%}",
+        f"{1000 * mean('step'):.0f} ms",
+        f"{mean('saved') / 1e6:.1f} MB",
+        f"{mean('state') / 1e6:.2f} MB",
+    ]
+
+
 def loss_curves(options):
     """Runs that have finished are kept in the folder `options.runs`, and are not done again."""
     names = [name for name in RUNS if name not in PEERS or importlib.util.find_spec(PEERS[name])]
@@ -154,17 +176,9 @@ def loss_curves(options):
         paths = {(name, seed): folder / f"{name}, seed {seed}, {STEPS} steps.json" for seed in SEEDS for name in names}
         _run_missing(paths, scratch)
         results = {name: [json.loads(paths[name, seed].read_text()) for seed in SEEDS] for name in names}
-    yield "\n| Run | Held-out loss | Above dense | For each seed | Step | Saved for backward | Optimizer state |"
-    yield f"{'|---' * 7}|"
+    yield f"\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
     for name in RUNS:
-        if (runs := results.get(name)) is None:
-            yield f"| {name} | not run | | | | | |"
-            continue
-        gaps = [run["final"] / dense["final"] - 1 for run, dense in zip(runs, results["dense"], strict=True)]
-        final, step, saved, state = (
-            statistics.mean(run[key] for run in runs) for key in ("final", "step", "saved", "state")
-        )
-        cells = [name, f"{final:.4f}", f"{statistics.mean(gaps):+.2%}", ", ".join(f"{gap:+.2%}" for gap in gaps)]
-        yield f"| {' | '.join([*cells, f'{1000 * step:.0f} ms', f'{saved / 1e6:.1f} MB', f'{state / 1e6:.2f} MB'])} |"
+        cells = _cells(results[name], results["dense"]) if name in results else ["not run", *[""] * (len(COLUMNS) - 2)]
+        yield f"| {' | '.join([name, *cells])} |"
     if options.plot:
         _plot(results)

@@ -36,7 +36,7 @@ def rotate(x):
     """Rotary positions."""
     half = x.shape[-1] // 2
     angles = torch.outer(torch.arange(x.shape[-2]), 1000 ** -(torch.arange(half) / half))
-    cos, sin, (first, second) = angles.cos(), angles.sin(), x.chunk(2, -1)
+    cos, sin, (first, second) = angles.cos().to(x), angles.sin().to(x), x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
 
 

@@ -220,3 +220,8 @@ def test_schemas():
     assert _torch.decomposition(aten.narrow.default)(torch.arange(5), 0, 1, 2).tolist() == [1, 2]
     assert [(spec.name, spec.is_out) for spec in _torch.arguments(aten.add.out) if spec.is_written] == [("out", True)]
     assert (_torch.op_name(aten.max.dim), _torch.return_count(aten.max.dim)) == ("max", 2)
+
+
+def test_the_version_counts_writes():
+    tensor = torch.ones(2)
+    assert _torch.version_of(tensor) + 1 == _torch.version_of(tensor.mul_(2))

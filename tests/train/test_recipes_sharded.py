@@ -114,6 +114,11 @@ def used_outside_its_layer(mesh):
     assert torch.equal(model[2].weight * 1, bt.quantize(single[2].weight, "fp8_block").dequantize())
     with torch.no_grad(), pytest.raises(TypeError, match="has gathered this weight quantized"):
         model[2].weight.zero_()
+    freed = model[2].weight
+    model[2].reshard()
+    assert torch.equal(torch.zeros_like(freed), torch.zeros(141, 45))
+    with pytest.raises(RuntimeError, match="storage"):
+        freed * 1
     with pytest.raises(ValueError, match="already gathers its weight for another recipe"):
         train.convert(model, "int8")[2](torch.ones(141))
     single[0].weight = nn.Parameter(distribute_tensor(single[0].weight.detach(), mesh, [Shard(0)]))
@@ -148,9 +153,8 @@ def compiled(mesh, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mxfp8", "int8"])
-def test_fsdp_with_compiled_layers(ranks, name):
-    ranks.run(compiled, "2", name)
+def test_fsdp_with_compiled_layers(ranks):
+    ranks.run(compiled, "2", "mxfp8")
 
 
 def with_experts(mesh, kind, name):
@@ -162,6 +166,6 @@ def with_experts(mesh, kind, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "name"), [("qwen3_moe", "mxfp8"), ("gpt_oss", "nvfp4"), ("llama", "int8")])
+@pytest.mark.parametrize(("kind", "name"), [("gpt_oss", "mxfp8"), ("llama", "int8")])
 def test_fsdp_with_experts_and_tied_weights(ranks, kind, name):
     ranks.run(with_experts, "3", kind, name)

@@ -54,6 +54,8 @@ class GatheredWeight(Tensor):
         is_whole = func is aten.as_strided.default and (args[1], args[2]) == ([*first.shape], [*first.stride()])
         if is_whole or func in (aten.detach.default, aten.alias.default):
             return cls.of(first.packed_bytes, first.copies, first.shape, first.dtype)
+        if func is aten.zeros_like.default:  # FSDP2 makes the gradient of an unused weight so, whose bytes may be freed
+            return func(torch.empty(first.shape, dtype=first.dtype, device=first.device), **kwargs)
         for argument, value in zip(_torch.arguments(func), args, strict=False):
             if argument.is_written and isinstance(value, cls):
                 raise TypeError(f"{func}: FSDP2 has gathered this weight quantized; call reshard(), then write to it")

@@ -6,7 +6,6 @@ A converted module keeps its parameters, hooks and attributes, and gets a subcla
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from .linear import autocast_dtype, linear
 from .operands import Descriptions
 
 _PRODUCTS = (torch.mm, Tensor.mm, torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_classes: dict[tuple[type, type], type["Converted"]] = {}
 
 
 class Converted(nn.Module):
@@ -150,10 +150,11 @@ class Intercepted(Converted):
         return out
 
 
-@cache
 def converted_class(kind: type[Converted], base: type[nn.Module]) -> type[Converted]:
     """It has the name of `base`, by which transformers and accelerate know many modules."""
-    return type(base.__name__, (kind, base), {"unconverted_class": base, "__module__": __name__})
+    if (kind, base) not in _classes:
+        _classes[kind, base] = type(base.__name__, (kind, base), {"unconverted_class": base, "__module__": __name__})
+    return _classes[kind, base]
 
 
 def blank(kind: type[Converted], base: type[nn.Module]) -> Converted:
