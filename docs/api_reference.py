@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 import blocktensor
-from blocktensor import distributed, spmd
+from blocktensor import distributed, spmd, train
 
 PAGE = Path(__file__).with_name("api.md")
-PREFIXES = {blocktensor: "bt", distributed: "btd", spmd: "spmd"}
+PREFIXES = {blocktensor: "bt", distributed: "btd", spmd: "spmd", train: "train"}
 WIDTH = 100
 NOT_FOR_USERS = ("_", "fsdp_")  # FSDP2 finds its hooks by names that look public
 INTRODUCTION = """\
@@ -25,7 +25,7 @@ This page lists every public name. Any other name may change between releases. I
 ```python
 import blocktensor as bt
 from blocktensor import distributed as btd
-from blocktensor import spmd
+from blocktensor import spmd, train
 ```"""
 
 
