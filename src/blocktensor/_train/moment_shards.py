@@ -31,7 +31,7 @@ class Shard:
         coordinate(_OP, self.mesh)
         if any(placement.is_partial() for placement in self.placements):
             raise ValueError(f"{_OP}: a parameter has the placements {self.placements}; shard or replicate it")
-        shape, local = tuple(self.shape) or (1,), parameter.detach().to_local()
+        shape, local = tuple(self.shape) or (1,), parameter.to_local().detach()
         self._device = local.device
         self._cut_dims = [getattr(placement, "dim", None) for placement in self.placements]
         indices = [self._indices(shape, dim) for dim in range(len(shape))]

@@ -107,7 +107,7 @@ def _codes(x, factor, extra, table, KIND: tl.constexpr, RULE: tl.constexpr):
 
 
 @triton.jit
-def _noise_bits(seed, index):
+def noise_bits(seed, index):
     """16 random bits for each int64 index, as int32. `_kernels/noise.py` is the definition."""
     key = seed.to(tl.uint64) + ((index >> 32) + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
     key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9
@@ -188,7 +188,7 @@ def encode(
             codes = _codes(x, factor, extra, table, KIND, RULE)
         else:
             index = tl.load(noise[1] + rows[:, None], mask=has_row, other=0) + column[None, :] * noise[2]
-            codes = _random_codes(x, factor, extra, table, _noise_bits(tl.load(noise[0]), index), KIND)
+            codes = _random_codes(x, factor, extra, table, noise_bits(tl.load(noise[0]), index), KIND)
         byte |= tl.where(has_code, codes << (shift & 15) >> 8, 0)
         covered |= tl.where(has_code, ((1 << BITS) - 1) << (shift & 15) >> 8, 0) & 0xFF
     pointers = pointer + rows[:, None] * stride + places[None, :]

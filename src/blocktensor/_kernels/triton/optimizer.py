@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .noise import noise_bits
+from .encode import noise_bits
 
 
 @triton.jit
