@@ -64,7 +64,10 @@ Floats dot_bfloat16(Floats sum, Ints a, Ints b);
 Halves spread_nibbles(const Byte* from, Halves shifts);
 // The low five bits of each place select one of the table's 16-bit lanes.
 Ints look_up_halves(Ints table, Halves places);
-// Returns `value`, and keeps the compiler from loading it from memory again for each use.
+
+// With Traits::has_bfloat16_dot or Tuning::has_integer_gemm, but not for the latter if there is a byte dot product.
+
+// Returns `value`, and keeps the compiler from loading it again for each use, or reordering the sum that it is part of.
 Ints in_register(Ints value);
 
 }  // namespace bt::BT_ISA

@@ -82,6 +82,11 @@ BT_INLINE Ints dot_shorts(Ints sum, Shorts a, Shorts b) {
 }
 
 BT_INLINE Shorts dot_byte_pairs(Ints w, Ints x) { return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
+
+BT_INLINE Ints in_register(Ints value) {
+    asm volatile("" : "+x"(value));
+    return value;
+}
 #endif
 
 }  // namespace

@@ -22,8 +22,10 @@ struct Traits {
 // When each matmul kernel is chosen, and the shapes of the micro-kernels. A batch is a number of activation rows. The
 // thresholds were measured on Zen 3 and, for AVX-512, on Zen 5. They have not been measured on Intel or Arm.
 struct Tuning {
+    bool has_integer_gemm = true;           // if not, the integer GEMV takes batches of any size
     Index max_float_gemv_batch = 8;         // larger batches go to the float GEMM
     Index min_integer_gemm_batch = 3;       // smaller batches go to the integer GEMV
+    Index max_few_rows = 2;                 // for more, multiplying takes longer than decoding the weights
     Index min_gemm_outputs = 8;             // fewer outputs would leave most of a GEMM's tile empty
     Index max_short_row = 64;               // the integer GEMV would spend most of a step on padding for such rows
     Index gemv_activation_bytes = 1 << 18;  // packed activations of one integer GEMV, to stay in the L2 cache
@@ -55,6 +57,8 @@ constexpr Tuning kTuning = [] {
     Tuning tuning;
     tuning.max_float_gemv_batch = 16;
     tuning.max_short_row = 128;
+    tuning.min_integer_gemm_batch = 8;
+    tuning.integer_gemm_vectors = 2;
     return tuning;
 }();
 }  // namespace avx2
@@ -66,7 +70,12 @@ constexpr Traits kIsa = [] {
     isa.byte_dot_bias = 128;
     return isa;
 }();
-constexpr Tuning kTuning = avx2::kTuning;
+constexpr Tuning kTuning = [] {
+    Tuning tuning = avx2::kTuning;
+    tuning.min_integer_gemm_batch = 3;
+    tuning.integer_gemm_vectors = 1;
+    return tuning;
+}();
 }  // namespace avx2_vnni
 
 namespace avx512_bw {
@@ -78,6 +87,7 @@ constexpr Traits kIsa = [] {
 }();
 constexpr Tuning kTuning = [] {
     Tuning tuning;
+    tuning.has_integer_gemm = false;
     tuning.max_short_row = 256;
     tuning.gemm_vectors = 4;
     tuning.integer_gemm_vectors = 3;
@@ -92,7 +102,11 @@ constexpr Traits kIsa = [] {
     isa.byte_dot_bias = 128;
     return isa;
 }();
-constexpr Tuning kTuning = avx512_bw::kTuning;
+constexpr Tuning kTuning = [] {
+    Tuning tuning = avx512_bw::kTuning;
+    tuning.has_integer_gemm = true;
+    return tuning;
+}();
 }  // namespace avx512_vnni
 
 namespace avx512 {
@@ -102,7 +116,7 @@ constexpr Traits kIsa = [] {
     isa.has_bfloat16_dot = true;
     return isa;
 }();
-constexpr Tuning kTuning = avx512_bw::kTuning;
+constexpr Tuning kTuning = avx512_vnni::kTuning;
 }  // namespace avx512
 
 namespace neon {

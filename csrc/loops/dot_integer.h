@@ -45,10 +45,6 @@ struct StepOrder {
     static BT_INLINE Floats by_lane(const float* per_cell) { return pick<StepOrder>(load<Floats>(per_cell), Floats{}); }
 };
 
-// The even and the odd bytes of a vector, as signed 16-bit integers.
-BT_INLINE Shorts even_bytes(Ints bytes) { return Shorts(low_bytes_times<1>(Halves(bytes))); }
-BT_INLINE Shorts odd_bytes(Ints bytes) { return Shorts(bytes) >> 8; }
-
 // Adds to each 32-bit lane `Factor` times the products of its bytes in `Count` pairs of vectors. `x` is signed, and `w`
 // is at most `Max`. Without a byte dot product, as many vectors as cannot overflow are first added up in 16 bits.
 template <int Count, int Max, int Factor>
@@ -136,12 +132,7 @@ class IntegerActivations {
                 x.corrections = sums * -bias;
                 x.sums = to_floats(sums) * factor;
                 x.units = Order::by_lane(units + k / Cell);
-                for (int v = 0; AsShorts && v < kVectors; ++v) {
-                    const Ints low = x.values[0][v];
-                    const Ints high = x.values[Limbs - 1][v];
-                    x.values[0][v] = Ints(even_bytes(low) + even_bytes(high) * 256);
-                    x.values[Limbs - 1][v] = Ints(odd_bytes(low) + odd_bytes(high) * 256);
-                }
+                for (int v = 0; AsShorts && v < kVectors; ++v) join_limbs(x.values[0][v], x.values[Limbs - 1][v]);
             }
         }
         return row.is_accurate();

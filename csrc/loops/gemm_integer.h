@@ -1,5 +1,5 @@
-// The integer GEMM, for many activation rows and any of the code readers of readers.h. It needs a byte dot product.
-// integers.h describes its activations.
+// The integer GEMM, for many activation rows and any of the code readers of readers.h. integers.h describes its
+// activations.
 //
 // As in gemm.h, a task decodes a panel of outputs into a tile whose vectors run along the outputs. Here the codes are
 // transposed while they are still in their slots, which takes fewer shuffles, and are then unpacked to bytes. Each
@@ -12,6 +12,10 @@
 //   tile[2]   | k8 k10 k12 k14 | k8 k10 k12 k14 | ...   times x8 x10 x12 x14
 //
 // The sums are integers within a cell. At its end they are multiplied by the weights' scales and the activations' unit.
+//
+// Without a byte dot product, small weights and int8 activations are multiplied in pairs, and as many of those products
+// as cannot overflow are added in 16 bits. Other operands are widened to 16 bits when they are decoded or packed. Each
+// vector of the tile then becomes two, with its even and its odd bytes, which take the places of two limbs.
 //
 // Note [Sums that are floats already]
 // Converting a sum to float32 would take the same execution ports as the byte products. With one limb on each side, a
@@ -88,8 +92,9 @@ class ReaderTiles final : public TileDecoder {
     const Reader reader_;
 };
 
-// `Limbs` is the number of bytes in an activation, and `WeightLimbs` in a weight.
-template <int Cell, int Limbs, int WeightLimbs>
+// `Limbs` is the number of bytes in an activation, and `WeightLimbs` in a weight. If both are 2, the operands are
+// widened. `Together` is the number of vectors whose products add up in 16 bits, or 0 if none do.
+template <int Cell, int Limbs, int WeightLimbs, int Together>
 class IntegerGemm {
   public:
     IntegerGemm(const Pool& pool, const Product& p, const Cells& cells, const TileDecoder& decoder)
@@ -131,9 +136,10 @@ class IntegerGemm {
   private:
     static constexpr int kRows = 4;
     static constexpr int kVectors = TileDecoder::kVectors;
-    static constexpr int kPasses = Limbs * WeightLimbs;    // over a cell
-    static constexpr int kGroup = WeightLimbs * kVectors;  // the tile's vectors for four elements
-    static_assert(kPasses <= 2, "the sum of a cell must fit 32 bits");
+    static constexpr bool kIsWidened = Limbs * WeightLimbs == 4;
+    static constexpr int kPasses = kIsWidened ? 2 : Limbs * WeightLimbs;  // over a cell
+    static constexpr int kGroup = WeightLimbs * kVectors;                 // the tile's vectors for four elements
+    static_assert(kIsa.has_byte_dot != (kIsWidened || Together));
     static constexpr Index kPanel = kVectors * kLanes;  // outputs
     // A large batch outgrows the L2 cache, so a task then takes several panels through each range of k.
     static constexpr Index kLeastWideBatch = 48;
@@ -183,7 +189,7 @@ class IntegerGemm {
     // Calls `body` with the kind of extra as a compile-time constant.
     template <class Body>
     BT_INLINE void with_extra(Body body) const {
-        if constexpr (WeightLimbs == 1) {
+        if constexpr (WeightLimbs == 1 || kIsWidened) {
             if (extra_ == Extra::zero_point) return body(std::integral_constant<Extra, Extra::zero_point>{});
             if (extra_ == Extra::offset) return body(std::integral_constant<Extra, Extra::offset>{});
         }
@@ -197,7 +203,7 @@ class IntegerGemm {
     }
 
     bool pack(Index run, Index m) const {
-        const int bias = decoder_.conversion.bias * (WeightLimbs == 2 ? 257 : 1);
+        const int bias = decoder_.conversion.bias * (WeightLimbs == 2 && !kIsWidened ? 257 : 1);
         const Ints order = order_of_fields(decoder_.slot_bits);
         const Index rows = run_starts_[run + 1] - run_starts_[run];
         IntegerRow<Cell> row(p_, cells_, m);
@@ -208,8 +214,11 @@ class IntegerGemm {
             Buffer<Byte> limbs[Limbs];
             row.convert(first, count, values, units);
             for (Index i = 0; i < count; i += sizeof(Ints)) {
-                store(limbs[0] + i, look_up(limbs_of<false>(values + i), order));
-                if constexpr (Limbs == 2) store(limbs[1] + i, look_up(limbs_of<true>(values + i), order));
+                Ints low = look_up(limbs_of<false>(values + i), order);
+                Ints high = look_up(limbs_of<true>(values + i), order);
+                if constexpr (kIsWidened) join_limbs(low, high);
+                store(limbs[0] + i, low);
+                if constexpr (Limbs == 2) store(limbs[1] + i, high);
             }
             Record* record = records(first, run) + (m - run_starts_[run]);
             for (Index c = 0; c < min(depth_, length_ - first) / Cell; ++c, record += rows) {
@@ -244,6 +253,7 @@ class IntegerGemm {
                     load_parts(parts[i / kPanel], n + i, width - i, first, min(kSpan, cells_.padded_k - first));
                 piece.parts = parts[i / kPanel] + first % kSpan / Cell;
                 decoder_.decode(tile, n + i, first, count);
+                if constexpr (kIsWidened) widen_tile(tile, count);
                 // Otherwise the rows of the next tile are prefetched between the calls.
                 const bool is_last = i + kPanel >= width;
                 const bool is_end = is_last && first + depth_ >= length_;
@@ -264,6 +274,18 @@ class IntegerGemm {
         }
         recompute_non_finite(p_, n, width, sums, piece.stride);
         for (Index m = 0; m < p_.m; ++m) write_results(p_, m, n, width, bounded(sums + m * piece.stride, piece.stride));
+    }
+
+    // Works from the end, since the tile doubles in place.
+    static void widen_tile(Ints* tile, Index count) {
+        for (Index i = count / 4 - 1; i >= 0; --i) {
+            BT_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+                const Ints bytes = tile[i * kVectors + v];
+                tile[i * kGroup + v] = Ints(even_bytes(bytes));
+                tile[i * kGroup + kVectors + v] = Ints(odd_bytes(bytes));
+            }
+        }
     }
 
     // Prefetches a weight row's share of a tile. The row need not exist.
@@ -324,6 +346,40 @@ class IntegerGemm {
         }
     }
 
+    // The same without a byte dot product.
+    template <int Rows>
+    static BT_INLINE void dot_cell_in_pairs(const Ints* tile, const Record* x, Ints (&dots)[Rows][kVectors]) {
+        constexpr int kTogether = kIsWidened ? 1 : Together;
+        Shorts pairs[Rows][kVectors];
+        BT_UNROLL
+        for (int step = 0; step < Cell / 4 * Limbs; ++step) {
+            Ints w[kVectors];
+            BT_UNROLL
+            for (int v = 0; v < kVectors; ++v) w[v] = in_register(tile[step * kVectors + v]);
+            BT_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+                const Ints four = splat(load<int>(x[r].limbs[step % Limbs] + step / Limbs * 4));
+                BT_UNROLL
+                for (int v = 0; v < kVectors; ++v) {
+                    if constexpr (kIsWidened) {
+                        const Ints sum = step ? dots[r][v] : splat(x[r].start);
+                        dots[r][v] = in_register(dot_shorts(sum, Shorts(w[v]), Shorts(four)));
+                    } else {
+                        const Shorts sum = step % kTogether ? pairs[r][v] : Shorts{};
+                        pairs[r][v] = Shorts(in_register(Ints(sum + dot_byte_pairs(w[v], four))));
+                    }
+                }
+            }
+            if (kIsWidened || (step + 1) % kTogether) continue;
+            BT_UNROLL
+            for (int i = 0; i < Rows * kVectors; ++i) {
+                Ints& dot = dots[i / kVectors][i % kVectors];
+                dot = dot_shorts(step < kTogether ? splat(x[i / kVectors].start) : dot,
+                                 pairs[i / kVectors][i % kVectors], Shorts{} + 1);
+            }
+        }
+    }
+
     // The micro-kernel: adds the products of `Rows` activation rows and the tile to the sums.
     template <int Rows, Extra Kind>
     static __attribute__((noinline)) void accumulate(Piece& piece, const Record* x, float* sums) {
@@ -336,7 +392,8 @@ class IntegerGemm {
             BT_ROLLED
             for (Index i = 0; i < lines; ++i) ahead();
             Ints dots[Rows][kVectors] = {};
-            dot_cell<Rows>(tile, x, dots);
+            if constexpr (kIsa.has_byte_dot) dot_cell<Rows>(tile, x, dots);
+            else dot_cell_in_pairs<Rows>(tile, x, dots);
             BT_UNROLL
             for (int r = 0; r < Rows; ++r) {
                 BT_UNROLL

@@ -147,6 +147,17 @@ BT_INLINE Ints limbs_of(const std::int16_t* values) {
     return Ints(pick<EveryOther<1, High>>(Bytes(High ? a + 128 : a), Bytes(High ? b + 128 : b)));
 }
 
+// The even and the odd bytes of a vector, as signed 16-bit integers.
+BT_INLINE Shorts even_bytes(Ints bytes) { return Shorts(low_bytes_times<1>(Halves(bytes))); }
+BT_INLINE Shorts odd_bytes(Ints bytes) { return Shorts(bytes) >> 8; }
+
+// Replaces the low and the high limbs of some integers by the integers themselves: the even ones, and the odd ones.
+BT_INLINE void join_limbs(Ints& first, Ints& second) {
+    const Ints low = first, high = second;
+    first = Ints(even_bytes(low) + even_bytes(high) * 256);
+    second = Ints(odd_bytes(low) + odd_bytes(high) * 256);
+}
+
 // Returns the places with which `look_up` puts each 16 bytes of activations into the order of the weights. For each
 // 32-bit lane of codes, `field_of_bytes` gives code 0 of its four bytes, then code 1 of them, and so on.
 BT_INLINE Ints order_of_fields(int bits) {

@@ -2,7 +2,7 @@
 //
 //   skinny GEMM     gemm_skinny.h            bfloat16 activations and results, and up to a few dozen rows
 //   integer GEMM    gemm_integer.h           weights with a reader, 16-bit or int8 activations, and several rows
-//   integer GEMV    gemv.h, dot_integer.h    the same with fewer rows, or on a set without byte dot products
+//   integer GEMV    gemv.h, dot_integer.h    the same with fewer rows
 //   float GEMV      gemv.h, dot_float.h      a few rows, or a few outputs
 //   float GEMM      gemm.h                   everything else, including every transposed weight
 //
@@ -87,21 +87,36 @@ bool integer_gemv(const Pool& pool, const Product& p, const Cells& cells) {
     });
 }
 
-template <int Limbs, int WeightLimbs>
+template <int Limbs, int WeightLimbs, int Together = 0>
 __attribute__((noinline)) bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells,
                                             const TileDecoder& decoder) {
-    return with_cell(cells,
-                     [&](auto cell) { return IntegerGemm<cell, Limbs, WeightLimbs>(pool, p, cells, decoder).run(); });
+    return with_cell(cells, [&](auto cell) {
+        constexpr int kTogether = Together < cell / 4 ? Together : cell / 4;
+        return IntegerGemm<cell, Limbs, WeightLimbs, kTogether>(pool, p, cells, decoder).run();
+    });
 }
 
-// Two limbs on both sides would take as long as multiplying floats, so the integer GEMM declines them.
+// The integer GEMM declines what would take as long as multiplying floats: two limbs on both sides, or without a byte
+// dot product, two limbs in the weights.
 template <const Traits& Isa>
 bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
     return with_reader(p.weight->element, [&](const auto& reader) {
-        const ReaderTiles decoder(*p.weight, cells, reader);
         constexpr int kLimbs = std::decay_t<decltype(reader)>::kLimbs;
-        if (p.quantized_x) return integer_gemm<1, kLimbs>(pool, p, cells, decoder);
-        return kLimbs == 1 && !takes_bfloat16(pool, p) && integer_gemm<2, 1>(pool, p, cells, decoder);
+        constexpr int kMax = std::decay_t<decltype(reader)>::kMax;
+        if constexpr (Isa.has_byte_dot) {
+            const ReaderTiles decoder(*p.weight, cells, reader);
+            if (p.quantized_x) return integer_gemm<1, kLimbs>(pool, p, cells, decoder);
+            return kLimbs == 1 && !takes_bfloat16(pool, p) && integer_gemm<2, 1>(pool, p, cells, decoder);
+        } else if constexpr (kLimbs == 1) {
+            const ReaderTiles decoder(*p.weight, cells, reader);
+            if constexpr (kMax < 64) {
+                if (p.quantized_x)
+                    return integer_gemm < 1, 1, kMax < 16 ? 8 : 128 / (kMax + 1) > (pool, p, cells, decoder);
+            }
+            return integer_gemm<2, 2>(pool, p, cells, decoder);
+        } else {
+            return false;
+        }
     });
 }
 
@@ -109,7 +124,7 @@ bool integer_gemm(const Pool& pool, const Product& p, const Cells& cells) {
 inline bool suits_integer_gemv(const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
     if (cells.padded_k <= kTuning.max_short_row) return false;
-    const bool is_few = p.m < kTuning.min_integer_gemm_batch;
+    const bool is_few = p.m <= kTuning.max_few_rows;
     // Two limbs are cheaper to decode than a float, but dearer to multiply.
     if (e.multiples.limbs == 2 && !is_few) return false;
     // Without a byte permute, a table of 64 entries takes longer than converting small floats such as FP6 does. Only
@@ -122,7 +137,7 @@ template <const Traits& Isa>
 bool integer_matmul(const Pool& pool, const Product& p, const Cells& cells) {
     const Element& e = p.weight->element;
     if (!has_integer_operands(p, cells)) return false;
-    if constexpr (Isa.has_byte_dot) {
+    if constexpr (Isa.has_integer_dot && kTuning.has_integer_gemm) {
         if (p.m >= kTuning.min_integer_gemm_batch && p.n >= kTuning.min_gemm_outputs)
             return integer_gemm<Isa>(pool, p, cells);
     }

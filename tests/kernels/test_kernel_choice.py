@@ -14,7 +14,7 @@ import blocktensor as bt
 from blocktensor import _native
 
 OUTPUTS, DEPTH = 128, 512
-BATCHES = [1, 2, 3, 8, 9, 16, 17, 40, 41]  # both sides of every threshold
+BATCHES = [1, 2, 3, 7, 8, 9, 16, 17, 40, 41]  # both sides of every threshold
 ACTIVATIONS = ["float32", "bfloat16", "float16", "q8_0", "q8_0 in bfloat16"]
 
 FLOAT8 = ["mxfp8_e4m3", "mxfp8_e5m2", "fp8_block", "fp8"]
@@ -51,6 +51,8 @@ def expected_integer_kernel(instruction_set, name, activations, batch):
         return "gemm_integer" if is_quantized or name not in TWO_LIMBS else None
     if batch >= 3 and name in TWO_LIMBS:
         return None
+    if batch >= 8 and instruction_set == "avx2":
+        return "gemm_integer"
     if name in FLOAT6 and instruction_set != "avx512" and not (is_quantized and batch >= 3):
         return None
     return "gemv_integer"
