@@ -43,7 +43,7 @@ def run_tiling(kind: Kind, m: int, n: int, k: int, dtype: torch.dtype) -> Tiling
     if m > _LARGE_BATCH or dtype == torch.float32:
         return None
     rows = min(max(triton.next_power_of_2(m), 16), 64)
-    return Tiling(products.gemm, rows, 64, (rows, 64, 4, 1, 3, k % (4 * RUN) == 0), 4)
+    return Tiling(products.gemm, rows, 64, (rows, 64, 4, 3, k % (4 * RUN) == 0), 4)
 
 
 def _by_panels(x: Tensor, weight: Packed, out: Tensor, bias: Tensor | None, alpha: float, beta: float) -> None:

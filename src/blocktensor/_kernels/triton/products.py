@@ -140,7 +140,6 @@ def gemm(
     M: tl.constexpr,
     N: tl.constexpr,
     RUNS: tl.constexpr,
-    SPLIT: tl.constexpr,
     STAGES: tl.constexpr,
     IS_EVEN: tl.constexpr,
 ):
@@ -152,34 +151,13 @@ def gemm(
     places, count = tl.arange(0, N * RUNS), k // RUN
     rows = tl.minimum((tile // down).to(tl.int64) * N + places // RUNS, n - 1)
     starts = x[0] + batch * x[1]
-    K: tl.constexpr = RUNS * RUN // (SPLIT if SPLIT else 1)
-    if SPLIT == 0:
-        sums = tl.zeros((M, N), tl.float32)
-    elif SPLIT == 1:
-        sums = tl.zeros((N, M), tl.float32)
-    else:
-        sums = tl.zeros((SPLIT, N, M), tl.float32)
+    sums = tl.zeros((N, M), tl.float32)
     for step in tl.range(0, count, RUNS, num_stages=STAGES):
         weights = decode_runs(operand, rows, tl.minimum(step + places % RUNS, count - 1), KIND, X_TYPE)
-        weights = tl.reshape(weights, (N, RUNS * RUN))
+        weights, depth = tl.reshape(weights, (N, RUNS * RUN)), tl.arange(0, RUNS * RUN) + step * RUN
         if not IS_EVEN:
-            weights = tl.where((tl.arange(0, RUNS * RUN) + step * RUN < k)[None, :], weights, tl.zeros_like(weights))
-        if SPLIT == 0:
-            depth = tl.arange(0, K) + step * RUN
-            inputs = tl.load(starts[:, None] + depth[None, :], (batch < m)[:, None] & (depth < k)[None, :], 0.0)
-            sums = dot(inputs, tl.trans(weights), sums)
-        elif SPLIT == 1:
-            depth = tl.arange(0, K) + step * RUN
-            inputs = tl.load(starts[None, :] + depth[:, None], (batch < m)[None, :] & (depth < k)[:, None], 0.0)
-            sums = dot(weights, inputs, sums)
-        else:
-            depth = tl.arange(0, SPLIT)[:, None, None] * K + tl.arange(0, K)[None, :, None] + step * RUN
-            inputs = tl.load(starts[None, None, :] + depth, (batch < m)[None, None, :] & (depth < k), 0.0)
-            sums = dot(tl.permute(tl.reshape(weights, (N, SPLIT, K)), (1, 0, 2)), inputs, sums)
-    if SPLIT > 1:
-        results = tl.trans(tl.sum(sums, 0))
-    elif SPLIT == 1:
-        results = tl.trans(sums)
-    else:
-        results = sums
-    finish(results, batch, outputs, (batch < m)[:, None] & (outputs < n)[None, :], out, bias, alpha, beta, TYPES)
+            weights = tl.where((depth < k)[None, :], weights, tl.zeros_like(weights))
+        inputs = tl.load(starts[None, :] + depth[:, None], (batch < m)[None, :] & (depth < k)[:, None], 0.0)
+        sums = dot(weights, inputs, sums)  # Only the left operand can stay in registers.
+    mask = (batch < m)[:, None] & (outputs < n)[None, :]
+    finish(tl.trans(sums), batch, outputs, mask, out, bias, alpha, beta, TYPES)
