@@ -21,9 +21,11 @@ from . import (
     gpu,
     kernels,
     kv_cache,
+    optimizer,
     places,
     products,
     small_calls,
+    training,
 )
 from .harness import HEADER, Row
 from .llama_bench import LlamaBench
@@ -39,6 +41,7 @@ PARTS = {
         *(algebra.views, algebra.joins, algebra.reductions, algebra.memory, places.places),
         *(distribution.gather, distribution.cut_blocks, distribution.tiles, distribution.mappers),
         *(checkpoints.checkpoints, calibration_text.calibration_text, fine_tuning.fine_tuning),
+        *(optimizer.optimizer, training.training_steps, training.loss_curves),
     )
 }
 
@@ -68,7 +71,8 @@ def main() -> None:
         "(default: the one in $LLAMA_CPP_BIN or on the PATH, which should be built for this processor)",
     )
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="keep the GGUF files for generation there")
-    parser.add_argument("--plot", action="store_true", help="write generation's plot to docs/generation.svg")
+    parser.add_argument("--runs", type=Path, metavar="FOLDER", help="keep the finished runs of loss_curves there")
+    parser.add_argument("--plot", action="store_true", help="write the plots of generation and loss_curves to docs/")
     options = parser.parse_args()
     if unknown := [name for name in options.parts if name not in PARTS]:
         parser.error(f"unknown part {unknown[0]!r}; use any of {', '.join(PARTS)}")

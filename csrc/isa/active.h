@@ -65,7 +65,7 @@ Halves spread_nibbles(const Byte* from, Halves shifts);
 // The low five bits of each place select one of the table's 16-bit lanes.
 Ints look_up_halves(Ints table, Halves places);
 
-// With Traits::has_bfloat16_dot or Tuning::has_integer_gemm, but not for the latter if there is a byte dot product.
+// With Traits::has_bfloat16_dot, or with Tuning::has_integer_gemm and no byte dot product.
 
 // Returns `value`, and keeps the compiler from loading it again for each use, or reordering the sum that it is part of.
 Ints in_register(Ints value);
