@@ -21,6 +21,7 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 T = TypeVar("T", bound=Tensor)
 _C: Any = torch._C
@@ -111,6 +112,26 @@ def cpu_has(feature: str) -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def split_tensors(tree: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Any]]:
+    """The tensors in nested containers, and a function that builds the containers anew around other tensors."""
+    leaves, shape = _pytree.tree_flatten(tree)
+    others = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
+
+    def rebuild(tensors: Sequence[Tensor]) -> Any:
+        given = iter(tensors)
+        return shape.unflatten([others[i] if i in others else next(given) for i in range(shape.num_leaves)])
+
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return split_tensors(tree)[0]
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, change, tree)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -34,10 +34,13 @@ def _add(
 
 def add_parser(commands: options.Commands) -> None:
     parser = _add(commands, "quantize", "quantize a model's files, a tensor at a time", _quantize, "MODEL")
-    parser.add_argument(
-        "--format", required=True, metavar="F", help="such as mxfp4, nvfp4, q8_0, int4_sym, or a mix like q4_k_m"
+    size = parser.add_mutually_exclusive_group(required=True)
+    size.add_argument("--format", metavar="F", help="such as mxfp4, nvfp4, q8_0, int4_sym, or a mix like q4_k_m")
+    size.add_argument(
+        "--bits", type=float, metavar="B", help="a budget per weight, such as 4.25, within which to choose the formats"
     )
     options.add_rounding(parser)
+    parser.add_argument("--device", metavar="D", help="where calibration runs, such as cuda (default: cpu)")
 
     parser = _add(commands, "convert", "write a checkpoint in another convention, without rounding again", _convert)
     parser.add_argument("--requantize", metavar="F", help="round what the convention cannot hold to this format")
@@ -68,10 +71,12 @@ def _show(result: "Written") -> None:
 
 
 def _quantize(args: argparse.Namespace) -> None:
+    if args.bits is not None:
+        options.need_transformers()
     settings = options.quantize_options(args)
     from blocktensor._commands.quantize import quantize
 
-    _show(quantize(args.source, _output(args), args.format, settings))
+    _show(quantize(args.source, _output(args), args.format, settings, args.bits, args.device))
 
 
 def _convert(args: argparse.Namespace) -> None:

@@ -16,6 +16,14 @@ def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "eval", "measure what each format costs a language model", run)
     parser.add_argument("model", metavar="MODEL", help="a folder, a .gguf file, or a Hugging Face hub name")
     parser.add_argument("--format", metavar="F[,F...]", help="such as mxfp4,q8_0,q4_k_m")
+    parser.add_argument(
+        "--against",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE_OR_FOLDER",
+        help="quantized copies of the model, from any program, to measure too",
+    )
     parser.add_argument("--text", required=True, metavar="FILE", help=f"to measure on, in {options.ENCODINGS}")
     options.add_rounding(parser)
     options.add_cache_and_device(parser)
@@ -32,8 +40,8 @@ def add_parser(commands: options.Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options.need_transformers()
-    if args.format is None and args.cache is None:
-        raise ValueError("there is nothing to measure; pass --format, --cache or both")
+    if args.format is None and args.cache is None and not args.against:
+        raise ValueError("there is nothing to measure; pass --format, --against or --cache")
     if args.format is None and (args.skip or args.block_size or args.scale_rule or args.calibration):
         raise ValueError("the options for rounding weights have no effect without --format; add it, or drop them")
     if args.report and importlib.util.find_spec("matplotlib") is None:
@@ -48,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
         [] if args.format is None else list(dict.fromkeys(name.strip() for name in args.format.split(","))),
         args.text,
         options.quantize_options(args),
+        against=args.against,
         cache=args.cache,
         device=args.device,
         max_windows=args.windows,
@@ -65,9 +74,11 @@ def run(args: argparse.Namespace) -> None:
         facts |= {"cache": args.cache} if args.cache else {}
         emit(json.dumps(facts | {"original": original, "formats": formats}, indent=2) + "\n")
     else:
-        emit(f"{table(result.rows, '<>>>>>>>')}\n\n{one_line(method)}\n")
+        rows = [(one_line(name), *figures) for name, *figures in result.rows]
+        emit(f"{table(rows, '<>>>>>>>')}\n\n{one_line(method)}\n")
     if result.report:
-        result.report.write(one_line(f"Formats for {args.model}"), one_line(method), result.scores)
+        scores = [score._replace(format=one_line(score.format)) for score in result.scores]
+        result.report.write(one_line(f"Formats for {args.model}"), one_line(method), scores)
 
 
 def _finite(value: object) -> object:

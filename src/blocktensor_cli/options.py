@@ -62,7 +62,9 @@ def add_rounding(parser: argparse.ArgumentParser) -> None:
         "--scale-rule", metavar="RULE", help="such as search, published or rceil (default: the one that measures best)"
     )
     parser.add_argument(
-        "--calibration", metavar="FILE", help=f"a text file by which to make up for rounding errors, in {ENCODINGS}"
+        "--calibration",
+        metavar="FILE",
+        help=f"a text file by which to make up for rounding errors, in {ENCODINGS}; or self, for text by the model",
     )
 
 

@@ -2,6 +2,7 @@ import json
 import math
 import re
 
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,6 +82,35 @@ def test_encodings_and_line_ends_give_the_same_figures(encoding, folder, tmp_pat
     assert scores(folder, tmp_path / "a.txt", "--format", "int4") == scores(
         folder, folder / "text.txt", "--format", "int4"
     )
+
+
+def test_existing_files_are_measured_beside_the_formats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (text := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    names = ["_$a$ <i>模型.gguf", "for vllm"]
+    run("quantize", save_tiny_model(tmp_path / "in", "wide"), names[0], "--format", "q4_0")
+    run("quantize", "in", names[1], "--format", "q8_0", "--to", "compressed-tensors")
+    result = scores("in", text, "--format", "q4_0", "--against", *names, "--report", "a.html")
+    fresh, stored, served = result["formats"]
+    assert [stored.pop("format"), served["format"], fresh.pop("format")] == [*names, "q4_0"]
+    assert stored.pop("layer_errors") == pytest.approx(fresh.pop("layer_errors"))
+    assert stored.pop("bytes") == sum(each.n_bytes for each in gguf.GGUFReader(names[0]).tensors)
+    assert stored == pytest.approx({key: fresh[key] for key in stored}, rel=1e-3)
+    assert 0 < served["kl"] < stored["kl"] / 20
+    page = (tmp_path / "a.html").read_text("utf-8")
+    assert page.count("_$a$ &lt;i&gt;模型.gguf") == 3  # in the table and in both legends
+    assert "<i>" not in page
+    arguments = ("eval", "in", "--text", text, "--against")
+    assert "would replace the input" in failure(*arguments, names[0], "--report", names[0], "--overwrite")
+    (model := tiny_model("wide")).resize_token_embeddings(300)
+    model.save_pretrained("larger")
+    assert "predicts 300 tokens, and the original 256" in failure(*arguments, "larger")
+    save_tiny_model(tmp_path / "swapped", "wide")
+    tokens = (tmp_path / "swapped/tokenizer.json").read_text("utf-8")
+    (tmp_path / "swapped/tokenizer.json").write_text(
+        tokens.replace('"!": 0', '"!": 2').replace('"#": 2', '"#": 0'), "utf-8"
+    )
+    assert "its tokens have other ids" in failure(*arguments, "swapped")
 
 
 def test_the_table_and_the_report(folder, tmp_path):

@@ -51,6 +51,14 @@ def fitted_recipes(target: Target, entries: Mapping[str, Entry], recipes: Mappin
     return {name: recipe for name, recipe in fitted.items() if name not in dense}
 
 
+def size_in(target: Target, name: str, recipe: Recipe) -> int | None:
+    """The bytes of a weight of the target's source under a recipe, or None if it cannot be held in that format."""
+    entry = target.source.entries[name]
+    planned = _quantized(entry, recipe._replace(dtype=entry.dtype, adapt=target.own_form))
+    is_unfit = target.dense_reason(name, planned, is_fresh=True) or target.objection(planned)
+    return None if is_unfit else planned.nbytes
+
+
 def quantized_entries(entries: Mapping[str, Entry], recipes: Mapping[str, Recipe]) -> dict[str, Entry]:
     """A new entry for each of the `fitted_recipes`. Tied weights stay tied."""
     twins: dict[Entry, Entry] = {}

@@ -14,6 +14,7 @@ from .._packed import Layout, Packed
 from .._packed.blocks import resample
 from .._packed.codec import decode_scale
 from .._tensor import BlockTensor
+from .._weights.mixes import BUDGET_FORMATS
 from .entries import Checkpoint, Entry
 
 
@@ -47,6 +48,7 @@ class Target:
     name: str
     needs_config = False
     keeps_ties = False
+    budget_formats: Sequence[str] = BUDGET_FORMATS  # a budget in bits chooses among those that fit a weight
 
     def __init__(self, source: Checkpoint, notes: Notes) -> None:
         self.source, self.notes = source, notes

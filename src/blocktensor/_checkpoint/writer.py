@@ -104,6 +104,7 @@ def write_checkpoint(
     destination: Destination,
     *,
     recipes: Mapping[str, Recipe] | None = None,
+    revise: Callable[[Target, Mapping[str, Recipe]], dict[str, Recipe]] | None = None,
     quantize: Callable[[Mapping[str, Entry], Mapping[str, Recipe]], dict[str, Entry]] = quantized_entries,
     requantize: Format | None = None,
 ) -> list[str]:
@@ -111,6 +112,7 @@ def write_checkpoint(
 
     Args:
         recipes: for the weights to quantize on the way, by name.
+        revise: changes the recipes once the target is known.
         quantize: makes their new entries, from the source's entries and the recipes as fitted to the convention.
         requantize: the format for other quantized tensors that the convention cannot hold. Without it they are refused.
     """
@@ -129,6 +131,7 @@ def write_checkpoint(
             target = kind(source, notes)
         if source.activations and target.name != native.NAME:
             notes.add(f"the model's `activations` setting is left out, as {target.name} does not carry it")
+        recipes = revise(target, recipes) if revise and recipes else recipes
         fitted = fitted_recipes(target, source.entries, recipes) if recipes else {}
         if recipes and not fitted:
             causes = ", and ".join(notes.lines())

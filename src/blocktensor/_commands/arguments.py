@@ -9,6 +9,7 @@ import torch
 from .._formats import dtype_named
 from .._models.corpus.text import read_text
 from .._models.quantize.choices import Choices
+from .._models.quantize.samples import asks_for_own
 
 
 class QuantizeOptions(NamedTuple):
@@ -17,17 +18,18 @@ class QuantizeOptions(NamedTuple):
     block_size: tuple[int, ...] | None = None
     scale_rule: str | None = None
     skip: Sequence[str] = ()
-    calibration: str | None = None  # the path of a text file
+    calibration: str | None = None  # the path of a text file, or "self"
 
-    def choices(self, format: str) -> Choices:
+    def choices(self, format: str | None, bits: float | None = None) -> Choices:
         """Raises if the options do not fit the format."""
-        return Choices("the options", format, self.block_size, self.scale_rule, self.skip)
+        return Choices("the options", format, self.block_size, self.scale_rule, self.skip, bits=bits)
 
     def calibration_text(self) -> str | None:
+        """None if there is no calibration, or the model is to write its own samples."""
         if self.calibration is None:
             return None
         hide_loading_bars()
-        return read_text("--calibration", self.calibration)
+        return None if asks_for_own(self.calibration) else read_text("--calibration", self.calibration)
 
 
 def dtype_or_none(name: str | None) -> torch.dtype | None:

@@ -45,6 +45,7 @@ def evaluate(
     text_path: str,
     options: QuantizeOptions,
     *,
+    against: Sequence[str] = (),
     cache: str | None = None,
     device: str | None = None,
     max_windows: int,
@@ -59,12 +60,15 @@ def evaluate(
     target = checked_device("--device", device or "cpu")
     measured, calibration = text.read_text("--text", text_path), options.calibration_text()
     checkpoint, report_file = open_model(model), None
+    others = {name: open_model(name) for name in against}
     if report_path:
-        inputs = [*checkpoint.inputs, *given_paths(text_path, options.calibration)]
+        inputs = [path for each in (checkpoint, *others.values()) for path in each.inputs]
+        inputs += given_paths(text_path, options.calibration)
         report_file = ReportFile(check_output(report_path, True, overwrite, inputs), overwrite, inputs)
         check_writable(report_file.path)
 
     from .._models.evaluate import evaluation, report  # these import transformers, which takes seconds
+    from .._models.evaluate.others import check_comparable
     from .._models.hf import loading
 
     hide_loading_bars()
@@ -73,7 +77,9 @@ def evaluate(
     if outline.config.is_encoder_decoder:
         raise ValueError(f"{model}: {type(outline).__name__} does not continue text; use a causal language model")
     windows = text.windows("--text", text.tokenize(tokenizer, measured), outline.config, max_windows, window_size)
-    samples = None
+    for other in others.values():
+        check_comparable(other, outline, tokenizer)
+    samples: object = options.calibration
     if calibration is not None:
         samples = text.calibration_windows("--calibration", text.tokenize(tokenizer, calibration), outline.config)
     steps = evaluation.evaluate(
@@ -81,6 +87,7 @@ def evaluate(
         tokenizer,
         windows,
         formats,
+        others,
         cache,
         target,
         block_size=options.block_size,
@@ -88,6 +95,6 @@ def evaluate(
         skip=options.skip,
         calibration=samples,
     )
-    scores = list(Bar(steps, desc="evaluating", total=max(len(formats), 1) + 1, unit="format"))
+    scores = list(Bar(steps, desc="evaluating", total=max(len(formats) + len(others), 1) + 1, unit="model"))
     rows = [report.HEADER, *map(report.cells, scores)]
     return Evaluation(scores, rows, len(windows), windows[0].shape[1], report_file)

@@ -3,10 +3,12 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from .._checkpoint.errors import raised_by
 from .._checkpoint.reader import open_model, open_tokenizer
@@ -19,6 +21,7 @@ from .quantize.activations import round_inputs
 from .quantize.choices import Choices
 from .quantize.in_memory import quantize_in_place
 from .quantize.left_dense import warn_if_all_dense
+from .quantize.samples import Samples, asks_for_own, own_samples
 from .quantize.summary import Summary, grouped
 from .weights import is_pretrained_model
 
@@ -28,8 +31,9 @@ if TYPE_CHECKING:
 
 def quantize_model(
     model: nn.Module,
-    format: str | Format,
+    format: str | Format | None = None,
     *,
+    bits: float | None = None,
     block_size: int | Sequence[int] | None = None,
     scale_rule: str | None = None,
     skip: str | Iterable[str] = (),
@@ -47,6 +51,8 @@ def quantize_model(
         model: The module to change in place. Tied weights stay tied.
         format: The format of every weight that no pattern names, or one of llama.cpp's mixes, which give some weights
             more bits than others: "q3_k_m", "q4_k_s", "q4_k_m" or "q5_k_m".
+        bits: In place of `format`, a budget: the mean number of bits per quantized weight, scales included. Each weight
+            gets the format that its measured sensitivity earns it. This calibrates, by default on "self".
         block_size: The block for `format`, given as if each weight were stored [out, in].
         scale_rule: The rule for `format`. The default is the one that gave the best model in our measurements, which
             is "search" for most formats. "published" is the format's own.
@@ -56,8 +62,9 @@ def quantize_model(
             `skip` takes precedence.
         include: Patterns for the convolutions and `MultiheadAttention` layers to quantize too. "*" names them all.
         activations: A format to which the inputs of quantized layers are quantized. "q8_0" selects integer matmuls.
-        calibration: Sample inputs for GPTQ, which also weight the scale search. Each is a tensor, or a tuple or dict of
-            the model's arguments. For a language model it may instead be the path of a text file.
+        calibration: Sample inputs, by which errors are measured and compensated. Each is a tensor, or a tuple or dict
+            of the model's arguments. For a language model it may instead be the path of a text file, or "self" to let
+            the model write its own samples.
         progress: Whether to show a progress bar. By default it is shown if stderr is a terminal.
 
     Returns:
@@ -71,11 +78,19 @@ def quantize_model(
             f"{op}: accelerate has offloaded some weights, so they cannot be replaced; quantize before offloading, or "
             "pass a BlockTensorConfig to from_pretrained"
         )
-    choices = Choices(op, format, block_size, scale_rule, skip, overrides, include)
+    if format is None and bits is None:
+        raise TypeError(f"{op}: got neither a format nor bits; pass a name such as 'q4_k', or a budget like bits=4.25")
+    choices = Choices(op, format, block_size, scale_rule, skip, overrides, include, bits)
     input_format = None if activations is None else get_format(op, activations)
-    if isinstance(calibration, (str, os.PathLike)):
-        calibration = _windows_of_text(op, model, calibration)
-    summary = quantize_in_place(model, choices, calibration, progress, _new_parameters(model))
+    bar = partial(tqdm, leave=False, disable=None if progress is None else not progress)
+
+    def samples() -> Samples:
+        if calibration is None or asks_for_own(calibration):
+            return own_samples(op, model, bar)
+        return _windows_of_text(op, model, calibration) if isinstance(calibration, (str, os.PathLike)) else calibration
+
+    calibrates = calibration is not None or bits is not None
+    summary = quantize_in_place(model, choices, samples if calibrates else None, bar, _new_parameters(model))
     warn_if_all_dense(op, model, grouped(summary.left_dense))
     if input_format is not None:
         round_inputs(model, input_format)

@@ -47,6 +47,8 @@ MIXES = {
         Mix("q5_k_m", "q5_k", _favouring("q5_k"), _favouring("q5_k"), "q5_k"),
     )
 }
+# What a budget in bits chooses from, in memory and for GGUF. ggml's types have the least error for their size.
+BUDGET_FORMATS = ("q2_k", "q3_k", "iq4_xs", "iq4_nl", "q4_k", "q5_0", "q5_k", "q5_1", "q6_k", "q8_0")
 # GGUF needs whole super-blocks of 256 in a row. For other widths, llama.cpp takes these formats with blocks of 32.
 FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 

@@ -43,6 +43,7 @@ def has_cache_zero_points(entries: Mapping[str, Entry]) -> bool:
 
 class Serving(Target):
     needs_config = True
+    budget_formats = ("int4_sym", "int4", "mxfp4", "nvfp4", "int8", "fp8_block")
 
     def __init__(self, source: Checkpoint, notes: Notes) -> None:
         super().__init__(source, notes)

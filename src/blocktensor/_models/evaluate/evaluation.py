@@ -1,4 +1,4 @@
-"""What each format costs a language model, against the model as its checkpoint has it."""
+"""What each format or file costs a language model, against the model as its checkpoint has it."""
 
 import math
 import re
@@ -6,7 +6,7 @@ import statistics
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from ..hf import loading
 from ..hf.defaults import standard_defaults
 from ..quantize.summary import Summary
 from ..weights import parameter_bytes
+from .others import stored_size, summary_against
 
 ORIGINAL = "original"
 _RUNS_PER_WINDOW = 4  # neighbouring tokens are not independent, so the standard error is that of the means of runs
@@ -100,38 +101,49 @@ def evaluate(
     tokenizer: Any,
     windows: Sequence[Tensor],
     formats: Sequence[str],
+    others: Mapping[str, Checkpoint],
     cache: str | None,
     device: torch.device,
     **options: Any,
 ) -> Iterator[Score]:
-    """The original, and then each format with these options of `quantize_model` and with this KV cache.
+    """The original, each format with these options of `quantize_model`, and each of the other checkpoints.
 
-    Without formats, the second score is that of the original weights with the cache.
+    All but the original have this KV cache. If there is nothing else to measure, the original weights get it too.
     Quality is measured in float32, and size and speed in the dtype that `generate` uses.
     """
-    dtype = best_dtype(checkpoint) or model_dtype(checkpoint.config) or torch.float32
+    rows: list[tuple[str, Checkpoint, str | None]] = [(fmt, checkpoint, fmt) for fmt in formats]
+    rows += [(name, other, None) for name, other in others.items()]
+    rows = [(ORIGINAL, checkpoint, None), *(rows or [(f"{cache} cache", checkpoint, None)])]
     with tempfile.TemporaryFile() as original:
-        for index, fmt in enumerate([None, *formats] if formats else [None, None]):
-            name, own_cache = fmt or (f"{cache} cache" if index else ORIGINAL), cache if index else None
-            model = loading.model_from(checkpoint, torch.float32)
+        for index, (name, source, fmt) in enumerate(rows):
+            model, own_cache = loading.model_from(source, torch.float32), cache if index else None
             summary = quantize_model(model, fmt, **options) if fmt else Summary((), 0, 0)
+            if source is not checkpoint:
+                summary = summary_against(model, loading.model_from(checkpoint))
             torch.nn.Module.to(model, device)
             figures = quality(model, windows, original, not index, own_cache)
             if is_broken := math.isnan(figures[0]):
-                if not index:
-                    raise ValueError(
-                        f"{checkpoint.path}: the model's logits hold NaN or Inf in float32, before any quantizing; "
-                        "check that the checkpoint's weights are finite"
-                    )
-                warnings.warn(
-                    f"{name} has no figures, because the model's logits hold NaN or Inf in it; "
-                    "use a format with a wider range, or --skip the weights that exceed it",
-                    stacklevel=1,
-                )
+                _report_overflow(name, checkpoint, is_original=not index, is_ours=source is checkpoint)
+            dtype = best_dtype(source) or model_dtype(source.config) or torch.float32
             torch.nn.Module.to(model, dtype)  # transformers refuses this for what it loaded as quantized
-            size, rows = parameter_bytes(model), [row for row in summary.weights if row.format]
-            counted = sum(math.prod(row.shape) for row in rows) or sum(each.numel() for each in model.parameters())
-            bits = 8 * (sum(row.bytes_after for row in rows) or size) / counted
+            size, bits = _size(model, summary) if source is checkpoint else stored_size(source)
             speed = None if is_broken else _speed(model, tokenizer, windows[0], name, own_cache)
             yield Score(name, bits, size, *figures, speed, _layer_errors(summary))
             del model
+
+
+def _size(model: Any, summary: Summary) -> tuple[int, float]:
+    """The bytes of the parameters, and the bits per quantized weight."""
+    size, rows = parameter_bytes(model), [row for row in summary.weights if row.format]
+    counted = sum(math.prod(row.shape) for row in rows) or sum(each.numel() for each in model.parameters())
+    return size, 8 * (sum(row.bytes_after for row in rows) or size) / counted
+
+
+def _report_overflow(name: str, checkpoint: Checkpoint, is_original: bool, is_ours: bool) -> None:
+    if is_original:
+        raise ValueError(
+            f"{checkpoint.path}: the model's logits hold NaN or Inf in float32, before any quantizing; "
+            "check that the checkpoint's weights are finite"
+        )
+    way_out = "use a format with a wider range, or --skip the weights that exceed it" if is_ours else "check the file"
+    warnings.warn(f"{name} has no figures, because the model's logits hold NaN or Inf in it; {way_out}", stacklevel=1)

@@ -3,6 +3,7 @@
 import html
 import io
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..quantize.summary import format_size
 from .evaluation import Score
 
 HEADER = ("format", "bits", "size", "KL", "± s.e.", "perplexity", "top-1", "tokens/s")
+_LONGEST = 40  # characters of a name in a legend
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 52rem; margin: 2rem auto; padding: 0 1rem; color: #222; }
 h1, p { overflow-wrap: anywhere; }
@@ -44,7 +46,7 @@ def _look(index: int) -> dict[str, str]:
     return {"color": f"C{index % 10}", "marker": "os^Dv"[index // 10 % 5]}
 
 
-def _svg(axes: Any, values: Sequence[float], label: str) -> str:
+def _svg(axes: Any, scores: Sequence[Score], values: Sequence[float], label: str) -> str:
     from matplotlib import rc_context
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -53,8 +55,12 @@ def _svg(axes: Any, values: Sequence[float], label: str) -> str:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, place: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.figure.legend(loc="outside right upper", frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": label}), io.StringIO() as text:
+    # A name may be a user's path. matplotlib would read a $ in it as a formula, and hide it for a leading underscore.
+    settings = {"svg.fonttype": "none", "svg.hashsalt": label, "text.parse_math": False}
+    with rc_context(settings), io.StringIO() as text, warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+        names = [each.format if len(each.format) <= _LONGEST else f"…{each.format[1 - _LONGEST :]}" for each in scores]
+        axes.figure.legend(axes.containers or axes.lines, names, loc="outside right upper", frameon=False)
         axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
         return re.sub(r"(?s).*?<svg", f'<svg role="img" aria-label="{label}"', text.getvalue(), count=1)
 
@@ -66,24 +72,21 @@ def _quality_plot(scores: Sequence[Score]) -> str:
             score.bytes / 1e6,
             score.kl,
             score.kl_standard_error,
-            label=score.format,
             capsize=3,
             linestyle="",
             **_look(index),
         )
     axes.set(xlabel="size of the model, MB", ylabel="KL divergence, nats per token")
-    return _svg(axes, [score.kl for score in scores], "KL divergence against size")
+    return _svg(axes, scores, [score.kl for score in scores], "KL divergence against size")
 
 
 def _layer_plot(scores: Sequence[Score]) -> str:
     axes = _axes()
     for index, score in enumerate(scores):
-        axes.plot(
-            [100 * error for error in score.layer_errors.values()], label=score.format, markersize=3, **_look(index)
-        )
+        axes.plot([100 * error for error in score.layer_errors.values()], markersize=3, **_look(index))
     axes.set(xlabel="layer", ylabel="relative error of the weights, %")
     axes.xaxis.get_major_locator().set_params(integer=True)
-    return _svg(axes, [error for score in scores for error in score.layer_errors.values()], "Error by layer")
+    return _svg(axes, scores, [error for score in scores for error in score.layer_errors.values()], "Error by layer")
 
 
 def page(title: str, method: str, scores: Sequence[Score]) -> str:

@@ -1,31 +1,28 @@
 """Quantizing a model from one checkpoint to another. Without calibration, only one tensor is in memory at a time."""
 
 import importlib.util
-import re
 import warnings
-from collections.abc import Iterable, Mapping
-from functools import partial
 
-from torch import Tensor
+import torch
 
-from ..._checkpoint.entries import Checkpoint, Entry
+from ..._checkpoint.entries import Checkpoint
 from ..._checkpoint.errors import bad_file
-from ..._checkpoint.files.progress import Bar
-from ..._checkpoint.requantize import dense_values, quantized_entries
 from ..._checkpoint.target import Notes
 from ..._checkpoint.writer import Destination, write_checkpoint
 from ..._tensor.core import LOGICAL_DTYPES
-from ..._weights.recipe import Recipe
-from ..corpus.text import calibration_windows, tokenize
 from ..quantize.choices import Choices
-from ..quantize.driver import Job, Step, run_jobs
 from ..weights import Weight, find_weights
 
 
 def quantize_files(
-    source: Checkpoint, destination: Destination, choices: Choices, text: str | None = None
+    source: Checkpoint,
+    destination: Destination,
+    choices: Choices,
+    calibrates: bool = False,
+    text: str | None = None,
+    device: torch.device | None = None,
 ) -> list[str]:
-    """Write the quantized model, and return notes for the user. Calibrating on `text` loads the whole model."""
+    """Write the quantized model, and return notes for the user. Calibration takes `text`, or the model's own."""
     recipes = {weight.names[0]: recipe for weight, recipe in choices.choose(_weights_in(source))}
     if not recipes:
         raise bad_file(source.path, "it has no weight to quantize", "check the model and the patterns of --skip")
@@ -33,8 +30,13 @@ def quantize_files(
     for name in recipes:
         if source.entries[name].layout or source.entries[name].stored:
             notes.add("already quantized, so the errors of both formats add up", name)
-    quantize = quantized_entries if text is None else partial(_calibrated_entries, source, text)
-    return notes.lines() + write_checkpoint(source, destination, recipes=recipes, quantize=quantize)
+    if not calibrates:
+        return notes.lines() + write_checkpoint(source, destination, recipes=recipes)
+    from .calibrated import CalibratedFiles  # this imports transformers
+
+    files = CalibratedFiles(source, choices, text, device)
+    revise = None if choices.bits is None else files.within_budget
+    return notes.lines() + write_checkpoint(source, destination, recipes=recipes, revise=revise, quantize=files.entries)
 
 
 def _weights_in(checkpoint: Checkpoint) -> list[Weight]:
@@ -70,34 +72,3 @@ def _weights_in(checkpoint: Checkpoint) -> list[Weight]:
         for name, entry in matrices.items()
         if len(entry.shape) == 2 and (checkpoint.config is None or name.endswith("weight"))
     ]
-
-
-def _calibrated_entries(
-    source: Checkpoint, text: str, entries: Mapping[str, Entry], recipes: Mapping[str, Recipe]
-) -> dict[str, Entry]:
-    """Like `quantized_entries`, but with GPTQ, so the results are computed now and held in memory."""
-    from ..hf import internals, loading
-
-    op = "--calibration"
-    samples = calibration_windows(op, tokenize(loading.tokenizer_from(source), text), loading.skeleton(source).config)
-    model = loading.model_from(source)
-    targets, results = internals.parameter_names(model, recipes), quantized_entries(entries, recipes)
-
-    def job(weight: Weight, name: str) -> Job:
-        def done(result: Tensor) -> None:
-            results[name] = Entry.of(result)
-
-        is_one_expert = len(entries[name].shape) < weight.parameter.ndim
-        expert = re.search(r"experts\.(\d+)\.", name) if is_one_expert else None
-        read = partial(dense_values, entries[name])
-        return Job(weight, recipes[name], read, done, int(expert[1]) if expert else None)
-
-    def with_progress(steps: Iterable[Step], count: int) -> Iterable[Step]:
-        return Bar(steps, desc="calibrating", total=count, unit="weight")
-
-    jobs = [
-        job(weight, name) for weight in find_weights(model) for name in recipes if targets.get(name) in weight.names
-    ]
-    run_jobs(op, model, jobs, samples, with_progress)
-    twins: dict[Entry, Entry] = {}  # tied weights stay tied
-    return {name: twins.setdefault(entries[name], result) for name, result in results.items()}

@@ -2,20 +2,24 @@
 
 import json
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..._checkpoint.conventions import native
 from ..._checkpoint.entries import Checkpoint, Entry
 from ..._checkpoint.errors import CheckpointError, bad_file, brief
 from ..._checkpoint.files.carried import is_for_transformers
 from ..._checkpoint.files.locate import CONFIG
+from ..._checkpoint.files.scratch import file_backed
 from ..._checkpoint.files.side_files import side_json, write_side_files
 from ..._checkpoint.safetensors.settings import model_dtype
 from ..._tensor import BlockTensor
@@ -113,6 +117,20 @@ def model_from(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     return _load(checkpoint, skeleton(checkpoint), checkpoint.entries, dtype)
 
 
+def model_on_disk(checkpoint: Checkpoint) -> Any:
+    """A model whose weights files back. Those that have to be converted, such as experts, go to temporary files."""
+
+    def move(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        if type(parameter) is torch.nn.Parameter and parameter.is_cpu and threading.get_ident() == thread:
+            parameter.data = file_backed(parameter.detach())
+
+    twins: dict[Entry, Entry] = {}
+    entries = {name: twins.setdefault(entry, entry.then(file_backed)) for name, entry in checkpoint.entries.items()}
+    thread = threading.get_ident()
+    with register_module_parameter_registration_hook(move):
+        return model_from(replace(checkpoint, entries=entries))
+
+
 def rank_from(checkpoint: Checkpoint, mesh: "DeviceMesh", dtype: torch.dtype | None = None) -> Any:
     """A tensor-parallel model, from this rank's file alone."""
     from ..parallel.apply import shard_model
@@ -183,8 +201,12 @@ def new_parameters(model: Any) -> set[int]:
     return {id(each) for each in dense if not internals.was_loaded(each)} - known
 
 
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in checkpoint.side_files)
+
+
 def tokenizer_from(checkpoint: Checkpoint) -> Any:
-    if not any(name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in checkpoint.side_files):
+    if not has_tokenizer(checkpoint):
         raise bad_file(checkpoint.path, "it has no tokenizer", "add the model's tokenizer files")
     config = _config(checkpoint) if is_known(checkpoint) else transformers.PreTrainedConfig()
     with tempfile.TemporaryDirectory() as folder, _explained(checkpoint, "transformers cannot load the tokenizer"):

@@ -1,85 +1,56 @@
-"""Running sample inputs through a model layer by layer, to collect the Hessian of each weight's inputs for GPTQ.
+"""Measuring the `Curvature` of each weight, with one layer in use at a time.
 
-A layer must be calibrated on the outputs of the quantized layers before it, but only the model's own `forward` knows
-how its layers connect. So each sample runs that `forward` in a coroutine (a greenlet), which a pre-hook suspends before
-each layer that is still to be quantized. The layer runs once on the suspended inputs to collect its Hessians, is
-quantized, and runs again when the coroutines resume. Any module works, and only one layer's Hessians exist at a time.
+Only the model's own `forward` knows how its layers connect. So each sample runs that `forward` in a coroutine (a
+greenlet), which is suspended before each layer until all samples have reached it. A layer runs without autograd, its
+inputs go to a temporary file, and its outputs get probes. Autograd thus records only the code between the layers.
+
+The layers are then visited in reverse. Each runs again on its stored inputs and takes the gradient that its probes
+have received. That gives the gradients of its matmuls, and of its inputs, which autograd carries to the earlier probes.
 """
 
 import contextvars
-import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from tqdm.auto import tqdm
 
 from ... import _torch
-from ..weights import Weight, is_pretrained_model
-from .activations import PRODUCTS
-from .gptq import Hessian
+from ..._checkpoint.files.scratch import on_disk
+from ..weights import Weight, find_weights
+from .curvature import Curvature
+from .observer import Observer, probe_for
+from .samples import Call, evaluating, probes_of
 
-# Each sample is a tensor, or a tuple, list or dict of the model's arguments. A lone tensor or dict is one sample.
-Samples = Iterable[object]
-
-# The positions of the input and the weight among the arguments of each matmul function.
-_PLACES = {**dict.fromkeys(PRODUCTS, (0, 1)), torch.addmm: (1, 2)}
+Visitor = Callable[[Weight, list[Curvature]], None]
 
 
-class _Observer(TorchFunctionMode):
-    """Intercepts the matmuls of some weights, and accumulates a Hessian for each matrix or expert."""
+class Calibration(NamedTuple):
+    op: str
+    model: nn.Module
+    calls: Sequence[Call]
+    bar: Callable[..., tqdm]
+    device: torch.device | None = None  # where each layer is moved while it runs; by default it stays where it is
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        super().__init__()
-        parameters = [weight.parameter for weight in weights]
-        self.hessians = {id(p): [Hessian() for _ in range(len(p) if p.ndim == 3 else 1)] for p in parameters}
-        self._last: tuple[Tensor, Tensor] | None = None  # the last input and its xᵀx, which q, k and v share
+    def measure(self, weights: Sequence[Weight], visit: Visitor, label: str) -> None:
+        """Call `visit` with each weight, and a curvature for each of its matrices, which is empty if none was seen.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _PLACES and len(args) > _PLACES[func][1]:
-            x, weight = (args[place] for place in _PLACES[func])
-            if hessians := self.hessians.get(id(weight)) or self.hessians.get(id(_torch.base_of(weight))):
-                self._observe(
-                    hessians,
-                    x,
-                    weight,
-                    kwargs.get("offs", args[2] if func in _torch.GROUPED_PRODUCTS and len(args) > 2 else None),
-                )
-            if (
-                func is F.linear
-                and not kwargs
-                and x.is_cpu
-                and x.dtype.itemsize == 2
-                and not _torch.cpu_has("avx512_bf16")
-            ):
-                # Without AVX512-BF16, a 16-bit matmul is many times slower than a float32 one.
-                return F.linear(
-                    x.float(), weight.float(), *(arg if arg is None else arg.float() for arg in args[2:])
-                ).to(x.dtype)
-        return func(*args, **kwargs)
-
-    def _observe(self, hessians: list[Hessian], x: Tensor, weight: Tensor, ends: Tensor | None) -> None:
-        if ends is not None:
-            shares: Iterable[tuple[Hessian, Tensor]] = zip(
-                hessians, (x[a:b] for a, b in itertools.pairwise([0, *ends.tolist()])), strict=True
-            )
-        elif weight.ndim == 3:
-            shares = zip(hessians, x.unbind(-3), strict=True) if x.shape[-3:-2] == (len(hessians),) else ()
-        else:
-            base = _torch.base_of(weight)
-            expert = (weight.storage_offset() - base.storage_offset()) // base.stride(0) if len(hessians) > 1 else 0
-            shares = [(hessians[expert], x)]
-        for own, inputs in shares:
-            if self._last is None or self._last[0] is not inputs:
-                rows = inputs.reshape(-1, inputs.shape[-1]).float()
-                self._last = (inputs, rows.t() @ rows)
-            if own.total is None or own.total.shape == self._last[1].shape:
-                own.total = self._last[1].clone() if own.total is None else own.total.add_(self._last[1])
-                own.count += inputs.numel() // inputs.shape[-1]
+        `visit` may replace the weight. Bad samples fail before the first visit.
+        """
+        with torch.inference_mode(False), evaluating(self.model):
+            try:
+                (sweep := _Sweep(self, weights, with_gradients=True)).forward()
+            except RuntimeError as error:  # If the samples are at fault, the second try raises as well.
+                (sweep := _Sweep(self, weights, with_gradients=False)).forward()
+                sweep.warn(error)
+            sweep.backward(visit, label)
 
 
 def _layers(module: nn.Module, owners: set[nn.Module], is_item: bool = False) -> Iterator[nn.Module]:
@@ -95,90 +66,207 @@ def _layers(module: nn.Module, owners: set[nn.Module], is_item: bool = False) ->
             yield from _layers(child, owners, isinstance(module, nn.ModuleList))
 
 
-def _calls(op: str, model: Any, samples: Samples) -> list[tuple[Sequence[Any], dict[str, Any]]]:
-    if not isinstance(samples, Iterable):
-        raise TypeError(
-            f"{op}: calibration is a {type(samples).__name__}; pass a list of inputs, or a text file's path"
-        )
-    # Each layer runs twice, so a KV cache would be filled twice.
-    fixed = (
-        {"use_cache": False}
-        if is_pretrained_model(model) and hasattr(model.config.get_text_config(), "use_cache")
-        else {}
-    )
-    calls: list[tuple[Sequence[Any], dict[str, Any]]] = [
-        ((), {**sample, **fixed})
-        if isinstance(sample, Mapping)
-        else (sample if isinstance(sample, (tuple, list)) else (sample,), fixed)
-        for sample in ([samples] if isinstance(samples, (Tensor, Mapping)) else samples)
-    ]
-    if not calls or any(isinstance(arg, str) for args, _ in calls for arg in args):
-        raise ValueError(f"{op}: calibration holds no inputs; pass tensors such as token ids, or a text file's path")
-    return calls
+class _Stored(NamedTuple):
+    values: Tensor
+    device: torch.device
+    edge: GradientEdge | None  # where its gradient goes
 
 
-def in_order_of_use(
-    op: str, model: nn.Module, weights: Sequence[Weight], samples: Samples | None
-) -> Generator[tuple[Weight, list[Hessian] | None], None, None]:
-    """Yield each weight with its Hessians, or with None if it is an embedding or no matmul was seen to use it.
+class _Step(NamedTuple):
+    """One call of a layer by one sample."""
 
-    The caller must replace each weight before it asks for the next, so that later layers see its quantization error.
-    """
-    if samples is None:
-        yield from ((weight, None) for weight in weights)
-        return
-    from greenlet import getcurrent, greenlet  # Only calibration needs it, so the package imports without it.
-
-    calls = _calls(op, model, samples)
-    tables = [w for w in weights if any(isinstance(module, nn.Embedding) for module, _ in w.slots)]
-    pending = {id(weight): weight for weight in weights if not any(weight is table for table in tables)}
-    coordinator = getcurrent()
-
-    def due(layer: nn.Module) -> list[Weight]:
-        inside = set(layer.modules())
-        return [weight for weight in pending.values() if any(module in inside for module, _ in weight.slots)]
-
-    def wait(layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        if getcurrent() is not coordinator and due(layer):
-            coordinator.switch((layer, args, kwargs))
-
-    def run(call: tuple[Sequence[Any], dict[str, Any]]) -> None:
-        model(*call[0], **call[1])
-
-    with ExitStack() as cleanup:
-        cleanup.enter_context(torch.no_grad())
-        for module in model.modules():
-            cleanup.callback(setattr, module, "training", module.training)
-        model.eval()
-        for layer in _layers(model, {module for weight in pending.values() for module, _ in weight.slots}):
-            cleanup.enter_context(layer.register_forward_pre_hook(wait, with_kwargs=True, prepend=True))
-        runners = [greenlet(run) for _ in calls]
-        for runner in runners:
-            runner.gr_context = contextvars.copy_context()
-            cleanup.callback(runner.throw)
-        # Bad samples fail here, before any weight has changed.
-        stops = [runner.switch(call) for runner, call in zip(runners, calls, strict=True)]
-        yield from ((table, None) for table in tables)
-        while pending and any(stops):
-            layer = next(filter(None, stops))[0]
-            arrived = [index for index, stop in enumerate(stops) if stop and stop[0] is layer]
-            with _Observer(own := due(layer)) as observer:
-                for _, args, kwargs in (stops[index] for index in arrived):
-                    layer(*(arg.clone() if type(arg) is Tensor else arg for arg in args), **kwargs)
-            for weight in own:
-                del pending[id(weight)]
-                yield weight, _checked(op, weight, observer.hessians.pop(id(weight.parameter)))
-            for index in arrived if pending else ():
-                stops[index] = runners[index].switch()
-        yield from ((weight, None) for weight in pending.values())
+    layer: nn.Module
+    inputs: list[_Stored]
+    rebuild: Callable[[Sequence[Tensor]], Any]  # the layer's args and kwargs, from tensors for `inputs`
+    probes: list[Tensor | None]  # one for each tensor that it returned
 
 
-def _checked(op: str, weight: Weight, hessians: list[Hessian]) -> list[Hessian] | None:
-    depth = weight.parameter.shape[-2 if weight.is_transposed else -1]
-    totals = [each.total for each in hessians if each.total is not None]
-    if not all(bool(total.isfinite().all()) for total in totals):
-        raise ValueError(
-            f"{op}: the inputs of {weight.names[0]} hold NaN or Inf; check the samples and the earlier weights, or use "
-            "a float32 model, which `blocktensor convert --dtype float32` makes of a checkpoint"
-        )
-    return hessians if totals and all(len(total) == depth for total in totals) else None
+class _Sweep:
+    def __init__(self, calibration: Calibration, weights: Sequence[Weight], with_gradients: bool) -> None:
+        self.op, self.model, self.calls, self.bar, self.device = calibration
+        self.weights, self.with_gradients, self.has_warned = weights, with_gradients, False
+        # A layer without chosen weights is one too, or autograd would keep all its activations.
+        owners = {module for weight in (*weights, *find_weights(self.model)) for module, _ in weight.slots}
+        by_module: dict[nn.Module, list[Weight]] = {}
+        for weight in weights:
+            for module, _ in weight.slots:
+                by_module.setdefault(module, []).append(weight)
+        self.inside = {
+            layer: list({id(each): each for module in layer.modules() for each in by_module.get(module, ())}.values())
+            for layer in _layers(self.model, owners)
+        }
+        self.forwards = {layer: layer.forward for layer in self.inside}
+        self.curvatures = {
+            id(weight): [Curvature() for _ in range(len(weight.parameter) if weight.parameter.ndim == 3 else 1)]
+            for weight in weights
+        }
+        self.steps: list[list[_Step]] = [[] for _ in self.calls]
+        self.generator = torch.Generator().manual_seed(0)
+        self.is_in_layer = False
+        self.copies: dict[int, tuple[weakref.ref[Tensor], int, Tensor]] = {}
+
+    def warn(self, error: RuntimeError) -> None:
+        if not self.has_warned:
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0][:150]
+            message = f"{self.op}: autograd fails in this model ({cause}), so calibration gains less than it could"
+            warnings.warn(message, stacklevel=2)
+        self.has_warned = True
+
+    def forward(self) -> None:
+        from greenlet import getcurrent, greenlet  # Only calibration needs it, so the package imports without it.
+
+        coordinator = getcurrent()
+        runners = [greenlet(partial(self._run, *each)) for each in zip(self.calls, self.steps, strict=True)]
+        steps_of = dict(zip(runners, self.steps, strict=True))
+
+        def suspended(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self.is_in_layer:
+                return self.forwards[layer](*args, **kwargs)
+            # Coroutines share their thread's mode, which the model may have changed.
+            was_enabled = torch.is_grad_enabled()
+            coordinator.switch(layer)
+            torch.set_grad_enabled(was_enabled)
+            return self._call(layer, args, kwargs, steps_of[getcurrent()], was_enabled)
+
+        with ExitStack() as cleanup:
+            cleanup.enter_context(torch.enable_grad())
+            bar = cleanup.enter_context(self.bar(desc="running the samples", total=len(self.inside), unit="layer"))
+            for layer in self.inside:
+                own = vars(layer).get("forward")
+                cleanup.callback(*((delattr, layer, "forward") if own is None else (setattr, layer, "forward", own)))
+                layer.forward = partial(suspended, layer)
+            nested = {module for layer in self.inside for module in layer.modules()}
+            cleanup.enter_context(self._on_device([each for each in self.model.modules() if each not in nested]))
+            for runner in runners:
+                runner.gr_context = contextvars.copy_context()
+                cleanup.callback(runner.throw)
+            stops, seen = [runner.switch() for runner in runners], set()
+            while waiting := [stop for stop in stops if stop is not None]:
+                with self._on_device(list(waiting[0].modules())):
+                    stops = [
+                        run.switch() if stop is waiting[0] else stop for run, stop in zip(runners, stops, strict=True)
+                    ]
+                bar.update(waiting[0] not in seen)
+                seen.add(waiting[0])
+        self.copies.clear()
+
+    @contextmanager
+    def _on_device(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        """Move the modules' own tensors, and afterwards put the originals back, which a file may back."""
+        with ExitStack() as cleanup:
+            for module in modules if self.device else ():
+                for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                    if tensor.device != self.device:
+                        moved = tensor.detach().to(self.device)
+                        cleanup.callback(setattr, module, name, tensor)
+                        setattr(module, name, nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved)
+            yield
+
+    def _run(self, call: Call, steps: list[_Step]) -> None:
+        # A copy is no inference tensor, and the model may write to it.
+        args, kwargs = _torch.map_tensors(lambda each: each.detach().to(self.device, copy=True), tuple(call))
+        with torch.set_grad_enabled(self.with_gradients):
+            output = self.model(*args, **kwargs)
+        self._push(probes_of(output, self.generator), steps)
+        del output
+        if steps:  # The gradient of the logits is too large to keep for every sample.
+            self._replay(steps)
+
+    def _call(self, layer: nn.Module, args: Any, kwargs: Any, steps: list[_Step], with_probes: bool) -> Any:
+        tensors, rebuild = _torch.split_tensors((args, kwargs))
+        inputs = [
+            _Stored(self._copy(each), each.device, get_gradient_edge(each) if each.requires_grad else None)
+            for each in tensors
+        ]
+        with torch.no_grad(), self._observing(layer) as observer:
+            results, rebuild_output = _torch.split_tensors(self.forwards[layer](*args, **kwargs))
+        for use in observer.uses:
+            if use.ends is None and use.x.numel() and not bool(use.x.abs().amax().isfinite()):
+                raise ValueError(
+                    f"{self.op}: the inputs of {use.weight.names[0]} hold NaN or Inf; check the samples and the "
+                    "earlier weights, or use a float32 model, which `blocktensor convert --dtype float32` makes of a "
+                    "checkpoint"
+                )
+        probes = [probe_for(each) if with_probes and each.is_floating_point() else None for each in results]
+        steps.append(_Step(layer, inputs, rebuild, probes))
+        return rebuild_output([r if p is None else r.detach() + p for r, p in zip(results, probes, strict=True)])
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """Every layer gets the same masks and positions, which need only one copy."""
+        known, version = self.copies.get(id(tensor)), _torch.version_of(tensor)
+        if known is None or known[0]() is not tensor or known[1] != version:
+            known = self.copies[id(tensor)] = (weakref.ref(tensor), version, on_disk(tensor))
+        return known[2]
+
+    @contextmanager
+    def _observing(self, layer: nn.Module) -> Iterator[Observer]:
+        self.is_in_layer = True
+        try:
+            with Observer(self.inside[layer]) as observer:
+                yield observer
+        finally:
+            self.is_in_layer = False
+
+    def backward(self, visit: Visitor, label: str) -> None:
+        due = Counter(id(weight) for steps in self.steps for step in steps for weight in self.inside[step.layer])
+        with self.bar(desc=label, total=len(self.weights), unit="weight") as bar:
+
+            def finish(weights: Sequence[Weight]) -> None:
+                for weight in (each for each in weights if not due[id(each)]):
+                    with torch.no_grad():
+                        visit(weight, self.curvatures.pop(id(weight)))
+                    bar.update()
+
+            finish(self.weights)
+            while self.curvatures and any(self.steps):
+                layer = next(filter(None, self.steps))[-1].layer
+                with self._on_device(list(layer.modules())):
+                    for steps in self.steps:
+                        if steps and steps[-1].layer is layer:
+                            self._replay(steps)
+                            due.subtract(map(id, self.inside[layer]))
+                finish(self.inside[layer])
+
+    def _replay(self, steps: list[_Step]) -> None:
+        """Take a sample's last step backwards, and drop it."""
+        step = steps.pop()
+        received = [None if probe is None else probe.grad for probe in step.probes]
+        inputs = [each.values.to(each.device, copy=True) for each in step.inputs]
+        wanted = [(index, probe_for(inputs[index])) for index, each in enumerate(step.inputs) if each.edge]
+        has_gradient = any(each is not None for each in received)
+        try:
+            observer, found = self._differentiate(step, inputs, wanted, received if has_gradient else None)
+        except RuntimeError as error:
+            observer, found = self._differentiate(step, inputs, wanted, None)
+            self.warn(error)
+        with torch.no_grad(), torch.autocast(inputs[0].device.type if inputs else "cpu", enabled=False):
+            for use in observer.uses:
+                use.add_to(self.curvatures[id(use.weight)], found.get(id(use.probe)))
+        self._push([(step.inputs[index].edge, found.get(id(probe))) for index, probe in wanted], steps)
+
+    def _differentiate(
+        self, step: _Step, inputs: list[Tensor], wanted: list[tuple[int, Tensor]], received: list[Tensor | None] | None
+    ) -> tuple[Observer, dict[int, Tensor | None]]:
+        """Run the layer. Returns what it did, and the gradient of each probe by its id."""
+        with torch.set_grad_enabled(received is not None):
+            probed = dict(wanted)
+            args, kwargs = step.rebuild([x + probed[i] if i in probed else x for i, x in enumerate(inputs)])
+            with self._observing(step.layer) as observer:
+                results = _torch.tensors_in(self.forwards[step.layer](*args, **kwargs))
+        pairs = [(y, g) for y, g in zip(results, received or (), strict=False) if g is not None and y.requires_grad]
+        probes = [*probed.values(), *(use.probe for use in observer.uses if use.probe is not None)]
+        if not (pairs and probes):
+            return observer, {}
+        found = torch.autograd.grad([y for y, _ in pairs], probes, [g for _, g in pairs], allow_unused=True)
+        return observer, dict(zip(map(id, probes), found, strict=True))
+
+    def _push(self, gradients: Sequence[tuple[Any, Tensor | None]], steps: Sequence[_Step]) -> None:
+        """Carry gradients through the code between the layers, to the probes of these steps."""
+        gradients = [pair for pair in gradients if pair[1] is not None]
+        probes = [probe for step in steps for probe in step.probes if probe is not None]
+        if gradients and probes:
+            roots, values = zip(*gradients, strict=True)
+            try:
+                torch.autograd.backward(roots, values, retain_graph=True, inputs=probes)
+            except RuntimeError as error:
+                self.warn(error)

@@ -1,11 +1,11 @@
-"""GPTQ: quantize a matrix a column at a time, and adjust the remaining columns to compensate for each error.
+"""Quantizing a matrix with error feedback: what is not yet rounded is adjusted to compensate for each error.
 
-The adjustment minimizes the error of the layer's output on the calibration inputs, which enter through their Hessian.
+Along the columns this is GPTQ, under the input factor of the `Curvature`. The rows are taken in a few groups, and each
+group's errors go to the later ones under the output factor. YAQA does that row by row, which takes far more steps.
 """
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,29 +13,23 @@ from torch import Tensor
 from ... import _kernels
 from ..._formats import SEARCH, check_rule
 from ..._grid import Axis
-from ..._packed import Packed
+from ..._packed import OUTER_PARTS, Packed
 from ..._packed.blocks import resample
-from ..._packed.codec import decode, encode_saturating
 from ..._tensor import BlockTensor
 from ..._tensor.core import wrap
 from ..._weights.recipe import row_order
+from . import curvature as C
+from .block import round_block
+from .curvature import Curvature, Feedback, feedback, is_usable
 
-_DAMPING = 0.01  # the least that is added to the diagonal of the Hessian, relative to its mean
-_RUN = 128  # columns whose errors are applied to all later columns in one matmul (GPTQ's lazy batch update)
-
-
-@dataclass
-class Hessian:
-    """The sum of x xᵀ over the `count` input rows x that a matrix has seen."""
-
-    total: Tensor | None = None
-    count: int = 0
+ROW_GROUPS, _LEAST_ROWS = 6, 32
+WIDE_GROUPS = 6
 
 
 def quantize_with_gptq(
-    first_pass: Tensor, weight: Tensor, is_transposed: bool, hessians: Sequence[Hessian], rule: str | None
+    first_pass: Tensor, weight: Tensor, is_transposed: bool, curvatures: Sequence[Curvature], rule: str | None
 ) -> Tensor:
-    """Quantize `weight` with the layout and the outer scales of `first_pass`. Each expert has its own Hessian."""
+    """Quantize `weight` with the layout and the outer scales of `first_pass`. Each expert has its own curvature."""
     assert isinstance(first_pass, BlockTensor)
     values = weight.dequantize(torch.float32) if isinstance(weight, BlockTensor) else weight.float()
     order = row_order(first_pass.ndim, is_transposed)
@@ -44,10 +38,9 @@ def quantize_with_gptq(
     matrices = (
         [(out, values)] if first_pass.ndim == 2 else [(out.select(index), each) for index, each in enumerate(values)]
     )
-    for (target, matrix), own in zip(matrices, hessians, strict=True):
-        # GPTQ divides the Hessian by its mean diagonal, which is zero if the inputs are, or their squares underflow.
-        if own.total is not None and bool(own.total.diagonal().mean() > 0) and bool(matrix.isfinite().all()):
-            _quantize_matrix(matrix, own.total, own.count, target, rule)
+    for (target, matrix), own in zip(matrices, curvatures, strict=True):
+        if is_usable(own.inputs) and matrix.numel() and bool(matrix.isfinite().all()):
+            _quantize_matrix(matrix, own, target, rule)
         else:
             _kernels.encode(matrix, target, rule)
     return wrap(out.permute(order), first_pass.dtype)
@@ -67,51 +60,52 @@ def _ordered_blocks(axis: Axis, energy: Tensor) -> list[tuple[int, Tensor]]:
     return sorted(blocks, key=lambda block: -float(energy[block[1][0]]))
 
 
-def _inverse_factor(hessian: Tensor, count: int) -> Tensor:
-    """The upper Cholesky factor of the damped Hessian's inverse.
+def _quantize_matrix(weight: Tensor, curvature: Curvature, out: Packed, rule: str) -> None:
+    assert curvature.inputs is not None
+    layout, size = out.layout, len(weight)
+    blocks = _ordered_blocks(layout.grid[1], curvature.inputs.diagonal())
+    columns = torch.cat([each for _, each in blocks])
+    along = feedback(curvature.inputs, columns, curvature.count, C.INPUT_DAMPING)
+    rows, across, groups = torch.arange(size, device=weight.device), None, 1
+    if (
+        layout.grid[0].block == 1
+        and size >= 2 * _LEAST_ROWS
+        and is_usable(curvature.outputs)
+        and ROW_GROUPS > 1
+        and (WIDE_GROUPS > 1 or size <= weight.shape[1])
+    ):
+        assert curvature.outputs is not None
+        rows, groups = curvature.outputs.diagonal().argsort(descending=True, stable=True), size // _LEAST_ROWS
+        across, groups = feedback(curvature.outputs, rows, curvature.count, C.OUTPUT_DAMPING), min(groups, ROW_GROUPS)
+    # With an outer scale for each block, the rows can be sorted and any block can be cut out.
+    work = Packed.empty(layout._replace(outer_grid=layout.grid) if layout.has_outer else layout, weight.device)
+    for name in work.parts.keys() & OUTER_PARTS:
+        outer = resample(out.parts[name], layout.outer_grid, layout.grid)
+        work.parts[name].copy_(outer[rows] if across else outer)
+    left = weight[rows][:, columns]
+    codes = torch.empty_like(left, dtype=torch.uint8)
+    for start, end in itertools.pairwise(size * group // groups for group in range(groups + 1)):
+        group = work.narrow(0, start, end - start)
+        codes[start:end], decoded = _round_rows(left[start:end], group, blocks, along, rule)
+        if across and end < size:
+            shares, errors = across.shares[start:end], (left[start:end] - decoded).nan_to_num_(0, 0, 0)
+            errors = torch.linalg.solve_triangular(shares[:, start:end].t(), errors, upper=False)
+            left[end:].addmm_(shares[:, end:].t(), errors, alpha=-1)
+    for name in work.parts.keys() - OUTER_PARTS:
+        out.parts[name].copy_(work.parts[name][rows.argsort()] if across else work.parts[name])
+    out.store(codes[rows.argsort()][:, columns.argsort()])
 
-    Row i says how the later columns best compensate for an error in column i.
-    """
-    size = len(hessian)
-    # A Hessian from few input rows is poorly conditioned, so the damping grows as the rows get fewer.
-    damping = min(_DAMPING * max(4 * size / count, 1), 1)
-    # Factoring in reverse order gives the factor of the inverse by one triangular solve.
-    flipped = (hessian / hessian.diagonal().mean()).flip(0, 1)
-    flipped.diagonal().add_(damping)
-    while (factored := torch.linalg.cholesky_ex(flipped)).info:
-        flipped.diagonal().add_(damping := 10 * damping)
-    identity = torch.eye(size, dtype=hessian.dtype, device=hessian.device)
-    return torch.linalg.solve_triangular(factored.L.flip(0, 1), identity, upper=True)
 
-
-def _one_column(block: Packed) -> Packed:
-    """The scales of a block of columns, expanded to one per row, for encoding any single column of it."""
-    layout = block.layout.regrid(lambda grid: [Axis(grid[0].size, 1), Axis(1, 1)])
-    parts = {
-        name: resample(part, block.layout.grid_of(name), layout.grid_of(name)) for name, part in block.parts.items()
-    }
-    return Packed(layout, block.codes, parts)
-
-
-def _quantize_matrix(weight: Tensor, hessian: Tensor, count: int, out: Packed, rule: str) -> None:
-    blocks = _ordered_blocks(out.layout.grid[1], hessian.diagonal())
-    order = torch.cat([columns for _, columns in blocks])
-    factor = _inverse_factor(hessian[order][:, order], count)
-    # The cost of a squared error in each column, after the later columns have compensated. It weights the scale search.
-    costs = factor.diagonal().square().reciprocal()
-    left, codes = weight.t()[order], torch.empty(weight.shape[::-1], dtype=torch.uint8, device=weight.device)
-    first = 0
+def _round_rows(
+    rows: Tensor, out: Packed, blocks: Sequence[tuple[int, Tensor]], along: Feedback, rule: str
+) -> tuple[Tensor, Tensor]:
+    """GPTQ on rows whose columns are in the order of `blocks`. Fills `out`'s scales, and returns codes and values."""
+    left = rows.t().clone(memory_format=torch.contiguous_format)
+    codes, first = torch.empty_like(left, dtype=torch.uint8), 0
     for start, columns in blocks:
-        end, block, back = first + len(columns), out.narrow(1, start, len(columns)), columns.argsort()
-        _kernels.encode(left[first:end][back].t(), block, rule, costs[first:end][back] if rule == SEARCH else None)
-        parts = _one_column(block)
-        for run in range(first, end, _RUN):
-            stop = min(run + _RUN, end)
-            for index in range(run, stop):  # each column of `left` is overwritten by its scaled error
-                column = left[index, :, None]
-                codes[index] = (chosen := encode_saturating(column, parts))[:, 0]
-                column.sub_(decode(parts, chosen)).div_(factor[index, index])
-                left[index + 1 : stop].addr_(factor[index, index + 1 : stop], left[index], alpha=-1)
-            left[stop:].addmm_(factor[run:stop, stop:].t(), left[run:stop], alpha=-1)
-        first = end
-    out.store(codes[order.argsort()].t())
+        own, later = slice(first, first + len(columns)), slice(first + len(columns), None)
+        inside = Feedback(along.shares[own, own], along.costs[own])
+        codes[own], left[own], errors = round_block(left[own], out.narrow(1, start, len(columns)), inside, rule)
+        left[later].addmm_(along.shares[own, later].t(), errors, alpha=-1)
+        first = own.stop
+    return codes.t(), left.t()

@@ -1,7 +1,7 @@
 """Quantizing the weights of a model in place, with a summary of their sizes and errors."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +10,26 @@ from tqdm.auto import tqdm
 from ..._grid import pieces
 from ..._packed.blocks import window
 from ..._tensor import BlockTensor
+from ..._weights.mixes import BUDGET_FORMATS
 from ..._weights.recipe import Recipe
 from ..weights import Weight, find_weights, parameter_bytes
-from .calibration import Samples
+from .budget import Share, allocate, byte_budget
+from .calibration import Calibration
 from .choices import Choices
-from .driver import Job, Step, run_jobs
+from .driver import Job, run_jobs
 from .left_dense import left_dense
+from .samples import Samples, calls_of
 from .summary import Summary, WeightSummary
 
 
 def quantize_in_place(
-    model: nn.Module, choices: Choices, samples: Samples | None, progress: bool | None, new: Container[int] = ()
+    model: nn.Module,
+    choices: Choices,
+    samples: Callable[[], Samples] | None,
+    bar: Callable[..., tqdm],
+    new: Container[int] = (),
 ) -> Summary:
-    """`new` has the ids of the parameters that have yet to be trained."""
+    """`new` has the ids of the parameters that have yet to be trained. A budget needs samples."""
     weights, bytes_before = find_weights(model, choices.include), parameter_bytes(model)
     for weight in weights:
         weight.is_new = id(weight.parameter) in new
@@ -33,18 +40,32 @@ def quantize_in_place(
             return weight.parameter.detach()
 
         def done(new: Tensor) -> None:
-            error = None if new.is_meta else _relative_error(read(), new)
+            error = None if new.is_meta else relative_error(read(), new)
             name = recipe.rounding.format.name
             rows[id(weight)] = rows[id(weight)]._replace(format=name, bytes_after=new.nbytes, error=error)
+            weight.assign(new.to(weight.parameter.dtype))
 
         return Job(weight, recipe, read, done)
 
-    def with_progress(steps: Iterable[Step], count: int) -> Iterable[Step]:
-        is_hidden = None if progress is None else not progress
-        return tqdm(steps, "quantizing", count, unit="weight", leave=False, disable=is_hidden)
-
-    run_jobs(choices.op, model, [job(*chosen) for chosen in choices.choose(weights)], samples, with_progress)
+    chosen = choices.choose(weights)
+    if samples is None:
+        for each in bar([job(*each) for each in chosen], desc="quantizing", unit="weight"):
+            each.done(each.recipe.apply(each.read()))
+    else:
+        shares = [_share(choices, *each) for each in chosen] if choices.bits is not None else []
+        budget = byte_budget(choices.op, choices.bits, shares) if choices.bits is not None and shares else None
+        calibration = Calibration(choices.op, model, calls_of(choices.op, model, samples()), bar)
+        if budget is not None:
+            pairs = zip(chosen, allocate(shares, budget, calibration), strict=True)
+            chosen = [(weight, recipe._replace(rounding=rounding)) for (weight, recipe), rounding in pairs]
+        run_jobs([job(*each) for each in chosen], calibration)
     return Summary(tuple(rows.values()), bytes_before, parameter_bytes(model), left_dense(model, weights, choices))
+
+
+def _share(choices: Choices, weight: Weight, recipe: Recipe) -> Share:
+    shape, is_open = weight.parameter.shape, recipe.rounding is choices.open
+    roundings = choices.candidates(BUDGET_FORMATS) if is_open else [recipe.rounding]
+    return Share([weight], shape.numel(), {each: recipe._replace(rounding=each).nbytes(shape) for each in roundings})
 
 
 def _skipped_row(weight: Weight) -> WeightSummary:
@@ -52,7 +73,7 @@ def _skipped_row(weight: Weight) -> WeightSummary:
     return WeightSummary(weight.names[0], tuple(old.shape), None, old.nbytes, old.nbytes, None)
 
 
-def _relative_error(old: Tensor, new: Tensor) -> float:
+def relative_error(old: Tensor, new: Tensor) -> float:
     def values(tensor: Tensor) -> Tensor:
         return tensor.dequantize(torch.float32) if isinstance(tensor, BlockTensor) else tensor.float()
 
