@@ -17,7 +17,9 @@ WIDE = LLAMA | {"hidden_size": 128, "intermediate_size": 256, "num_key_value_hea
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 100.0}
 CONFIGS = {
     "wide": lambda: tf.LlamaConfig(**WIDE),
-    "wide_moe": lambda: tf.Qwen3MoeConfig(**WIDE, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128),
+    "wide_moe": lambda: tf.Qwen3MoeConfig(
+        **WIDE, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=128, norm_topk_prob=True
+    ),
     "wide_oss": lambda: tf.GptOssConfig(**WIDE, num_local_experts=4, num_experts_per_tok=2),
     "qwen2": lambda: tf.Qwen2Config(**LLAMA | {"intermediate_size": 192}),
     "llama": lambda: tf.LlamaConfig(**LLAMA, tie_word_embeddings=True),

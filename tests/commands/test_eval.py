@@ -100,6 +100,9 @@ def test_existing_files_are_measured_beside_the_formats(tmp_path, monkeypatch):
     page = (tmp_path / "a.html").read_text("utf-8")
     assert page.count("_$a$ &lt;i&gt;模型.gguf") == 3  # in the table and in both legends
     assert "<i>" not in page
+    run("quantize", "in", "k.gguf", "--format", "q4_k")  # whose scales are smaller in the file than in memory
+    (mixed,) = scores("in", text, "--against", "k.gguf")["formats"]
+    assert mixed["bytes"] == sum(each.n_bytes for each in gguf.GGUFReader("k.gguf").tensors)
     arguments = ("eval", "in", "--text", text, "--against")
     assert "would replace the input" in failure(*arguments, names[0], "--report", names[0], "--overwrite")
     (model := tiny_model("wide")).resize_token_embeddings(300)

@@ -61,7 +61,9 @@ def test_bits_go_to_the_weight_that_matters():
     assert re.search(r"quiet.weight +16x256 +q2_k", str(summary))
 
 
-@pytest.mark.covering(kind=["wide", "wide_moe", "gpt2"], bits=[3.3, 4.25, 6])
+@pytest.mark.covering
+@pytest.mark.parametrize("kind", ["wide", "wide_moe", "gpt2"])
+@pytest.mark.parametrize("bits", [3.3, 4.25, 6])
 def test_a_model_ends_within_one_percent_under_its_budget(kind, bits, tmp_path):
     model = tiny_model(kind)
     options = {"skip": "0.*.down_proj", "overrides": {"1.*.o_proj": "nf4"}} if kind != "gpt2" else {}
@@ -105,7 +107,7 @@ def test_bad_budgets(options, error, message):
     assert not isinstance(model.weight, bt.BlockTensor)
 
 
-@pytest.mark.covering(kind=["wide", "wide_moe"])
+@pytest.mark.parametrize("kind", ["wide", pytest.param("wide_moe", marks=pytest.mark.slow)])
 def test_a_budget_for_gguf(kind, text, tmp_path):
     folder = save_tiny_model(tmp_path / "in", kind)
     output = run("quantize", folder, tmp_path / "a.gguf", "--bits", 5.3, "--calibration", text)
@@ -120,7 +122,7 @@ def test_a_budget_for_gguf(kind, text, tmp_path):
     assert not (tmp_path / "b.gguf").exists()
 
 
-@pytest.mark.covering(kind=["wide_moe", "wide"])
+@pytest.mark.parametrize("kind", ["wide_moe", pytest.param("wide", marks=pytest.mark.slow)])
 def test_a_budget_keeps_the_groups_that_vllm_fuses(kind, text, tmp_path):
     arguments = ("--bits", 6, "--calibration", text, "--to", "compressed-tensors")
     output = run("quantize", save_tiny_model(tmp_path / "in", kind), tmp_path / "out", *arguments)

@@ -1,5 +1,6 @@
 import copy
 import itertools
+import re
 import tempfile
 import warnings
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ from blocktensor._models.hf import loading
 from blocktensor._models.quantize.calibration import Calibration
 from blocktensor._models.quantize.curvature import INPUT_DAMPING, OUTPUT_DAMPING, Curvature
 from blocktensor._models.quantize.gptq import quantize_with_gptq
-from blocktensor._models.quantize.samples import calls_of, own_samples, probes_of
+from blocktensor._models.quantize.samples import calls_of, probes_of, with_own_samples
 from blocktensor._models.weights import find_weights
 
 from ..checkpoints import foreign
@@ -108,7 +109,7 @@ class Branching(nn.Module):
 
 @pytest.mark.parametrize("name", ["branching", *zoo.MODELS])
 def test_a_layer_at_a_time_gives_the_gradients_of_one_backward_pass(name):
-    model = Branching() if name == "branching" else zoo.build(name)
+    model = Branching() if name == "branching" else zoo.build(name).requires_grad_()
     sample = {"ids": torch.randint(10, (50,))} if name == "branching" else zoo.inputs(model)
     expected = {weight.names[0]: 0 for weight in find_weights(model) if weight.parameter.ndim == 2}
 
@@ -193,7 +194,7 @@ def test_the_callers_grad_mode_changes_nothing(mode):
 
 def test_a_model_writes_its_own_samples(tmp_path, monkeypatch):
     original = bt.load_model(folder := save_tiny_model(tmp_path / "in", "gpt2"))
-    state, ids = torch.get_rng_state(), torch.cat(own_samples("", original, partial(tqdm, disable=True)))
+    state, ids = torch.get_rng_state(), torch.cat(with_own_samples("", original, [], partial(tqdm, disable=True)))
     assert torch.equal(state, torch.get_rng_state())
     with torch.no_grad():  # Samples of the model's own distribution have its entropy as their loss.
         logs = original(ids).logits[:, :-1].log_softmax(-1)
@@ -300,5 +301,5 @@ def test_inputs_whose_squares_are_at_the_ends_of_float32(size):
 
 def test_the_command_names_activations_that_overflow(tmp_path):
     arguments = (save_overflowing_model(tmp_path / "in"), tmp_path / "out", "--format", "q8_0", "--calibration", TEXT)
-    assert "hold NaN or Inf; check the samples" in failure("quantize", *arguments)
+    assert re.search("hold NaN or Inf; .* or use a float32 model", failure("quantize", *arguments))
     assert not (tmp_path / "out").exists()

@@ -56,7 +56,7 @@ def size_in(target: Target, name: str, recipe: Recipe) -> int | None:
     entry = target.source.entries[name]
     planned = _quantized(entry, recipe._replace(dtype=entry.dtype, adapt=target.own_form))
     is_unfit = target.dense_reason(name, planned, is_fresh=True) or target.objection(planned)
-    return None if is_unfit else planned.nbytes
+    return None if is_unfit else target.stored_bytes(planned)
 
 
 def quantized_entries(entries: Mapping[str, Entry], recipes: Mapping[str, Recipe]) -> dict[str, Entry]:

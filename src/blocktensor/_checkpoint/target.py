@@ -68,6 +68,10 @@ class Target:
         """A similar format and the reason for it, if a weight that is about to be quantized does not fit its own."""
         return None
 
+    @staticmethod
+    def stored_bytes(entry: Entry) -> int:
+        return entry.nbytes
+
     def groups(self, entries: Mapping[str, Entry]) -> list[Group]:
         """A group comes before any that is a part of it."""
         return []

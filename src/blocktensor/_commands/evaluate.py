@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from torch import Tensor
+
 from .._checkpoint.files.output import check_output, check_writable, staged
 from .._checkpoint.files.progress import Bar
 from .._checkpoint.reader import open_model
@@ -79,7 +81,7 @@ def evaluate(
     windows = text.windows("--text", text.tokenize(tokenizer, measured), outline.config, max_windows, window_size)
     for other in others.values():
         check_comparable(other, outline, tokenizer)
-    samples: object = options.calibration
+    samples: list[Tensor] | None = None if options.calibration is None else []
     if calibration is not None:
         samples = text.calibration_windows("--calibration", text.tokenize(tokenizer, calibration), outline.config)
     steps = evaluation.evaluate(
@@ -90,10 +92,10 @@ def evaluate(
         others,
         cache,
         target,
+        samples,
         block_size=options.block_size,
         scale_rule=options.scale_rule,
         skip=options.skip,
-        calibration=samples,
     )
     scores = list(Bar(steps, desc="evaluating", total=max(len(formats) + len(others), 1) + 1, unit="model"))
     rows = [report.HEADER, *map(report.cells, scores)]

@@ -21,7 +21,7 @@ from .quantize.activations import round_inputs
 from .quantize.choices import Choices
 from .quantize.in_memory import quantize_in_place
 from .quantize.left_dense import warn_if_all_dense
-from .quantize.samples import Samples, asks_for_own, own_samples
+from .quantize.samples import Samples, asks_for_own, with_own_samples
 from .quantize.summary import Summary, grouped
 from .weights import is_pretrained_model
 
@@ -63,8 +63,8 @@ def quantize_model(
         include: Patterns for the convolutions and `MultiheadAttention` layers to quantize too. "*" names them all.
         activations: A format to which the inputs of quantized layers are quantized. "q8_0" selects integer matmuls.
         calibration: Sample inputs, by which errors are measured and compensated. Each is a tensor, or a tuple or dict
-            of the model's arguments. For a language model it may instead be the path of a text file, or "self" to let
-            the model write its own samples.
+            of the model's arguments. For a language model it may instead be "self", to let the model write its own
+            samples, or the path of a text file to use beside those.
         progress: Whether to show a progress bar. By default it is shown if stderr is a terminal.
 
     Returns:
@@ -86,8 +86,10 @@ def quantize_model(
 
     def samples() -> Samples:
         if calibration is None or asks_for_own(calibration):
-            return own_samples(op, model, bar)
-        return _windows_of_text(op, model, calibration) if isinstance(calibration, (str, os.PathLike)) else calibration
+            return with_own_samples(op, model, [], bar)
+        if isinstance(calibration, (str, os.PathLike)):
+            return with_own_samples(op, model, _windows_of_text(op, model, calibration), bar)
+        return calibration
 
     calibrates = calibration is not None or bits is not None
     summary = quantize_in_place(model, choices, samples if calibrates else None, bar, _new_parameters(model))

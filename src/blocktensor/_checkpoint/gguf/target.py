@@ -120,6 +120,12 @@ class Gguf(Target):
             return None
         return formats()[FALLBACKS[kind.format.name]], f"{NAME} needs rows that are a multiple of {kind.elements}"
 
+    @staticmethod
+    def stored_bytes(entry: Entry) -> int:
+        """Records pack the small scales of K-quants, which take a byte each in memory."""
+        kind = _record_type(entry.layout) if entry.layout else None
+        return entry.nbytes if kind is None else entry.numel // kind.elements * kind.size
+
     def own_form(self, layout: Layout) -> Layout:
         return layout._replace(scale_dtype=torch.float16) if layout.scale_dtype in FLOATS else layout
 

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ..._checkpoint.entries import Checkpoint
+from ..._checkpoint.files.progress import Bar
 from ..._checkpoint.safetensors.settings import model_dtype
 from ..api import quantize_model
 from ..generate import engine
 from ..generate.preparing import best_dtype, prepare
 from ..hf import loading
 from ..hf.defaults import standard_defaults
+from ..quantize.samples import with_own_samples
 from ..quantize.summary import Summary
 from ..weights import parameter_bytes
 from .others import stored_size, summary_against
@@ -104,12 +106,14 @@ def evaluate(
     others: Mapping[str, Checkpoint],
     cache: str | None,
     device: torch.device,
+    calibration: Sequence[Tensor] | None,
     **options: Any,
 ) -> Iterator[Score]:
     """The original, each format with these options of `quantize_model`, and each of the other checkpoints.
 
     All but the original have this KV cache. If there is nothing else to measure, the original weights get it too.
-    Quality is measured in float32, and size and speed in the dtype that `generate` uses.
+    Quality is measured in float32, and size and speed in the dtype that `generate` uses. `calibration` has the windows
+    of a text, or none if the model's own samples are to serve alone.
     """
     rows: list[tuple[str, Checkpoint, str | None]] = [(fmt, checkpoint, fmt) for fmt in formats]
     rows += [(name, other, None) for name, other in others.items()]
@@ -117,7 +121,9 @@ def evaluate(
     with tempfile.TemporaryFile() as original:
         for index, (name, source, fmt) in enumerate(rows):
             model, own_cache = loading.model_from(source, torch.float32), cache if index else None
-            summary = quantize_model(model, fmt, **options) if fmt else Summary((), 0, 0)
+            if index == 1 and fmt and calibration is not None:
+                calibration = with_own_samples("--calibration", model, calibration, Bar)
+            summary = quantize_model(model, fmt, calibration=calibration, **options) if fmt else Summary((), 0, 0)
             if source is not checkpoint:
                 summary = summary_against(model, loading.model_from(checkpoint))
             torch.nn.Module.to(model, device)

@@ -4,6 +4,8 @@ from typing import Any
 
 from ..._checkpoint.entries import Checkpoint, untied
 from ..._checkpoint.errors import bad_file
+from ..._checkpoint.gguf.target import Gguf
+from ..._checkpoint.target import Target
 from ..hf import loading
 from ..quantize.in_memory import relative_error
 from ..quantize.summary import Summary, WeightSummary
@@ -31,8 +33,8 @@ def stored_size(checkpoint: Checkpoint) -> tuple[int, float]:
     """The bytes of its tensors as stored, and the bits per quantized weight. Loading makes some GGUF types dense."""
     entries = list(untied(checkpoint.entries)[0].values())
     counted = [entry for entry in entries if entry.layout or entry.stored] or entries
-    bits = 8 * sum(entry.nbytes for entry in counted) / sum(entry.numel for entry in counted)
-    return sum(entry.nbytes for entry in entries), bits
+    size = (Gguf if checkpoint.convention == Gguf.name else Target).stored_bytes
+    return sum(map(size, entries)), 8 * sum(map(size, counted)) / sum(entry.numel for entry in counted)
 
 
 def summary_against(model: Any, original: Any) -> Summary:

@@ -25,17 +25,18 @@ from ..quantize.budget import Share, allocate, byte_budget
 from ..quantize.calibration import Calibration
 from ..quantize.choices import Choices
 from ..quantize.driver import Job, run_jobs
-from ..quantize.samples import calls_of, own_samples
+from ..quantize.samples import calls_of, with_own_samples
 from ..weights import Weight, find_weights
 
 _OP = "--calibration"
 
 
 class CalibratedFiles:
-    """The two steps of `write_checkpoint` that need the model. Without a text, the model writes its own samples."""
+    """The two steps of `write_checkpoint` that need the model."""
 
     def __init__(self, source: Checkpoint, choices: Choices, text: str | None, device: torch.device | None) -> None:
-        self._choices, self._device, self._windows = choices, device, None
+        self._choices, self._device = choices, device
+        self._windows: list[Tensor] = []
         if text is not None:
             tokens = tokenize(loading.tokenizer_from(source), text)
             self._windows = calibration_windows(_OP, tokens, loading.skeleton(source).config)
@@ -43,7 +44,7 @@ class CalibratedFiles:
 
     @cached_property
     def _calibration(self) -> Calibration:
-        samples = self._windows or own_samples(_OP, self._model, Bar)
+        samples = with_own_samples(_OP, self._model, self._windows, Bar)
         return Calibration(_OP, self._model, calls_of(_OP, self._model, samples), Bar, self._device)
 
     def _weights_of(self, names: Sequence[str]) -> dict[str, Weight]:

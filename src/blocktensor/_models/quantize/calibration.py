@@ -27,7 +27,7 @@ from ..._checkpoint.files.scratch import on_disk
 from ..weights import Weight, find_weights
 from .curvature import Curvature
 from .observer import Observer, probe_for
-from .samples import Call, evaluating, probes_of
+from .samples import USE_FLOAT32, Call, evaluating, probes_of
 
 Visitor = Callable[[Weight, list[Curvature]], None]
 
@@ -184,8 +184,7 @@ class _Sweep:
             if use.ends is None and use.x.numel() and not bool(use.x.abs().amax().isfinite()):
                 raise ValueError(
                     f"{self.op}: the inputs of {use.weight.names[0]} hold NaN or Inf; check the samples and the "
-                    "earlier weights, or use a float32 model, which `blocktensor convert --dtype float32` makes of a "
-                    "checkpoint"
+                    f"earlier weights, {USE_FLOAT32}"
                 )
         probes = [probe_for(each) if with_probes and each.is_floating_point() else None for each in results]
         steps.append(_Step(layer, inputs, rebuild, probes))

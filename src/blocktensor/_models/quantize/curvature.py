@@ -21,6 +21,7 @@ from ... import _torch
 # rounding from relying on correlations that only the calibration text has.
 INPUT_DAMPING, OUTPUT_DAMPING = (0.01, 0.1), (0.01, 0.3)
 POWER = 1
+_PIECE = 1 << 19  # values
 
 
 @dataclass
@@ -34,22 +35,28 @@ class Curvature:
         """Add tokens that a matmul has seen, one in each row. Without a gradient, they all weigh the same."""
         self.count += len(x)
         if gradient is None:
-            self.inputs = _plus(self.inputs, _gram(x, None))
+            self.inputs = _add_gram(self.inputs, x, None)
             return
         x_size, g_size = _norms(x), _norms(gradient)
         weights = g_size**POWER
         weights *= ((g_size * x_size).square().sum() / (weights * x_size.square()).sum()).nan_to_num(0, 0)
-        self.inputs = _plus(self.inputs, _gram(x, weights))
-        self.rows = _plus(self.rows, x_size.square() @ gradient.float().square())
+        self.inputs = _add_gram(self.inputs, x, weights)
+        for sizes, piece in zip(in_pieces(x_size, gradient.shape[1]), in_pieces(gradient), strict=True):
+            self.rows = _plus(self.rows, sizes.square() @ piece.float().square())
         if with_outputs:
-            self.outputs = _plus(self.outputs, _gram(gradient, x_size**POWER))
+            self.outputs = _add_gram(self.outputs, gradient, x_size**POWER)
 
     def add_lookup(self, ids: Tensor, gradient: Tensor, rows: int) -> None:
         """An embedding's columns are its outputs, so there the gradients take the place of the inputs."""
         self.count += len(ids)
-        self.inputs = _plus(self.inputs, _gram(gradient, None))
+        self.inputs = _add_gram(self.inputs, gradient, None)
         squares = _norms(gradient).square()
         self.rows = _plus(self.rows, squares.new_zeros(rows).index_put_((ids,), squares, accumulate=True))
+
+
+def in_pieces(rows: Tensor, width: int | None = None) -> tuple[Tensor, ...]:
+    """On a CPU, a large temporary costs more in page faults than the arithmetic on it does."""
+    return rows.split(max(_PIECE // max(width or rows.shape[1], 1), 1)) if rows.is_cpu else (rows,)
 
 
 def _plus(total: Tensor | None, term: Tensor) -> Tensor:
@@ -57,15 +64,20 @@ def _plus(total: Tensor | None, term: Tensor) -> Tensor:
 
 
 def _norms(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows.float(), dim=1)
+    return torch.cat([torch.linalg.vector_norm(piece.float(), dim=1) for piece in in_pieces(rows)])
 
 
-def _gram(rows: Tensor, weights: Tensor | None) -> Tensor:
-    """The weighted sum of each row's outer product. Damping hides the errors of bfloat16, so it serves where fast."""
+def _add_gram(total: Tensor | None, rows: Tensor, weights: Tensor | None) -> Tensor:
+    """Add each row's weighted outer product. Damping hides the errors of bfloat16, so it serves where it is fast."""
+    width = rows.shape[1]
+    total = rows.new_zeros(width, width, dtype=torch.float32) if total is None else total
     rows = rows.float() if weights is None else rows * weights.sqrt()[:, None]
-    if not rows.is_cpu or _torch.cpu_has("avx512_bf16"):
-        rows = rows.bfloat16()
-    return (rows.t() @ rows).float()
+    if rows.is_cpu and not _torch.cpu_has("avx512_bf16"):
+        return total.addmm_(rows.t(), rows)
+    rows = rows.bfloat16()
+    for piece, columns in zip(in_pieces(total), in_pieces(rows.t().contiguous(), width), strict=True):
+        piece += columns @ rows
+    return total
 
 
 def is_usable(factor: Tensor | None) -> bool:

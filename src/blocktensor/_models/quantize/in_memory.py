@@ -80,6 +80,6 @@ def relative_error(old: Tensor, new: Tensor) -> float:
     error = energy = 0.0
     for box in pieces.tiles(old.shape):
         exact = values(window(old, box))
-        error += float(values(window(new, box)).sub_(exact).square_().sum())
+        error += float((values(window(new, box)) - exact).square_().sum())
         energy += float(exact.square().sum())
     return math.sqrt(error / energy) if energy else 0.0

@@ -11,13 +11,15 @@ from tqdm.auto import tqdm
 
 from ... import _torch
 from ..weights import is_pretrained_model
+from .curvature import in_pieces
 from .observer import Observer
 
 # Each sample is a tensor, or a tuple, list or dict of the model's arguments. A lone tensor or dict is one sample.
 Samples = Iterable[object]
 
-_OWN_TEXTS, _OWN_LENGTH = 64, 256
-_STATES = ("past_key_values", "cache_params", "state")  # what transformers' models call their cache
+USE_FLOAT32 = "or use a float32 model, which `blocktensor convert --dtype float32` makes of a checkpoint"
+_OWN_TEXTS, _OWN_LENGTH, _OWN_BATCH = 128, 128, 4
+_STATES = ("cache", "state")  # what transformers' models call their cache
 
 
 class Call(NamedTuple):
@@ -65,9 +67,15 @@ def probes_of(output: Any, generator: torch.Generator) -> list[tuple[Tensor, Ten
 
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if isinstance(logits, Tensor) and logits.requires_grad and logits.ndim and logits.shape[-1] > 1:
-        chances = logits.detach().softmax(-1, dtype=torch.float32)
-        noise = chances.sqrt().mul_(signs(logits))
-        return [(logits, noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1).to(logits.dtype))]
+        rows = logits.detach().reshape(-1, logits.shape[-1])
+        probe, pieces = torch.empty_like(rows), in_pieces(rows)
+        # Drawing a sign for each logit would take longer than the head does. One per token keeps pieces uncorrelated.
+        shared = signs(pieces[0]).float()
+        for piece, out in zip(pieces, in_pieces(probe), strict=True):
+            chances = piece.softmax(-1, dtype=torch.float32)
+            noise = chances.sqrt().mul_(shared[: len(piece)]).mul_(signs(piece[:, :1]))
+            out.copy_(noise.addcmul_(chances, noise.sum(-1, keepdim=True), value=-1))
+        return [(logits, probe.reshape(logits.shape))]
     return [(each, signs(each).to(each.dtype)) for each in _torch.tensors_in(output) if each.requires_grad]
 
 
@@ -76,12 +84,22 @@ def asks_for_own(path: object) -> bool:
     return isinstance(path, str) and path == "self" and not Path(path).is_file()
 
 
-@torch.no_grad()
-def own_samples(op: str, model: Any, bar: Callable[..., tqdm]) -> list[Tensor]:
-    """Text that a language model writes itself, always the same. Each starts at a random token, for variety."""
+def with_own_samples(op: str, model: Any, windows: Sequence[Tensor], bar: Callable[..., tqdm]) -> list[Tensor]:
+    """The windows of a text, if there is one, and what the model writes itself, if it can.
+
+    One text covers few subjects, and weights that are fitted to it alone do worse on all others.
+    """
     can_write = is_pretrained_model(model) and model.can_generate() and model.main_input_name == "input_ids"
-    if not can_write or model.config.is_encoder_decoder:
+    if can_write and not model.config.is_encoder_decoder:
+        return [*windows, *_own_samples(op, model, bar)]
+    if not windows:
         raise ValueError(f"{op}: a {type(model).__name__} cannot write its own samples; give it some to calibrate on")
+    return list(windows)
+
+
+@torch.no_grad()
+def _own_samples(op: str, model: Any, bar: Callable[..., tqdm]) -> list[Tensor]:
+    """They are always the same. Each starts at a random token, for variety."""
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
     length = min(_OWN_LENGTH, getattr(config, "max_position_embeddings", None) or _OWN_LENGTH)
     ids = torch.randint(config.vocab_size, (_OWN_TEXTS, 1), generator=generator, device="cpu").to(model.device)
@@ -92,9 +110,15 @@ def own_samples(op: str, model: Any, bar: Callable[..., tqdm]) -> list[Tensor]:
         for _ in bar(range(ids.shape[1], length), desc="writing samples", unit="token"):
             output = model(ids[:, -1:] if state else ids, use_cache=True, **state)
             state = {name: output[name] for name in _STATES if name in output}
-            totals = output.logits[:, -1].softmax(-1, dtype=torch.float32).cumsum(-1)
-            if not bool(totals[:, -1].isfinite().all()):
-                raise ValueError(f"{op}: the model's logits hold NaN or Inf; check its weights, or use it in float32")
-            draws = torch.rand(len(ids), 1, generator=generator, dtype=torch.float32, device="cpu").to(ids.device)
-            ids = torch.cat([ids, torch.searchsorted(totals, draws * totals[:, -1:])], 1)
-    return list(ids.split(2))
+            drawn = [_drawn(op, logits, generator) for logits in in_pieces(output.logits[:, -1])]
+            ids = torch.cat([ids, torch.cat(drawn)], 1)
+    return list(ids.split(_OWN_BATCH))
+
+
+def _drawn(op: str, logits: Tensor, generator: torch.Generator) -> Tensor:
+    """A token for each row. `torch.multinomial` would draw a random number for each logit."""
+    totals = logits.softmax(-1, dtype=torch.float32).cumsum_(-1)
+    if not bool(totals[:, -1].isfinite().all()):
+        raise ValueError(f"{op}: the model's logits hold NaN or Inf; check the weights, {USE_FLOAT32}")
+    draws = torch.rand(len(logits), 1, generator=generator, dtype=torch.float32, device="cpu").to(logits.device)
+    return torch.searchsorted(totals, draws * totals[:, -1:])
