@@ -251,7 +251,7 @@ class IntegerDot final : public DotLoop {
             for (int j = 0; j < shared_count_; ++j) {
                 const auto codes = [&](int s) __attribute__((always_inline)) {
                     const Byte* const at = rows.codes[s] + (steps * kLoads + j) * stride;
-                    prefetch_ahead(at, kStreamAhead);
+                    prefetch_stream(at);
                     return at;
                 };
                 const auto part = [&](bool is_extra) __attribute__((always_inline)) {

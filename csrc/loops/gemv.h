@@ -106,7 +106,7 @@ class Gemv {
     BT_INLINE void load_parts(Parts& parts, Index n, Index rows, Index k, Index count) const {
         const Row row = Row::of_matrix(op_, n);
         const bool has_extras = row.offset || row.zero_point;
-        if (k == 0) cells_.parts.prefetch<3>(row, rows, rows);
+        if (k == 0) cells_.parts.prefetch(row, rows, rows);
         Index cells = count / Cell;
         if (rows == 1) {
             cells_.scales<Cell>(row, k, count, parts.scales);

@@ -78,7 +78,6 @@ class BlockParts {
 
     // Prefetches the parts of `rows` rows of a matrix, which start `ahead` rows after `row` and need not exist. Rows
     // that share their parts with their neighbours need no prefetching.
-    template <int Locality = 2>
     BT_INLINE void prefetch(const Row& row, Index ahead, Index rows) const {
         if (op_.grid[0].block != 1) return;
         const auto fetch = [=](const Array& part, const Byte* start, Index blocks) __attribute__((always_inline)) {
@@ -86,7 +85,7 @@ class BlockParts {
             const Index bytes = rows * min(part.stride[0], blocks * part.stride[1]);
             // The bytes need not start at a cache line, so they may reach into one more.
             for (Index byte = 0; byte < bytes + 63; byte += 64)
-                prefetch_ahead<Locality>(start, ahead * part.stride[0] + byte);
+                prefetch_ahead<2>(start, ahead * part.stride[0] + byte);
         };
         fetch(op_.scale, row.scale, op_.grid[1].blocks);
         if (extras_.type != Number::high_nibble)

@@ -18,7 +18,10 @@ namespace {
 
 constexpr int kStreams = 4;
 constexpr Index kMaxGemvBatch = 32;
-constexpr Index kStreamAhead = 2048;  // the bytes by which prefetching leads each stream
+
+// A core can have far more misses pending in its L2 cache than in its L1 cache. On Zen 4, prefetching the weights only
+// that far reads them half again as fast.
+BT_INLINE void prefetch_stream(const Byte* at) { prefetch_ahead<2>(at, 2048); }
 
 // The scale, and the zero point or the offset, of each cell.
 struct Parts {
@@ -86,7 +89,7 @@ BT_INLINE void interleave_streams(const Rows& rows, Index steps, Index bytes, co
     const auto run_step = [&](int s, Index i, Floats* to) __attribute__((always_inline)) {
         const Byte* const at = codes[s] + i * bytes;
         BT_UNROLL
-        for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_ahead(at, kStreamAhead + byte);
+        for (Index byte = 0; byte < MostBytes; byte += 64) prefetch_stream(at + byte);
         const auto part = [&](Index offset) {
             return reinterpret_cast<const float*>(parts + s * sizeof(Parts) + offset) + i * (Length / Cell);
         };
