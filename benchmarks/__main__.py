@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument(
         "--ggml-peer",
         type=Path,
-        default=Path(__file__).parents[2] / "shared/tools/ggml_peer.py",
+        default=products.GGML_PEER,
         help="the module that drives llama.cpp's kernels; without it, or without llama-cpp-python, ggml is not run",
     )
     parser.add_argument(

@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -32,9 +33,12 @@ BATCHES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 quick_race = partial(race, seconds=0.015, rounds=5, pause=0.003)
 
 
+GGML_PEER = Path(__file__).parents[2] / "shared/tools/ggml_peer.py"
+
+
 def load_ggml(path: Path):
-    """The driver of llama.cpp's kernels, or None if it or llama-cpp-python is missing."""
-    if not path.is_file() or importlib.util.find_spec("llama_cpp") is None:
+    """The driver of llama.cpp's kernels, or None without it or its libraries: $GGML_LIB's, or llama-cpp-python's."""
+    if not path.is_file() or not (os.environ.get("GGML_LIB") or importlib.util.find_spec("llama_cpp")):
         return None
     spec = importlib.util.spec_from_file_location("ggml_peer", path)
     module = importlib.util.module_from_spec(spec)

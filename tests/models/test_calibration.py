@@ -161,7 +161,8 @@ def test_errors_go_where_later_layers_do_not_notice_them():
     """The inputs are white, so GPTQ alone could gain nothing."""
     original, x = nn.Sequential(nn.Linear(32, 256), nn.Linear(256, 4)), torch.randn(2000, 32)
     model, plain = (quantized(original, "q4_0", skip="1", calibration=samples) for samples in (x, None))
-    assert output_error(model, original, x := torch.randn(500, 32)) < 0.7 * output_error(plain, original, x)
+    x = torch.randn(500, 32)
+    assert output_error(model, original, x) < 0.7 * output_error(plain, original, x)
 
 
 class Opaque(torch.autograd.Function):

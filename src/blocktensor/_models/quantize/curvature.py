@@ -4,9 +4,11 @@ For a matrix with inputs x, let g be the gradient at its outputs of a random pro
 the matrix then costs the sum over tokens of (gᵀ E x)², which for a language model is twice the KL divergence. That
 Hessian is too large to hold, so it is approximated by a Kronecker product, as in K-FAC and YAQA:
 
-    cost(E) = trace(G E A Eᵀ)        A = Σ |g| x xᵀ        G = Σ |x| g gᵀ
+    cost(E) = trace(G E A Eᵀ)        A = Σ |g| x xᵀ        G = Σ g gᵀ / |g|
 
-GPTQ is the special case in which all tokens weigh the same and G is the identity.
+In both factors a token counts by |g|, and not by its square. Otherwise the few tokens with huge gradients, such as
+attention sinks, would decide everything. GPTQ is the special case in which all tokens weigh the same and G is the
+identity.
 """
 
 from dataclasses import dataclass
@@ -19,8 +21,7 @@ from ... import _torch
 
 # The least that is added to the diagonal of a factor, relative to its mean and relative to each entry. It keeps the
 # rounding from relying on correlations that only the calibration text has.
-INPUT_DAMPING, OUTPUT_DAMPING = (0.01, 0.1), (0.01, 0.3)
-POWER = 1
+INPUT_DAMPING, OUTPUT_DAMPING = (0.01, 0.03), (0.01, 0.3)
 _PIECE = 1 << 19  # values
 
 
@@ -38,13 +39,12 @@ class Curvature:
             self.inputs = _add_gram(self.inputs, x, None)
             return
         x_size, g_size = _norms(x), _norms(gradient)
-        weights = g_size**POWER
-        weights *= ((g_size * x_size).square().sum() / (weights * x_size.square()).sum()).nan_to_num(0, 0)
-        self.inputs = _add_gram(self.inputs, x, weights)
+        unit = ((g_size * x_size).square().sum() / (g_size * x_size.square()).sum()).nan_to_num(0, 0)
+        self.inputs = _add_gram(self.inputs, x, unit * g_size)
         for sizes, piece in zip(in_pieces(x_size, gradient.shape[1]), in_pieces(gradient), strict=True):
             self.rows = _plus(self.rows, sizes.square() @ piece.float().square())
         if with_outputs:
-            self.outputs = _add_gram(self.outputs, gradient, x_size**POWER)
+            self.outputs = _add_gram(self.outputs, gradient, g_size.reciprocal().nan_to_num_(0, 0))
 
     def add_lookup(self, ids: Tensor, gradient: Tensor, rows: int) -> None:
         """An embedding's columns are its outputs, so there the gradients take the place of the inputs."""

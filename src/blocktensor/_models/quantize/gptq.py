@@ -18,12 +18,10 @@ from ..._packed.blocks import resample
 from ..._tensor import BlockTensor
 from ..._tensor.core import wrap
 from ..._weights.recipe import row_order
-from . import curvature as C
 from .block import round_block
-from .curvature import Curvature, Feedback, feedback, is_usable
+from .curvature import INPUT_DAMPING, OUTPUT_DAMPING, Curvature, Feedback, feedback, is_usable
 
-ROW_GROUPS, _LEAST_ROWS = 6, 32
-WIDE_GROUPS = 6
+_ROW_GROUPS, _LEAST_ROWS = 8, 32
 
 
 def quantize_with_gptq(
@@ -65,18 +63,12 @@ def _quantize_matrix(weight: Tensor, curvature: Curvature, out: Packed, rule: st
     layout, size = out.layout, len(weight)
     blocks = _ordered_blocks(layout.grid[1], curvature.inputs.diagonal())
     columns = torch.cat([each for _, each in blocks])
-    along = feedback(curvature.inputs, columns, curvature.count, C.INPUT_DAMPING)
+    along = feedback(curvature.inputs, columns, curvature.count, INPUT_DAMPING)
     rows, across, groups = torch.arange(size, device=weight.device), None, 1
-    if (
-        layout.grid[0].block == 1
-        and size >= 2 * _LEAST_ROWS
-        and is_usable(curvature.outputs)
-        and ROW_GROUPS > 1
-        and (WIDE_GROUPS > 1 or size <= weight.shape[1])
-    ):
+    if layout.grid[0].block == 1 and size >= 2 * _LEAST_ROWS and is_usable(curvature.outputs):
         assert curvature.outputs is not None
         rows, groups = curvature.outputs.diagonal().argsort(descending=True, stable=True), size // _LEAST_ROWS
-        across, groups = feedback(curvature.outputs, rows, curvature.count, C.OUTPUT_DAMPING), min(groups, ROW_GROUPS)
+        across, groups = feedback(curvature.outputs, rows, curvature.count, OUTPUT_DAMPING), min(groups, _ROW_GROUPS)
     # With an outer scale for each block, the rows can be sorted and any block can be cut out.
     work = Packed.empty(layout._replace(outer_grid=layout.grid) if layout.has_outer else layout, weight.device)
     for name in work.parts.keys() & OUTER_PARTS:
