@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -154,20 +155,16 @@ def model_generate(options) -> Iterator[Row]:
     hide_loading_bars()
     ids, compiling = torch.tensor([_prompt(256)]), CompileConfig(mode="default")
     compiling._compile_all_devices = True  # transformers otherwise compiles only on accelerators
+    static = {"cache_implementation": "static", "max_cache_len": 320, "compile_config": compiling}
 
-    def decode(model, **settings) -> float:
-        def seconds(count: int) -> float:
-            start = time.perf_counter()
-            model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count, **settings)
-            return time.perf_counter() - start
-
-        seconds(3)
-        return statistics.median(1000 * (seconds(1 + TOKENS) - seconds(1)) / TOKENS for _ in range(ROUNDS))
+    def answer(model, settings: dict, count: int) -> None:
+        model.generate(ids, do_sample=False, min_new_tokens=count, max_new_tokens=count, **settings)
 
     with _files(options, [(SMOL, "q4_0")]) as paths:
-        model = bt.load_model(paths[SMOL, "q4_0"], dtype=torch.bfloat16)
-        plain, work = decode(model), f"`model.generate`, {SMOL}, a decoded token"
-        model.set_attn_implementation("blocktensor")
-        yield Row(f"{work}, our attention", "q4_0", decode(model), "eager, with sdpa", plain)
-        compiled = decode(model, cache_implementation="static", max_cache_len=320, compile_config=compiling)
-        yield Row("the same, compiled", "q4_0", compiled, "eager, with sdpa", plain)
+        plain, fused = (bt.load_model(paths[SMOL, "q4_0"], dtype=torch.bfloat16) for _ in range(2))
+        fused.set_attn_implementation("blocktensor")
+        ways = [(plain, {}), (fused, {}), (fused, static)]
+        times = race(*(partial(answer, *way, count) for way in ways for count in (1 + TOKENS, 1)), rounds=ROUNDS)
+    eager, attention, compiled = ((long - short) / TOKENS for long, short in zip(times[::2], times[1::2], strict=True))
+    yield Row(f"`model.generate`, {SMOL}, a decoded token, our attention", "q4_0", attention, "eager, with sdpa", eager)
+    yield Row("the same, compiled", "q4_0", compiled, "eager, with sdpa", eager)

@@ -184,10 +184,10 @@ def test_windows_are_rows_of_the_whole_text_and_never_tokenize_it_at_once(name, 
 def test_calibration_tokenizes_little_and_draws_from_all_over(filler, calls):
     tokenizer = trained("digits in threes")
     body = " ".join(TEXTS[filler].split())[300:340]
-    sample = "".join(f"<{part:02}>{body}" * 2500 for part in range(32))
+    sample = "".join(f"<{part:02}>{body}" * 2500 for part in range(16))
     samples = text.calibration_windows("", text.tokenize(tokenizer, sample), tf.LlamaConfig())
     assert sum(map(len, calls)) < len(sample) / 20
-    assert [each.shape for each in samples] == [(1, 512)] * 32
+    assert [each.shape for each in samples] == [(1, 512)] * 16
     for part, each in enumerate(samples):
         number = tokenizer.encode(f"{part:02}")
         assert (each[0].unfold(0, len(number), 1) == torch.tensor(number)).all(1).sum() >= 3
@@ -196,5 +196,5 @@ def test_calibration_tokenizes_little_and_draws_from_all_over(filler, calls):
 def test_calibration_takes_all_of_a_short_text(tokenizer):
     short, config = text.tokenize(tokenizer, LICENSE), tf.LlamaConfig()
     assert torch.equal(
-        torch.cat(text.calibration_windows("", short, config)), torch.cat(text.windows("", short, config, 32))
+        torch.cat(text.calibration_windows("", short, config)), torch.cat(text.windows("", short, config, 16))
     )

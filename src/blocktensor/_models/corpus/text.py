@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .tokens import Tokens
 
-WINDOW, CALIBRATION_WINDOWS = 512, 32
+WINDOW, CALIBRATION_WINDOWS = 512, 16
 _MOST_CHARACTERS = 4_000_000  # far more than the windows need
 _MOST_BYTES = 4 * _MOST_CHARACTERS
 

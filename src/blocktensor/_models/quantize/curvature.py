@@ -23,6 +23,7 @@ from ... import _torch
 # rounding from relying on correlations that only the calibration text has.
 INPUT_DAMPING, OUTPUT_DAMPING = (0.01, 0.03), (0.01, 0.3)
 _PIECE = 1 << 19  # values
+_BAND = 192  # rows
 
 
 @dataclass
@@ -71,12 +72,13 @@ def _add_gram(total: Tensor | None, rows: Tensor, weights: Tensor | None) -> Ten
     """Add each row's weighted outer product. Damping hides the errors of bfloat16, so it serves where it is fast."""
     width = rows.shape[1]
     total = rows.new_zeros(width, width, dtype=torch.float32) if total is None else total
-    rows = rows.float() if weights is None else rows * weights.sqrt()[:, None]
-    if rows.is_cpu and not _torch.cpu_has("avx512_bf16"):
-        return total.addmm_(rows.t(), rows)
-    rows = rows.bfloat16()
-    for piece, columns in zip(in_pieces(total), in_pieces(rows.t().contiguous(), width), strict=True):
-        piece += columns @ rows
+    rows = rows if weights is None else rows * weights.sqrt()[:, None]
+    rows = rows.bfloat16() if not rows.is_cpu or _torch.cpu_has("avx512_bf16") else rows.float()
+    columns, band = rows.t().contiguous(), _BAND if rows.is_cpu else max(width, 1)
+    for start in range(0, width, band):  # It is symmetric, so only the bands on and above the diagonal are computed.
+        product = columns[start : start + band] @ rows[:, start:]
+        total[start : start + band, start:] += product
+        total[start + band :, start : start + band] += product[:, band:].t()
     return total
 
 
