@@ -74,7 +74,7 @@ class CalibratedFiles:
             elif not fixed:
                 for name in names:
                     target.notes.add(f"not quantized, as {target.name} holds it in no quantized format", name)
-        if not any(share.count for share in shares):
+        if not any(share.numel for share in shares):
             raise CheckpointError(f"{target.name} can hold none of these weights quantized; choose another target")
         chosen = allocate(shares, byte_budget("--bits", choices.bits, shares), self._calibration)
         _note_choice(target, groups, shares, chosen)
@@ -119,10 +119,10 @@ def _joined(target: Target, weights: Mapping[str, Weight], names: Sequence[str])
 def _note_choice(
     target: Target, groups: Sequence[Sequence[str]], shares: Sequence[Share], chosen: Sequence[Rounding]
 ) -> None:
-    total = sum(share.count for share in shares)
+    total = sum(share.numel for share in shares)
     counts, kinds, nbytes = Counter[str](), defaultdict[str, Counter[str]](Counter), 0
     for names, share, rounding in zip(groups, shares, chosen, strict=True):
-        counts[rounding.format.name] += share.count
+        counts[rounding.format.name] += share.numel
         kinds[rounding.format.name].update(leaf_of(module_of(n) if leaf_of(n) == "weight" else n) for n in names)
         nbytes += share.sizes[rounding]
     target.notes.add(f"the quantized weights take {8 * nbytes / total:.3f} bits each")

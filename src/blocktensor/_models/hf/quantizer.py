@@ -60,7 +60,7 @@ class BlockTensorConfig(QuantizationConfigMixin):
     def _choices(self) -> Choices:
         names = ("block_size", "scale_rule", "skip", "overrides", "include")
         given = {name: value for name in names if (value := getattr(self, name, None)) is not None}
-        return Choices(_OP, getattr(self, "format", None), **given)  # type: ignore[arg-type]
+        return Choices(_OP, getattr(self, "format", None), **given)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

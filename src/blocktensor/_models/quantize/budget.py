@@ -25,13 +25,13 @@ class Share(NamedTuple):
     """Weights that must have the same format."""
 
     weights: Sequence[Weight]
-    count: int  # of their values
+    numel: int
     sizes: Mapping[Rounding, int]  # their bytes in each format that they may have
 
 
 def byte_budget(op: str, bits: float, shares: Sequence[Share]) -> int:
     """Raises if the formats cannot reach the budget."""
-    count = sum(share.count for share in shares)
+    count = sum(share.numel for share in shares)
     least, most = (sum(end(share.sizes.values()) for share in shares) for end in (min, max))
     if not least <= (budget := bits * count / 8) <= most / FULL:
         low, high = math.ceil(800 * least / count) / 100, math.floor(800 * most / count) / 100
@@ -104,14 +104,15 @@ def _measured_costs(
     """What each format's errors will cost after feedback, or None if no gradient has reached the weight."""
     costs, matrices = dict.fromkeys(roundings, 0.0), _matrices(weight)
     for matrix, own in zip(matrices if matrices.ndim == 3 else [matrices], curvatures, strict=False):
-        if own.rows is None or own.inputs is None or not is_usable(own.inputs):
+        if own.rows is None or not is_usable(own.inputs):
             continue
         # Rows that are drawn in proportion to their importance count the same in the mean.
         totals, count = own.rows.double().cumsum(0), max(_ROWS // len(curvatures), 8)
-        places = torch.searchsorted(totals, (torch.arange(count, device=totals.device) + 0.5) / count * totals[-1])
+        quantiles = (torch.arange(count, dtype=totals.dtype, device=totals.device) + 0.5) / count
+        places = torch.searchsorted(totals, quantiles * totals[-1])
         rows = _dense(matrix[places.clamp(max=len(matrix) - 1).to(matrix.device)]).contiguous()
         columns = _place_costs(own.inputs, own.count, INPUT_DAMPING).to(rows.device) * float(totals[-1])
-        if own.outputs is not None and is_usable(own.outputs):
+        if is_usable(own.outputs):
             columns *= float(_place_costs(own.outputs, own.count, OUTPUT_DAMPING).mean())
         for rounding in roundings:
             costs[rounding] += float((columns * _squared_errors(rows, rounding)).mean())

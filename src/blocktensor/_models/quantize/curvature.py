@@ -12,7 +12,7 @@ identity.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -82,7 +82,7 @@ def _add_gram(total: Tensor | None, rows: Tensor, weights: Tensor | None) -> Ten
     return total
 
 
-def is_usable(factor: Tensor | None) -> bool:
+def is_usable(factor: Tensor | None) -> TypeGuard[Tensor]:
     """A factor is divided by its mean diagonal, which may be zero, or have left the range of float32."""
     return factor is not None and 0 < float(factor.diagonal().mean()) < torch.inf and bool(factor.isfinite().all())
 

@@ -64,11 +64,10 @@ def _quantize_matrix(weight: Tensor, curvature: Curvature, out: Packed, rule: st
     blocks = _ordered_blocks(layout.grid[1], curvature.inputs.diagonal())
     columns = torch.cat([each for _, each in blocks])
     along = feedback(curvature.inputs, columns, curvature.count, INPUT_DAMPING)
-    rows, across, groups = torch.arange(size, device=weight.device), None, 1
-    if layout.grid[0].block == 1 and size >= 2 * _LEAST_ROWS and is_usable(curvature.outputs):
-        assert curvature.outputs is not None
-        rows, groups = curvature.outputs.diagonal().argsort(descending=True, stable=True), size // _LEAST_ROWS
-        across, groups = feedback(curvature.outputs, rows, curvature.count, OUTPUT_DAMPING), min(groups, _ROW_GROUPS)
+    rows, across, groups = torch.arange(size, dtype=torch.int64, device=weight.device), None, 1
+    if layout.grid[0].block == 1 and size >= 2 * _LEAST_ROWS and is_usable(outputs := curvature.outputs):
+        rows, groups = outputs.diagonal().argsort(descending=True, stable=True), size // _LEAST_ROWS
+        across, groups = feedback(outputs, rows, curvature.count, OUTPUT_DAMPING), min(groups, _ROW_GROUPS)
     # With an outer scale for each block, the rows can be sorted and any block can be cut out.
     work = Packed.empty(layout._replace(outer_grid=layout.grid) if layout.has_outer else layout, weight.device)
     for name in work.parts.keys() & OUTER_PARTS:

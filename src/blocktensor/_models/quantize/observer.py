@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch
@@ -16,7 +16,7 @@ from .curvature import Curvature
 
 # The positions of the input and the weight among the arguments of each function.
 _PLACES = {**dict.fromkeys((*PRODUCTS, F.embedding), (0, 1)), torch.addmm: (1, 2)}
-_TALLEST = 8  # A matrix with more rows than this for each column, such as a head, gets no output factor.
+_MOST_ROWS = 4096  # A taller matrix gets no output factor, which would cost much time and memory, and gain little.
 
 
 def probe_for(tensor: Tensor) -> Tensor:
@@ -42,7 +42,9 @@ class Use(NamedTuple):
             if gradient is not None and not self.weight.is_transposed and self.operand.shape == shape:
                 curvatures[0].add_lookup(self.x.flatten(), gradient.reshape(-1, columns), rows)
         elif self.x.shape[-1] == columns:
-            has_outputs = self.weight.parameter.ndim == 2 and rows <= _TALLEST * columns
+            # Errors that a tied head passes to other rows would harm the lookups of those rows.
+            is_table = any(isinstance(module, nn.Embedding) for module, _ in self.weight.slots)
+            has_outputs = self.weight.parameter.ndim == 2 and rows <= _MOST_ROWS and not is_table
             for expert, index in self._shares(len(curvatures)):
                 x, own = self.x[index].reshape(-1, columns), None if gradient is None else gradient[index]
                 fits = own is not None and own.numel() == len(x) * rows

@@ -102,7 +102,8 @@ def _own_samples(op: str, model: Any, bar: Callable[..., tqdm]) -> list[Tensor]:
     """They are always the same. Each starts at a random token, for variety."""
     config, generator = model.config.get_text_config(), torch.Generator().manual_seed(0)
     length = min(_OWN_LENGTH, getattr(config, "max_position_embeddings", None) or _OWN_LENGTH)
-    ids = torch.randint(config.vocab_size, (_OWN_TEXTS, 1), generator=generator, device="cpu").to(model.device)
+    ids = torch.randint(config.vocab_size, (_OWN_TEXTS, 1), generator=generator, dtype=torch.int64, device="cpu")
+    ids = ids.to(model.device)
     if isinstance(first := getattr(config, "bos_token_id", None), int) and 0 <= first < config.vocab_size:
         ids = torch.cat([torch.full_like(ids, first), ids], 1)
     state: dict[str, object] = {}
