@@ -77,6 +77,7 @@ CASES = METHODS | {name: ("Lora", TARGETS | {"r": 4} | options) for name, option
 MAKE_DENSE = ("kasa", "dora with pissa")
 NOT_SWEPT = {"XLORA", "ADAMSS"}  # one mixes adapters that have already been trained, and one needs scikit-learn
 FAST = ["lora", "pissa", "modules_to_save", "embedding and head", "IA3"]
+FIRST_GRADIENTS = {}
 
 TABLE = [
     ("peft", f"LoRA and {len(METHODS)} other methods: training, saving, merging and unmerging", "works"),
@@ -116,6 +117,11 @@ def adapted(model, case):
     torch.manual_seed(1)
     if case == "lora_ga":
         peft.preprocess_loraga(model, config, lambda: model(IDS, labels=IDS).loss.backward())
+        # The last bit of a gradient can flip the sign of a singular vector, so all models get the first one's.
+        for name, module in model.named_modules():
+            if (gradient := getattr(module, "_peft_loraga_grad", None)) is not None:
+                module._peft_loraga_grad = FIRST_GRADIENTS.setdefault(name, gradient).clone()
+                torch.testing.assert_close(gradient, module._peft_loraga_grad)
     elif case in ("corda", "astra"):
         prepare = corda.preprocess_corda if case == "corda" else astra.preprocess_astra
         prepare(model, config, run_model=lambda: model(torch.randint(64, (1, 200))))

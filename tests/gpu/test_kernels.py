@@ -147,7 +147,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
         command, cwd=ROOT, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-3000:]
-    kernels = "extremes encode dequantize dequantize_runs matmul gemv nibble_gemv gemm attend merge"
+    kernels = "extremes encode dequantize dequantize_runs matmul gemv nibble_gemv gemm attend merge update"
     assert {tuple(line.split()[1:3]) for line in result.stdout.splitlines()} == {
         (kernel, f"sm_{capability}") for kernel in kernels.split() for capability in (80, 90)
     }

@@ -10,12 +10,13 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def _part_at(part, batch, group):
+def _start_of(part, batch, group):
+    """A tuple with the part's pointer for one head, if it exists. Triton 3.7 cannot return its constants as well."""
     if len(part) == 0:
         return part
     else:
         offset = (batch + part[9]) // part[8] * part[7] + (group + part[12]) // part[11] * part[10]
-        return (part[0] + offset,) + part[1:7]
+        return (part[0] + offset,)
 
 
 @triton.jit
@@ -42,11 +43,11 @@ def _tile(
         data = states[0]
         matrix = (
             (data[0] + batch * data[4] + group * data[5],) + data[1:4],
-            _part_at(states[1], batch, group),
-            _part_at(states[2], batch, group),
-            _part_at(states[3], batch, group),
-            _part_at(states[4], batch, group),
-            _part_at(states[5], batch, group),
+            _start_of(states[1], batch, group) + states[1][1:7],
+            _start_of(states[2], batch, group) + states[2][1:7],
+            _start_of(states[3], batch, group) + states[3][1:7],
+            _start_of(states[4], batch, group) + states[4][1:7],
+            _start_of(states[5], batch, group) + states[5][1:7],
             states[6],
         )
         if STATES == "tiles":
