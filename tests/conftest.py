@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.default_generator.manual_seed(0)  # torch.manual_seed also formats the stack, for CUDA's sake
+
+
+@pytest.fixture(autouse=True)
+def _environment():
+    """Libraries leave variables set, which later tests' subprocesses would inherit. peft's BOFT leaves CXX=gcc."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)
