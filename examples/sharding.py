@@ -3,6 +3,9 @@
 torchrun --nproc-per-node 2 examples/sharding.py
 """
 
+import os
+import sys
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -58,3 +61,6 @@ def main():
 
 if __name__ == "__main__":
     main()
+    # gloo's threads outlive the process group, and can abort the interpreter's shutdown (see docs/sharding.md).
+    sys.stdout.flush()
+    os._exit(0)

@@ -10,6 +10,7 @@ Foundation, under the PSF License, and differs a little between releases. A run 
 import argparse
 import math
 import os
+import sys
 from pydoc_data.topics import topics
 
 import torch
@@ -147,3 +148,6 @@ def main():
 
 if __name__ == "__main__":
     main()
+    # gloo's threads outlive the process group, and can abort the interpreter's shutdown (see docs/sharding.md).
+    sys.stdout.flush()
+    os._exit(0)

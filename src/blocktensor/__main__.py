@@ -1,5 +1,3 @@
-import sys
+from blocktensor_cli import _program
 
-from blocktensor_cli import main
-
-sys.exit(main())
+_program()

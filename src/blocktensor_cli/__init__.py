@@ -17,7 +17,7 @@ from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from typing import NoReturn
 
-from . import checkpoints, evaluate, generate, inspection
+from . import checkpoints, evaluate, generate, inspection, ranks
 from .terminal import report
 
 
@@ -77,3 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logging.disable(logging.NOTSET)
     return 0
+
+
+def _program() -> NoReturn:
+    """`main` as a whole process: the entry point of the command and of `python -m`."""
+    ranks.end_process(main())

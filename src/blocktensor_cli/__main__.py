@@ -1,5 +1,3 @@
-import sys
+from . import _program
 
-from . import main
-
-sys.exit(main())
+_program()

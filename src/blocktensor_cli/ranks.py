@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -21,6 +21,7 @@ _GRACE_SECONDS = 0.5
 # The loopback interface has another name on each system, so gloo is given its address.
 _LOOPBACK = "127.0.0.1"
 _LOOPBACK_GLOO = "blocktensor_loopback"
+_has_joined = False
 
 
 def world_size() -> int | None:
@@ -92,7 +93,8 @@ def joined_mesh() -> Iterator["DeviceMesh"]:
 
     from blocktensor._commands.ranks import gloo_at
 
-    count = int(os.environ["WORLD_SIZE"])
+    global _has_joined
+    _has_joined, count = True, int(os.environ["WORLD_SIZE"])
     on_gpus = dist.is_nccl_available() and torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", count))
     backend = "nccl" if on_gpus else "gloo"
     if on_gpus:
@@ -104,3 +106,16 @@ def joined_mesh() -> Iterator["DeviceMesh"]:
     dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=count)
     yield init_device_mesh("cuda" if on_gpus else "cpu", (count,))
     dist.destroy_process_group()
+
+
+def end_process(status: int) -> NoReturn:
+    """Exit. A rank skips the interpreter's shutdown, which gloo can abort.
+
+    A device mesh keeps gloo's threads alive after `destroy_process_group`. One that is late to release the tensors of
+    the last collective then asks for the GIL during the shutdown, and the process dies of SIGABRT.
+    """
+    if _has_joined:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

@@ -174,7 +174,7 @@ def test_refusals(ranks):
 
 def compiled_run(name):
     """Both ranks, and both formats, have DTensors with equal specs."""
-    from blocktensor_cli.ranks import joined_mesh
+    from blocktensor_cli.ranks import end_process, joined_mesh
 
     torch.manual_seed(0)
     model, x = quantized(nn.Sequential(nn.Linear(16, 80), nn.ReLU(), nn.Linear(80, 8)), name), torch.randn(3, 16)
@@ -182,6 +182,7 @@ def compiled_run(name):
         expected = model(x)
         bt.parallelize(model, mesh, plan={"0": "colwise", "2": "rowwise"})
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), expected)
+    end_process(0)
 
 
 @pytest.mark.slow
@@ -207,7 +208,10 @@ def generate(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_command_gives_the_same_text_on_any_ranks(generate, tmp_path):
+def test_the_command_gives_the_same_text_on_any_ranks(generate, tmp_path, monkeypatch):
+    # gloo aborts a rank's shutdown now and then. This does so every time.
+    (tmp_path / "sitecustomize.py").write_text("import atexit, os\nif 'RANK' in os.environ: atexit.register(os.abort)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     run("quantize", generate[2], tmp_path / "whole", "--format", "mxfp4")
     run("shard", tmp_path / "whole", tmp_path / "ranks", "--ranks", 2)
     torchrun = [str(Path(sys.executable).with_name("torchrun")), "--nproc-per-node=2", "--no-python"]
