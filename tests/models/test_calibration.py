@@ -1,10 +1,12 @@
 import copy
 import itertools
+import platform
 import re
 import tempfile
 import warnings
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -221,6 +223,27 @@ def test_files_back_the_weights_of_a_model_that_is_calibrated(kind, out, tmp_pat
     model = loading.model_on_disk(open_model(tmp_path / out))
     assert all(map(is_mapped, model.parameters()))
     assert_same_tensors(model.state_dict(), bt.load_model(tmp_path / out).state_dict())
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tests the heap of glibc")
+def test_what_a_layer_frees_does_not_stay_resident():
+    pins, before, after = [], [], []
+
+    def resident():
+        return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    class LeavesHoles(nn.Linear):
+        def forward(self, x):
+            before.append(resident())
+            chunks = [b"x" * size for size in [100_000] * 1000]  # too small for glibc to map them on their own
+            pins.extend(chunks[49::50])
+            after.append(resident())
+            return super().forward(x)
+
+    model = nn.Sequential(LeavesHoles(32, 32), LeavesHoles(32, 32), nn.Linear(32, 8))
+    bt.quantize_model(model, "q4_0", calibration=torch.randn(64, 32))
+    assert len(before) == 4  # both layers forwards, and then backwards
+    assert min(peak - later for peak, later in zip(after, before[1:], strict=False)) > 50e6
 
 
 def test_a_scratch_folder_that_cannot_be_written_is_named(tmp_path, monkeypatch):

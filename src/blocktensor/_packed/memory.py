@@ -37,6 +37,6 @@ def drop_pages(used: Tensor) -> None:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what is freed in the middle of its heap, which after replacing many weights is a tenth of a model."""
+    """glibc keeps what is freed in the middle of its heap resident, even where it cannot use the holes again."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)

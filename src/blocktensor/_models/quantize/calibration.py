@@ -24,6 +24,7 @@ from tqdm.auto import tqdm
 
 from ... import _torch
 from ..._checkpoint.files.scratch import on_disk
+from ..._packed.memory import release_freed_memory
 from ..weights import Weight, find_weights
 from .curvature import Curvature
 from .observer import Observer, probe_for
@@ -146,6 +147,8 @@ class _Sweep:
                     stops = [
                         run.switch() if stop is waiting[0] else stop for run, stop in zip(runners, stops, strict=True)
                     ]
+                # The records of the steps pin the holes that activations leave, so the heap grows with each layer.
+                release_freed_memory()
                 bar.update(waiting[0] not in seen)
                 seen.add(waiting[0])
         self.copies.clear()
@@ -225,6 +228,7 @@ class _Sweep:
                             self._replay(steps)
                             due.subtract(map(id, self.inside[layer]))
                 finish(self.inside[layer])
+                release_freed_memory()
 
     def _replay(self, steps: list[_Step]) -> None:
         """Take a sample's last step backwards, and drop it."""
