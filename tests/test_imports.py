@@ -59,4 +59,4 @@ def test_no_module_changes_what_it_imports_when_it_is_imported():
                     target = target.func if isinstance(target, ast.Call) else target.value
                 if isinstance(target, ast.Name) and target.id in foreign:
                     found.append(f"{path.relative_to(ROOT / 'src').as_posix()}: {target.id}")
-    assert found == ["blocktensor/__init__.py: _install_all", "blocktensor/__main__.py: sys"]
+    assert found == ["blocktensor/__init__.py: _install_all", "blocktensor/__main__.py: _program"]
