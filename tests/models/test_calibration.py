@@ -287,6 +287,11 @@ def test_bad_samples_leave_the_model_as_it_was(samples, error, message):
     assert model(torch.ones(8)).requires_grad
 
 
+def test_a_device_without_calibration_gets_a_warning(tmp_path, capsys):
+    run("quantize", save_tiny_model(tmp_path / "in", "gpt2"), tmp_path / "out", "--format", "q4_0", "--device", "cpu")
+    assert "warning: --device has no effect without --calibration or --bits" in capsys.readouterr().err
+
+
 def test_the_command_gives_what_quantize_model_gives(tmp_path):
     folder = save_tiny_model(tmp_path, "gpt2")
     run("quantize", folder, tmp_path / "out", "--format", "nvfp4", "--calibration", TEXT)

@@ -1,5 +1,7 @@
 """`blocktensor quantize`: quantize a model's checkpoint."""
 
+import warnings
+
 from .._checkpoint.reader import open_model
 from .._checkpoint.writer import named_for
 from .._models.files.quantize import quantize_files
@@ -24,4 +26,6 @@ def quantize(
     check_whole(source := open_model(model))
     source = named_for(source, destination)
     calibrates = options.calibration is not None or bits is not None
+    if place is not None and not calibrates:
+        warnings.warn("--device has no effect without --calibration or --bits", stacklevel=1)
     return written(destination, quantize_files(source, destination, choices, calibrates, text, place))
