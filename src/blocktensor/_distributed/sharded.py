@@ -209,8 +209,7 @@ def _quantize_shard(values: Tensor, whole: DTensor, layout: Layout, rule: str, n
                 full_tensor(cast(DTensor, whole.detach())).clone(),
                 Packed.empty(layout.cut(cover), values.device),
             )
-            gathered = gathered.dequantize(torch.float32) if isinstance(gathered, BlockTensor) else gathered
-            _kernels.quantize(window(gathered, cover), wide, rule, None, noise and noise.cut(cover))
+            _kernels.quantize(window(_dense(gathered), cover), wide, rule, None, noise and noise.cut(cover))
             if values.numel():
                 out.copy_(wide.cut([(a - b, size) for (a, size), (b, _) in zip(box, cover, strict=True)]))
             return out

@@ -360,6 +360,11 @@ def relabel(tensor: BlockTensor, dtype: torch.dtype) -> BlockTensor:
     return attach(tensor._holder, tensor.shape, tensor.stride(), tensor._geometry.offset, dtype)
 
 
+def float32_values(tensor: Tensor) -> Tensor:
+    """A dense tensor in float32, whatever the logical dtype. One that is so already is not copied."""
+    return tensor.dequantize(torch.float32) if isinstance(tensor, BlockTensor) else tensor.float()
+
+
 def stride_order(tensor: Tensor) -> list[int]:
     """The dims from the longest stride to the shortest: the memory order that torch gives a result like `tensor`."""
     strides = tensor.stride()

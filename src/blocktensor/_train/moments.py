@@ -16,7 +16,7 @@ from .._kernels.adamw import Moments
 from .._packed import Layout, Packed
 from .._packed.blocks import resample, spread
 from .._tensor import BlockTensor
-from .._tensor.core import Holder, attach
+from .._tensor.core import Holder, attach, float32_values
 
 BLOCK = 128
 _SHORT_ROW = 32  # a float32 scale for fewer elements would cost more than a bit for each
@@ -105,5 +105,4 @@ def _fill(matrix: Packed, grid: Grid, source: Tensor) -> None:
             matrix.store(packed.unpack().reshape(matrix.layout.shape))
             matrix.parts["scale"].copy_(scale.reshape(matrix.parts["scale"].shape))
             return
-    values = source.dequantize(torch.float32) if isinstance(source, BlockTensor) else source.detach().float()
-    _kernels.quantize(values.reshape(matrix.layout.shape), matrix, "absmax")
+    _kernels.quantize(float32_values(source).detach().reshape(matrix.layout.shape), matrix, "absmax")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._tensor import BlockTensor
+from ..._tensor.core import float32_values
 from ..._weights.knapsack import FULL, Option, cheapest
 from ..._weights.recipe import Recipe, row_order
 from ..._weights.rounding import Rounding
@@ -80,20 +80,16 @@ def _matrices(weight: Weight) -> Tensor:
     return parameter.permute(weight.dims or row_order(parameter.ndim, weight.is_transposed))
 
 
-def _dense(rows: Tensor) -> Tensor:
-    return rows.dequantize(torch.float32) if isinstance(rows, BlockTensor) else rows.float()
-
-
 def _squared_errors(rows: Tensor, rounding: Rounding) -> Tensor:
     """For each column, the mean over the rows."""
-    return (_dense(Recipe(rounding).apply(rows)) - rows).square().mean(0)
+    return (float32_values(Recipe(rounding).apply(rows)) - rows).square().mean(0)
 
 
 def _relative_costs(weight: Weight, roundings: Sequence[Rounding]) -> dict[Rounding, float]:
     """The squared error relative to the squared values, times their number."""
     matrices = _matrices(weight)
     first = matrices[(0,) * (matrices.ndim - 2)]
-    rows = _dense(first[:: max(len(first) // _ROWS, 1)]).contiguous()
+    rows = float32_values(first[:: max(len(first) // _ROWS, 1)]).contiguous()
     unit = matrices.numel() / (float(rows.square().mean()) or math.inf)
     return {each: unit * float(_squared_errors(rows, each).mean()) for each in roundings}
 
@@ -110,7 +106,7 @@ def _measured_costs(
         totals, count = own.rows.double().cumsum(0), max(_ROWS // len(curvatures), 8)
         quantiles = (torch.arange(count, dtype=totals.dtype, device=totals.device) + 0.5) / count
         places = torch.searchsorted(totals, quantiles * totals[-1])
-        rows = _dense(matrix[places.clamp(max=len(matrix) - 1).to(matrix.device)]).contiguous()
+        rows = float32_values(matrix[places.clamp(max=len(matrix) - 1).to(matrix.device)]).contiguous()
         columns = _place_costs(own.inputs, own.count, INPUT_DAMPING).to(rows.device) * float(totals[-1])
         if is_usable(own.outputs):
             columns *= float(_place_costs(own.outputs, own.count, OUTPUT_DAMPING).mean())

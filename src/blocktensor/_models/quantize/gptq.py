@@ -16,7 +16,7 @@ from ..._grid import Axis
 from ..._packed import OUTER_PARTS, Packed
 from ..._packed.blocks import resample
 from ..._tensor import BlockTensor
-from ..._tensor.core import wrap
+from ..._tensor.core import float32_values, wrap
 from ..._weights.recipe import row_order
 from .block import round_block
 from .curvature import INPUT_DAMPING, OUTPUT_DAMPING, Curvature, Feedback, feedback, is_usable
@@ -29,9 +29,8 @@ def quantize_with_gptq(
 ) -> Tensor:
     """Quantize `weight` with the layout and the outer scales of `first_pass`. Each expert has its own curvature."""
     assert isinstance(first_pass, BlockTensor)
-    values = weight.dequantize(torch.float32) if isinstance(weight, BlockTensor) else weight.float()
     order = row_order(first_pass.ndim, is_transposed)
-    out, values = first_pass._packed.permute(order).clone(), values.permute(order)
+    out, values = first_pass._packed.permute(order).clone(), float32_values(weight).permute(order)
     rule = check_rule("calibration", out.layout.format, out.layout.scale_dtype, rule or SEARCH)
     matrices = (
         [(out, values)] if first_pass.ndim == 2 else [(out.select(index), each) for index, each in enumerate(values)]

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Container
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..._grid import pieces
 from ..._packed.blocks import window
-from ..._tensor import BlockTensor
+from ..._tensor.core import float32_values
 from ..._weights.mixes import BUDGET_FORMATS
 from ..._weights.recipe import Recipe
 from ..weights import Weight, find_weights, parameter_bytes
@@ -74,12 +73,9 @@ def _skipped_row(weight: Weight) -> WeightSummary:
 
 
 def relative_error(old: Tensor, new: Tensor) -> float:
-    def values(tensor: Tensor) -> Tensor:
-        return tensor.dequantize(torch.float32) if isinstance(tensor, BlockTensor) else tensor.float()
-
     error = energy = 0.0
     for box in pieces.tiles(old.shape):
-        exact = values(window(old, box))
-        error += float((values(window(new, box)) - exact).square_().sum())
+        exact = float32_values(window(old, box))
+        error += float((float32_values(window(new, box)) - exact).square_().sum())
         energy += float(exact.square().sum())
     return math.sqrt(error / energy) if energy else 0.0
