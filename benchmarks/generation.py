@@ -5,7 +5,7 @@ import io
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -56,27 +56,32 @@ def _decode(generator, cached: int) -> float:
     """This includes choosing each token. Only the first round runs the whole prompt, which then stays in the cache."""
     from blocktensor._models.generate.engine import timed_answer
 
-    prompt = _prompt(cached)
-    return statistics.median(1000 / timed_answer(generator, prompt, TOKENS).tokens_per_second for _ in range(ROUNDS))
+    return 1000 / timed_answer(generator, _prompt(cached), TOKENS).tokens_per_second
 
 
-def _prefill(generator, length: int, rounds: int) -> float:
-    times, prompt = [], _prompt(length)
-    for _ in range(rounds):
-        generator.reset()
-        start = time.perf_counter()
-        generator.feed(prompt)
-        times.append(1000 * (time.perf_counter() - start) / length)
-    return statistics.median(times)
+def _prefill(generator, length: int) -> float:
+    prompt = _prompt(length)
+    generator.reset()
+    start = time.perf_counter()
+    generator.feed(prompt)
+    return 1000 * (time.perf_counter() - start) / length
 
 
-def _read_once(nbytes: int) -> float:
-    """The faster of two plain reads of so many bytes, again and again, as decoding reads them."""
+def _medians(measures: Sequence[Callable[[], float]]) -> list[float]:
+    """The contenders take turns, because a shared machine's memory bandwidth can halve from one minute to the next."""
+    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _read_once(generator) -> float:
+    """The faster of two plain reads of as many bytes as the weights and the cache take, again and again."""
     from blocktensor._kernels import cpu_backend
+    from blocktensor._models.weights import parameter_bytes
     from blocktensor._packed.memory import prefer_huge_pages
 
+    nbytes = parameter_bytes(generator._model) + generator.cache_nbytes
     values = prefer_huge_pages(torch.empty(nbytes // 4)).fill_(1)
-    return min(race(lambda: cpu_backend().amax(values), values.sum, rounds=ROUNDS))
+    return min(race(lambda: cpu_backend().amax(values), values.sum, rounds=3))
 
 
 def _line(*cells: object) -> str:
@@ -84,8 +89,6 @@ def _line(*cells: object) -> str:
 
 
 def generation(options) -> Iterator[str]:
-    from blocktensor._models.weights import parameter_bytes
-
     hide_loading_bars()
     peers = options.llama_bench or LlamaBench.installed()
     names = ["blocktensor", "with q8_0 activations", *(peer.name for peer in peers), "Reading the bytes once"]
@@ -96,15 +99,14 @@ def generation(options) -> Iterator[str]:
             path = paths[model, fmt]
             generators = [bt.Generator(path, cache=CACHE, activations=each) for each in ACTIVATIONS]
             for cached in depths:
-                times = [_decode(generator, cached) for generator in generators]
-                times += [peer.decode(path, cached, TOKENS, ROUNDS) for peer in peers]
-                times.append(_read_once(parameter_bytes(generators[0]._model) + generators[0].cache_nbytes))
+                ours = [partial(_decode, generator, cached) for generator in generators]
+                theirs = [partial(peer.decode, path, cached, TOKENS) for peer in peers]
+                times = _medians([*ours, *theirs, partial(_read_once, generators[0])])
                 curves.setdefault((model, fmt), {})[cached] = times
                 yield _line(f"decode, {model}, {fmt}, {cached} cached", *times)
             for length in prompts:
-                rounds = 3 if length < 1000 else 1
-                times = [_prefill(generator, length, rounds) for generator in generators]
-                times += [peer.prompt(path, length, rounds) for peer in peers]
+                ours = [partial(_prefill, generator, length) for generator in generators]
+                times = _medians([*ours, *(partial(peer.prompt, path, length) for peer in peers)])
                 yield _line(f"prompt of {length}, {model}, {fmt}", *times, "")
     if options.plot:
         plot(names, curves)

@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import shutil
-import statistics
 import subprocess
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import torch
 
 
 class LlamaBench:
-    """Each time is in milliseconds per token, with flash attention, and is the median of the repetitions."""
+    """Each time is in milliseconds per token, with flash attention, for one run after the program's own warm-up."""
 
     def __init__(self, command: str) -> None:
         """`command` is a path with any arguments of its own, after an optional `name=`."""
@@ -30,33 +29,20 @@ class LlamaBench:
         path = shutil.which("llama-bench", path=os.environ.get("LLAMA_CPP_BIN"))
         return [cls(shlex.quote(path))] if path else []
 
-    def _run(self, model: Path, cache: str, tokens: int, repetitions: int, *test: object) -> float:
-        settings = (
-            "-m",
-            model,
-            "-t",
-            torch.get_num_threads(),
-            "-fa",
-            1,
-            "-ctk",
-            cache,
-            "-ctv",
-            cache,
-            "-r",
-            repetitions,
-        )
+    def _run(self, model: Path, cache: str, tokens: int, *test: object) -> float:
+        settings = ("-m", model, "-t", torch.get_num_threads(), "-fa", 1, "-ctk", cache, "-ctv", cache, "-r", 1)
         command = [*self._command, *map(str, (*settings, "-o", "json", *test))]
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
         if result.returncode:
             raise RuntimeError(f"{shlex.join(command)} failed:\n{result.stderr[-2000:]}")
         (record,) = json.loads(result.stdout)
-        return statistics.median(record["samples_ns"]) / 1e6 / tokens
+        return record["samples_ns"][0] / 1e6 / tokens
 
-    def prompt(self, model: Path, tokens: int, repetitions: int) -> float:
+    def prompt(self, model: Path, tokens: int) -> float:
         """With a float16 cache, because llama.cpp has no tiled attention for a quantized one."""
-        return self._run(model, "f16", tokens, repetitions, "-p", tokens, "-n", 0)
+        return self._run(model, "f16", tokens, "-p", tokens, "-n", 0)
 
-    def decode(self, model: Path, cached: int, tokens: int, repetitions: int) -> float:
+    def decode(self, model: Path, cached: int, tokens: int) -> float:
         """With the faster of a float16 and a q8_0 cache."""
         test = ("-n", tokens, "-d", cached) if self._has_depth else ("-n", 0, "-gp", f"{cached},{tokens}")
-        return min(self._run(model, cache, tokens, repetitions, "-p", 0, *test) for cache in ("f16", "q8_0"))
+        return min(self._run(model, cache, tokens, "-p", 0, *test) for cache in ("f16", "q8_0"))
